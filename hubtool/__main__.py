@@ -1,0 +1,3 @@
+from hubtool.cli.main import main
+
+main()

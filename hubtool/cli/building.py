@@ -1,0 +1,159 @@
+"""Commands that build: publish, convert, merge-lora and export."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import hubtool
+from hubtool.cli.flags import Endpoint, Force, Json, What, examples, with_options
+from hubtool.cli.output import columns, gate_rows, run
+from hubtool.pipeline.options import Options
+from hubtool.runtime.sizes import format_size
+
+if TYPE_CHECKING:
+    from hubtool.pipeline.convert import Converted
+    from hubtool.pipeline.publish import Published
+
+app = typer.Typer()
+
+
+@app.command(
+    epilog=examples(
+        "publish t5-pegasus-small",
+        "publish output/whisper-tiny/checkpoint-best --to me/my-whisper --tag v1",
+        "publish my.pth --set arch=resnet18 --to ./release",
+    )
+)
+@with_options()
+def publish(
+    what: What,
+    *,
+    options: Options,
+    to: Annotated[
+        str | None, typer.Option(metavar="DEST", help="NS/NAME on the Hub, or a folder: ./x, /x or ~/x.")
+    ] = None,
+    private: Annotated[bool, typer.Option("--private", help="Create the repo as private.")] = False,
+    tag: Annotated[str | None, typer.Option(metavar="NAME", help="Tag the commit.")] = None,
+    revision: Annotated[
+        str | None, typer.Option(metavar="BRANCH", help="Commit to this branch, made if need be.")
+    ] = None,
+    create_pr: Annotated[bool, typer.Option("--create-pr", help="Open a pull request instead.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Build, and list what would change.")] = False,
+    force: Force = False,
+    endpoint: Endpoint = None,
+    as_json: Json = False,
+) -> None:
+    """Build if needed, verify, and make one commit. WHAT may also be a finished release."""
+    run(
+        lambda: hubtool.publish(
+            what,
+            to,
+            options=options,
+            private=private,
+            tag=tag,
+            revision=revision,
+            create_pr=create_pr,
+            dry_run=dry_run,
+            force=force,
+            endpoint=endpoint,
+        ),
+        _describe_published,
+        as_json,
+    )
+
+
+def _describe_published(result: "Published") -> list[str]:
+    place = result.destination if result.url.startswith("file:") else result.url
+    if result.dry_run and result.changes:
+        rows = [(change.action, change.path, format_size(change.size)) for change in result.changes]
+        return [f"Dry run. Publishing to {place} would:", *columns(rows, "  ")]
+    if result.pull_request:
+        headline = f"{'Opened' if result.changed else 'Already proposed in'} {result.pull_request}"
+    else:
+        headline = f"Published {place}" if result.changed else f"Unchanged: {place} already holds this release"
+    facts = [("commit", result.commit), ("tag", result.tag), *gate_rows(result.verification), ("load", result.load)]
+    return [headline, *columns((row for row in facts if row[1]), "  ")]
+
+
+@app.command(epilog=examples("convert resnet50-a1", "convert ./chinese_bert.zip --dtype bfloat16 --out ./bert"))
+@with_options()
+def convert(
+    what: What,
+    *,
+    options: Options,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The default is dist/NAME.")] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Build and verify a release in a folder."""
+    run(lambda: hubtool.convert(what, out, options=options, force=force), _describe_converted, as_json)
+
+
+def _describe_converted(result: "Converted") -> list[str]:
+    verb = "Built" if result.built else "Up to date:"
+    headline = f"{verb} {result.path} ({len(result.files)} files, {format_size(result.size)})"
+    return [headline, *columns([*gate_rows(result.verification), ("load", result.load)], "  ")]
+
+
+@app.command(
+    "merge-lora", epilog=examples("merge-lora --lora_model=output/whisper-tiny/checkpoint-best/ --output_dir=models/")
+)
+@with_options("base", "set", "dtype", "max_shard_size", "verify", "offline", "trust_remote_code")
+def merge_lora(
+    *,
+    options: Options,
+    lora_model: Annotated[
+        str, typer.Option("--lora_model", metavar="PATH", help="The adapter.")
+    ] = "output/whisper-tiny/checkpoint-best/",
+    output_dir: Annotated[str, typer.Option("--output_dir", metavar="DIR", help="Gets BASE-finetune.")] = "models/",
+    local_files_only: Annotated[
+        str, typer.Option("--local_files_only", metavar="True|False", help="Use no network.")
+    ] = "False",
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Merge an adapter, with the flags of the usual Whisper merge script."""
+    from dataclasses import replace
+
+    from hubtool.pipeline.convert import convert_under
+
+    meanings = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True) | dict.fromkeys(
+        ("false", "f", "no", "n", "off", "0"), False
+    )
+    if local_files_only.lower() not in meanings:
+        raise typer.BadParameter(f"'{local_files_only}' is not True or False.", param_hint="--local_files_only")
+    options = replace(options, offline=options.offline or meanings[local_files_only.lower()])
+    run(
+        lambda: convert_under(Path(output_dir).expanduser(), lora_model, None, options, force),
+        _describe_converted,
+        as_json,
+    )
+
+
+class Format(StrEnum):
+    text = "text"
+    torch = "torch"
+
+
+@app.command(
+    epilog=examples("export resnet50-a1 --format text --out ./weights", "export dist/t5 --format torch --out ./old")
+)
+@with_options()
+def export(
+    what: What,
+    *,
+    options: Options,
+    format: Annotated[Format, typer.Option(help="A ResNet's layers as text files, or pytorch_model.bin.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    compact: Annotated[bool, typer.Option("--compact", help="The shortest text that reads back the same.")] = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write a release, a recipe or a checkpoint in an older form."""
+    run(
+        lambda: hubtool.export(what, out, format=format.value, compact=compact, options=options, force=force),
+        lambda result: [f"Exported {result.path} ({len(result.files)} files, {format_size(result.size)})"],
+        as_json,
+    )

@@ -1,0 +1,100 @@
+"""Arguments and options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from hubtool.pipeline.options import Options
+
+
+def _recipe_names(incomplete: str) -> list[str]:
+    from hubtool.recipes.catalog import recipe_files
+
+    return [name for name in recipe_files() if name.startswith(incomplete)]
+
+
+class Level(StrEnum):
+    forward = "forward"
+    load = "load"
+    none = "none"
+
+
+What = Annotated[
+    str,
+    typer.Argument(
+        metavar="WHAT",
+        help="A recipe's name or file, or a checkpoint: a folder, file, zip or Hub id.",
+        autocompletion=_recipe_names,
+    ),
+]
+ReleaseName = Annotated[str, typer.Argument(metavar="RELEASE", help="A folder, or NS/NAME[@REVISION] on the Hub.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace files that hubtool did not write, or that were edited.")]
+Offline = Annotated[bool, typer.Option("--offline", help="Use no network.")]
+Endpoint = Annotated[
+    str | None, typer.Option(metavar="URL", help="Another Hub for the release. It gets HF_TOKEN only.")
+]
+
+
+def _flag(kind: Any, default: object, help: str, *names: str, metavar: str | None = None) -> tuple[Any, object]:
+    return Annotated[
+        kind, typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Source and build")
+    ], default
+
+
+_BUILD_FLAGS = {
+    "source": _flag(str | None, None, "A local copy of the source, packed or not.", metavar="PATH"),
+    "base": _flag(str | None, None, "An adapter's base model: a folder or a Hub id.", metavar="PATH_OR_ID"),
+    "set": _flag(
+        list[str] | None, None, "Override a recipe key, such as license=mit. Repeatable.", metavar="KEY=VALUE"
+    ),
+    "dtype": _flag(str | None, None, "float32, float16 or bfloat16. The default is the source's.", metavar="TYPE"),
+    "max_shard_size": _flag(str | None, None, "Such as 500MB. The default is 4GB.", metavar="SIZE"),
+    "verify": _flag(Level, Level.forward, "Compare outputs, check only names and shapes, or neither."),
+    "offline": _flag(bool, False, "Use no network.", "--offline"),
+    "locked": _flag(bool, False, "Fail unless every source is pinned, and matches its pin.", "--locked"),
+    "trust_remote_code": _flag(bool, False, "Let code from a checkpoint or a release run.", "--trust-remote-code"),
+}
+
+Command = Callable[..., None]
+
+
+def with_options(*names: str) -> Callable[[Command], Command]:
+    """Turns a command's `options` parameter into the named shared flags, or into all of them."""
+    flags = {name: _BUILD_FLAGS[name] for name in names or _BUILD_FLAGS}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_flags(**values: Any) -> None:
+            given = {name: values.pop(name) for name in flags}
+            given |= {
+                "set": dict(map(_key_and_value, given.get("set") or ())),
+                "verify": str(given.get("verify", "forward")),
+            }
+            command(**values, options=Options(**given))
+
+        own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "options"]
+        shared = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+            for name, (annotation, default) in flags.items()
+        ]
+        with_flags.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+        return with_flags
+
+    return decorate
+
+
+def _key_and_value(setting: str) -> tuple[str, str]:
+    key, equals, value = setting.partition("=")
+    if not equals:
+        raise typer.BadParameter(f"'{setting}' has no value. Write KEY=VALUE, such as license=mit.", param_hint="--set")
+    return key.strip(), value
+
+
+def examples(*lines: str) -> str:
+    return "\n\n".join(["Examples:", *(f"hubtool {line}" for line in lines)])

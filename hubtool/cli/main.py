@@ -1,0 +1,60 @@
+"""The `hubtool` command."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from hubtool.cli import building, checking, recipes
+from hubtool.cli.flags import examples
+from hubtool.cli.output import fail
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.version import __version__
+
+app = typer.Typer(
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=examples("list", "publish resnet50-a1 --to ./release", "publish output/whisper-tiny/checkpoint-best"),
+)
+for group in (building, checking, recipes):
+    app.add_typer(group.app)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"hubtool {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Turn checkpoints into verified, reproducible Hugging Face Hub releases.
+
+    Exit codes: 0 done; 1 a check failed or a difference was found; 2 bad usage or input; 3 network, Hub or permission.
+    """
+
+
+def invoke(arguments: list[str]) -> int:
+    try:
+        return int(app(arguments or ["--help"], prog_name="hubtool", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        message = f"{error.format_message()} See `{context.command_path if context else 'hubtool'} --help`."
+        return fail(message, InputError.exit_code, "--json" in arguments).exit_code
+
+
+def main() -> None:
+    # The merge multiplies small blocks beside the threads that hash and write, where BLAS's own only get in the way.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up as Ctrl-C does
+    sys.exit(invoke(sys.argv[1:]))

@@ -1,0 +1,76 @@
+"""Runs a command, and prints its result or its error, for people or as JSON."""
+
+import dataclasses
+import errno
+import json
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import typer
+
+from hubtool.cli.display import printable, say, showing_progress
+from hubtool.runtime.errors import HubtoolError, InputError
+
+if TYPE_CHECKING:
+    from hubtool.pipeline.check import Report
+
+T = TypeVar("T")
+
+INTERRUPTED = 130
+_FIXES = {
+    errno.ENOSPC: "Free some space, or use another disk; HUBTOOL_CACHE moves hubtool's own files.",
+    errno.EACCES: "Check its permissions.",
+    errno.EROFS: "Choose a place that can be written to.",
+}
+
+
+def run(action: Callable[[], T], describe: Callable[[T], Iterable[str]], as_json: bool) -> T:
+    with showing_progress() as warnings:
+        try:
+            result = action()
+        except HubtoolError as error:
+            raise fail(str(error), error.exit_code, as_json) from None
+        except OSError as error:
+            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)
+            fix = _FIXES.get(error.errno or 0, "Check the path and the disk, then run the command again.")
+            raise fail(f"{cause}. {fix}", InputError.exit_code, as_json) from None
+        except KeyboardInterrupt:
+            raise fail("Interrupted. Run the same command again to finish the job.", INTERRUPTED, as_json) from None
+    if as_json:
+        document = dataclasses.asdict(result) if dataclasses.is_dataclass(result) else result  # type: ignore[arg-type]
+        print_json({**document, "warnings": warnings})  # type: ignore[dict-item]
+    else:
+        typer.echo("\n".join(map(printable, describe(result))))
+    return result
+
+
+def fail(message: str, exit_code: int, as_json: bool) -> typer.Exit:
+    say(message, "error")
+    if as_json:
+        print_json({"error": printable(message), "exit_code": exit_code})
+    return typer.Exit(exit_code)
+
+
+def print_json(document: dict[str, Any]) -> None:
+    def plain(value: Any) -> object:
+        return dataclasses.asdict(value) if dataclasses.is_dataclass(value) else str(value)  # type: ignore[arg-type]
+
+    typer.echo(json.dumps(document, indent=2, default=plain))
+
+
+def columns(rows: Iterable[Iterable[object]], indent: str = "") -> list[str]:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def gate_rows(report: "Report") -> list[tuple[str, str]]:
+    if report.level != "forward":
+        return [("verified", f"no (--verify {report.level})")]
+    if not report.measures:
+        return [("verified", f"when it was built, to a tolerance of {report.tolerance:g}")]
+    error = max(measure.error for measure in report.measures)
+    rows = [("verified", f"in {', '.join(report.loaders)}: largest error {error:.1e}, tolerance {report.tolerance:g}")]
+    return rows + (
+        [] if report.delta_lost is None else [("rounding", f"lost {report.delta_lost:.1%} of the adapter's delta")]
+    )

@@ -1,0 +1,70 @@
+"""Commands about recipes: list, init and lock."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hubtool.cli.flags import Json, examples, with_options
+from hubtool.cli.output import columns, run
+from hubtool.pipeline.options import Options
+
+if TYPE_CHECKING:
+    from hubtool.pipeline.recipes import Listed, Locked
+
+app = typer.Typer()
+
+
+@app.command("list", epilog=examples("list --json"))
+def list_(as_json: Json = False) -> None:
+    """Show the built-in recipes, and those in ./recipes."""
+    from hubtool.pipeline.recipes import list_recipes
+
+    run(lambda: {"recipes": list_recipes()}, _describe_recipes, as_json)
+
+
+def _describe_recipes(result: dict[str, list["Listed"]]) -> list[str]:
+    rows = [(r.name, r.family or "-", "yes" if r.pinned else "no", r.source or "-") for r in result["recipes"]]
+    return columns([("RECIPE", "FAMILY", "PINNED", "SOURCE"), *rows])
+
+
+@app.command(epilog=examples("init ./output/checkpoint-best", "init my.pth --set arch=resnet18 --set name=birds"))
+@with_options("base", "set", "dtype", "max_shard_size", "offline")
+def init(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A folder, file, zip, URL or Hub id.")],
+    *,
+    options: Options,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The default is recipes/NAME.toml.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the recipe if it exists.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a short, commented recipe for a checkpoint."""
+    from hubtool.pipeline.init import init
+
+    run(
+        lambda: init(checkpoint, out, options, force=force),
+        lambda result: [f"Wrote {result.path}. Fill in its card, then run: hubtool publish {out or result.name}"],
+        as_json,
+    )
+
+
+@app.command(epilog=examples("lock", "lock t5-pegasus-small --source ./chinese_t5_pegasus_small.zip"))
+@with_options("source", "base", "offline")
+def lock(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RECIPE]...", help="The default is all in ./recipes, or else the built-in ones."),
+    ] = None,
+    *,
+    options: Options,
+    as_json: Json = False,
+) -> None:
+    """Pin each source's commit and hashes in hubtool.lock."""
+    from hubtool.pipeline.recipes import lock
+
+    run(lambda: lock(names or [], options), _describe_locked, as_json)
+
+
+def _describe_locked(result: "Locked") -> list[str]:
+    rows = [*(("pinned", name) for name in result.changed), *(("unchanged", name) for name in result.unchanged)]
+    return [f"Wrote {result.path}", *columns(rows, "  ")]

@@ -1,0 +1,1 @@
+"""BERT under Google's variable names."""

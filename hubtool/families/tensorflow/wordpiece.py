@@ -1,0 +1,93 @@
+"""`vocab.txt`: reading it as people save it, and the tokenizer files made from it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.files import json_bytes, read_text
+from hubtool.runtime.progress import log
+
+_REQUIRED = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+_LONGEST_WORD = 200  # in Google's tokenizer and in bert4keras; transformers' default is 100
+_MOST_PADDING_ROWS = 127
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: list[str]
+    lowercase: bool
+
+    def id(self, token: str) -> int:
+        return self.tokens.index(token)
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        return _REQUIRED | ({"mask_token": "[MASK]"} if "[MASK]" in self.tokens else {})
+
+    def files(self, **tokenizer_config: object) -> dict[str, bytes]:
+        config = {"do_lower_case": self.lowercase, "clean_up_tokenization_spaces": False, **self.special_tokens}
+        return {
+            "vocab.txt": "".join(f"{token}\n" for token in self.tokens).encode(),
+            "tokenizer_config.json": json_bytes(config | tokenizer_config),
+        }
+
+    def tokenizer_json(self) -> bytes:
+        """BERT's tokenizer, in the `tokenizers` library's format."""
+        ids = {token: index for index, token in enumerate(self.tokens)}
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        specials = sorted(self.special_tokens.values(), key=ids.__getitem__)
+        description = {
+            "version": "1.0",
+            "added_tokens": [{"id": ids[token], "content": token, **flags, "special": True} for token in specials],
+            "normalizer": {
+                "type": "BertNormalizer",
+                "clean_text": True,
+                "handle_chinese_chars": True,
+                "strip_accents": None,
+                "lowercase": self.lowercase,
+            },
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "post_processor": {
+                "type": "BertProcessing",
+                "sep": ["[SEP]", ids["[SEP]"]],
+                "cls": ["[CLS]", ids["[CLS]"]],
+            },
+            "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+            "model": {
+                "type": "WordPiece",
+                "unk_token": "[UNK]",
+                "continuing_subword_prefix": "##",
+                "max_input_chars_per_word": _LONGEST_WORD,
+                "vocab": ids,
+            },
+        }
+        return json.dumps(description, ensure_ascii=False).encode()
+
+
+def read_vocabulary(path: Path, rows: int, lowercase: bool | None) -> Vocabulary:
+    """A token's id is its line number. `rows` is the height of the embedding."""
+    # Not splitlines(): U+2028 and U+0085 are tokens in real vocabularies.
+    tokens = [line.strip(" \t") for line in read_text(path).split("\n")]
+    while tokens and not tokens[-1]:
+        tokens.pop()
+    if absent := [token for token in _REQUIRED.values() if token not in tokens]:
+        raise InputError(f"{path} lacks {first_few(absent)}. It must hold one token on each line, and nothing else.")
+    spare = rows - len(tokens)
+    if spare < 0 or spare > _MOST_PADDING_ROWS or (spare and rows % 8):
+        blank = f" Line {tokens.index('') + 1} is blank, which shifts every later id." if "" in tokens else ""
+        raise InputError(
+            f"{path} has {len(tokens)} tokens, but the checkpoint's embedding has {rows} rows.{blank} "
+            "Use the vocabulary that came with this checkpoint."
+        )
+    if spare:
+        log.warning(f"{path.name} has {len(tokens)} tokens for {rows} rows. The last {spare} are taken to be padding.")
+    if len(set(tokens)) < len(tokens):
+        log.warning(
+            f"{path.name} repeats {len(tokens) - len(set(tokens))} of its tokens. Check that it is the right one."
+        )
+    if lowercase is None:
+        lowercase = not {"A", "##A"} & set(tokens)
+        verdict = "is lower-cased: it has no" if lowercase else "keeps its case: it has"
+        log.info(f"Going by {path.name}, text {verdict} capital letters. --set lowercase=true|false overrides that.")
+    return Vocabulary(tokens, lowercase)

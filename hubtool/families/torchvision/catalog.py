@@ -1,0 +1,85 @@
+"""In a worker: what torchvision and timm know about an architecture."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hubtool.runtime.errors import InputError, did_you_mean
+from hubtool.runtime.frameworks import timm, torch, torchvision
+from hubtool.tensors.lazy import Shape
+
+# Their builders switch on an input transform along with pretrained weights, and can leave out the auxiliary heads.
+_INCEPTION_LIKE = {"googlenet": "aux1.", "inception_v3": "AuxLogits."}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    resize: int
+    crop: int
+    interpolation: str
+    mean: list[float]
+    std: list[float]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    arguments: dict[str, Any]
+    shapes: dict[str, Shape]
+    preprocessing: Preprocessing
+    """Of the stated weight set, or else of the first."""
+    imagenet_labels: list[str]
+    timm_layers: dict[str, str] | None
+    """Its first convolution and its classifier, if timm has a model with the same name and the same tensors."""
+
+
+def weight_set(arch: str, weights: str | None) -> Any:
+    known = torchvision.models.list_models(module=torchvision.models)
+    if arch not in known:
+        raise InputError(f"torchvision has no classifier '{arch}'.{did_you_mean(arch, known)} Pass --set arch=NAME.")
+    sets = torchvision.models.get_model_weights(arch).__members__
+    if weights is not None and weights not in sets:
+        raise InputError(f"{arch} has no weights '{weights}'. Choose from {', '.join(sets)}.")
+    return sets[weights or next(iter(sets))]
+
+
+def weights_url(arch: str, weights: str) -> str:
+    return str(weight_set(arch, weights).url)
+
+
+def build(arch: str, arguments: dict[str, Any]) -> Any:
+    """On the meta device, where the builder allows it."""
+    with torch.device("cpu" if arch.startswith("regnet") else "meta"):
+        return torchvision.models.get_model(arch, **arguments).eval()
+
+
+def describe_architecture(arch: str, weights: str | None, crop: int | None, stored: dict[str, Shape]) -> Architecture:
+    chosen = weight_set(arch, weights)
+    steps = chosen.transforms()
+    preprocessing = Preprocessing(
+        steps.resize_size[0], steps.crop_size[0], steps.interpolation.value, list(steps.mean), list(steps.std)
+    )
+    arguments: dict[str, Any] = {}
+    if arch in _INCEPTION_LIKE:
+        has_auxiliary = any(name.startswith(_INCEPTION_LIKE[arch]) for name in stored)
+        arguments = {"aux_logits": has_auxiliary, "transform_input": True, "init_weights": False}
+    if arch.startswith("vit_") and (size := crop or preprocessing.crop) != 224:
+        arguments["image_size"] = size
+    last_bias = [name for name in _shapes(build(arch, arguments)) if name.endswith(("weight", "bias"))][-1]
+    arguments["num_classes"] = (stored.get(last_bias) or (1000,))[0]
+    shapes = _shapes(build(arch, arguments))
+    labels = list(chosen.meta["categories"])
+    return Architecture(arch, arguments, shapes, preprocessing, labels, _timm_layers(arch, arguments, shapes))
+
+
+def _shapes(model: Any) -> dict[str, Shape]:
+    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+
+
+def _timm_layers(arch: str, arguments: dict[str, Any], shapes: dict[str, Shape]) -> dict[str, str] | None:
+    if len(arguments) > 1 or not timm.is_model(arch):
+        return None
+    with torch.device("meta"):
+        model = timm.create_model(arch, num_classes=arguments["num_classes"])
+    return (
+        {key: model.pretrained_cfg[key] for key in ("first_conv", "classifier")} if _shapes(model) == shapes else None
+    )

@@ -1,0 +1,1 @@
+"""File formats: TensorFlow checkpoints, torch pickles, safetensors, vocabularies, archives and layer text."""

@@ -1,0 +1,43 @@
+"""Reads safetensors by offset. The library's reader maps the file, which would make memory grow with the model."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from hubtool.runtime.errors import InputError, summary_of
+from hubtool.runtime.files import refuse_lfs_pointer
+from hubtool.tensors.dtypes import BY_SAFETENSORS_CODE, DType
+from hubtool.tensors.lazy import Array, LazyTensor
+
+
+def read_safetensors(path: Path) -> dict[str, LazyTensor]:
+    refuse_lfs_pointer(path)
+    try:
+        with safe_open(path, "numpy"):  # the library judges the header: its size, its offsets and the file's length
+            pass
+    except SafetensorError as error:
+        raise InputError(f"{path} is truncated or corrupt ({summary_of(error)}). Fetch it again.") from None
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in BY_SAFETENSORS_CODE:
+            raise InputError(f"{path}: {name} has the type {entry['dtype']}. Use the model in full precision.")
+        dtype, shape = BY_SAFETENSORS_CODE[entry["dtype"]], tuple(entry["shape"])
+        read_rows = partial(_read_rows, path, 8 + length + entry["data_offsets"][0], dtype, int(np.prod(shape[1:])))
+        tensors[name] = LazyTensor(shape, dtype, read_rows, frozenset({name}))
+    return tensors
+
+
+def _read_rows(path: Path, offset: int, dtype: DType, width: int, start: int, stop: int) -> Array:
+    block = np.empty((stop - start) * width * dtype.itemsize, np.uint8)
+    with path.open("rb") as file:
+        file.seek(offset + start * width * dtype.itemsize)
+        if file.readinto(block.data) != block.size:
+            raise InputError(f"{path} changed while it was being read. Run the command again once it is whole.")
+    return block.view(dtype).reshape(stop - start, width)

@@ -1,0 +1,88 @@
+"""Streams lazy tensors into safetensors shards, hashing on the way.
+
+The header is written by hand because the library can neither stream nor order its metadata.
+"""
+
+import hashlib
+import json
+import re
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from huggingface_hub import split_state_dict_into_shards_factory
+
+from hubtool.runtime.files import json_bytes
+from hubtool.runtime.progress import Advance
+from hubtool.tensors.dtypes import SAFETENSORS_CODE
+from hubtool.tensors.lazy import Tensors, raw_bytes
+
+INDEX_NAME = "model.safetensors.index.json"
+_BLOCKS_IN_FLIGHT = 8
+
+
+def assign_shards(tensors: Tensors, max_shard_bytes: int) -> dict[str, list[str]]:
+    """The tensors of each file, in an order that does not depend on the source's."""
+    ordered = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
+    split = split_state_dict_into_shards_factory(
+        ordered,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_bytes,
+    )
+    return dict(split.filename_to_tensors)
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """A sort key that puts layer 2 before layer 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name
+
+
+def write_weights(folder: Path, tensors: Tensors, max_shard_bytes: int, advance: Advance) -> dict[str, str]:
+    """Writes the shards and, for more than one, their index. Returns each file's sha256."""
+    shards = assign_shards(tensors, max_shard_bytes)
+    digests = {
+        file: _write_hashed(folder / file, _shard_bytes({name: tensors[name] for name in names}, advance))
+        for file, names in shards.items()
+    }
+    if len(shards) > 1:
+        index = {
+            "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+            "weight_map": {name: file for file, names in shards.items() for name in names},
+        }
+        digests[INDEX_NAME] = _write_hashed(folder / INDEX_NAME, iter([memoryview(json_bytes(index))]))
+    return digests
+
+
+def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # widest first keeps each one aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name in names:
+        tensor = tensors[name]
+        span = [offset, offset := offset + tensor.nbytes]
+        header[name] = {"dtype": SAFETENSORS_CODE[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield memoryview(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        tensor = tensors[name]
+        for (start, stop), block in zip(tensor.spans(), tensor.blocks(), strict=True):
+            assert (block.dtype, block.shape) == (tensor.dtype, (stop - start, tensor.width)), name
+            yield raw_bytes(block)
+            advance(block.nbytes)
+
+
+def _write_hashed(path: Path, chunks: Iterator[memoryview]) -> str:
+    """Making the next chunks, hashing and writing all overlap: each releases the interpreter's lock."""
+    digest = hashlib.sha256()
+    pending: deque[Future[object]] = deque()
+    with path.open("wb") as file, ThreadPoolExecutor(1) as hasher, ThreadPoolExecutor(1) as writer:
+        for chunk in chunks:
+            pending.extend((hasher.submit(digest.update, chunk), writer.submit(file.write, chunk)))
+            while len(pending) > 2 * _BLOCKS_IN_FLIGHT:
+                pending.popleft().result()
+        for future in pending:
+            future.result()
+    return digest.hexdigest()

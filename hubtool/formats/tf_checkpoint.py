@@ -1,0 +1,92 @@
+"""Reads a TensorFlow checkpoint through TensorFlow, in a worker that holds one variable at a time."""
+
+import math
+from collections.abc import Callable
+from contextlib import chdir
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hubtool.runtime import extras
+from hubtool.runtime.errors import InputError, summary_of
+from hubtool.runtime.files import refuse_lfs_pointer
+from hubtool.runtime.frameworks import tf
+from hubtool.runtime.workers import TENSORFLOW
+from hubtool.tensors.dtypes import BY_NAME
+from hubtool.tensors.lazy import Array, LazyTensor, Shape
+
+
+class TfCheckpoint:
+    def __init__(self, files: list[Path]) -> None:
+        """`files` are the index, then the data files."""
+        for path in files:
+            refuse_lfs_pointer(path)
+        extras.require("tf", ("tensorflow",), "Reading a TensorFlow checkpoint")
+        self.prefix = files[0].with_suffix("")
+        self.variables = {
+            name: LazyTensor(shape, BY_NAME[dtype], self._reader(name, transposed=False), frozenset({name}))
+            for name, (shape, dtype) in sorted(TENSORFLOW.call(_list_variables, self.prefix).items())
+        }
+
+    def transposed(self, name: str) -> LazyTensor:
+        variable = self.variables[name]
+        return replace(variable, shape=variable.shape[::-1], read_rows=self._reader(name, transposed=True))
+
+    def _reader(self, name: str, *, transposed: bool) -> Callable[[int, int], Array]:
+        return lambda start, stop: TENSORFLOW.call(_read_rows, self.prefix, name, transposed, start, stop)
+
+
+class Reader:
+    """In a worker: TensorFlow's reader, which checks a checksum on every variable."""
+
+    def __init__(self, prefix: Path) -> None:
+        self.prefix = prefix
+        if set(prefix.name) & set("[*?"):
+            raise InputError(f"TensorFlow reads [, * and ? in {prefix.name} as a pattern. Rename the checkpoint.")
+        try:
+            with chdir(prefix.parent):  # the same goes for the folder's name, so that stays out of the path
+                self._reader = tf.compat.v1.train.NewCheckpointReader(f"./{prefix.name}")
+                self.shapes: dict[str, list[int]] = self._reader.get_variable_to_shape_map()
+                self.dtypes: dict[str, Any] = self._reader.get_variable_to_dtype_map()
+        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+            raise InputError(f"{prefix}.index is truncated or corrupt ({summary_of(error)}). Fetch it again.") from None
+
+    def value(self, name: str) -> Array:
+        try:
+            with chdir(self.prefix.parent):
+                return np.asarray(self._reader.get_tensor(name))
+        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+            files = " or ".join(sorted(str(p) for p in self.prefix.parent.iterdir() if self._is_data_file(p)))
+            raise InputError(
+                f"{files} is truncated or corrupt: {name} cannot be read ({summary_of(error, 160)}). Fetch it again."
+            ) from None
+
+    def _is_data_file(self, path: Path) -> bool:
+        return path.name.startswith(f"{self.prefix.name}.data-")
+
+
+_reader: list[Reader] = []
+_held: dict[str, Array] = {}
+
+
+def _open(prefix: Path) -> Reader:
+    _held.clear()
+    _reader[:] = [Reader(prefix)]
+    return _reader[0]
+
+
+def _list_variables(prefix: Path) -> dict[str, tuple[Shape, str]]:
+    reader = _open(prefix)
+    numeric = {name: dtype.name for name, dtype in reader.dtypes.items() if dtype.name in BY_NAME}
+    return {name: (tuple(reader.shapes[name]), dtype) for name, dtype in numeric.items()}
+
+
+def _read_rows(prefix: Path, name: str, transposed: bool, start: int, stop: int) -> Array:
+    reader = _reader[0] if _reader and _reader[0].prefix == prefix else _open(prefix)
+    if name not in _held:
+        _held.clear()
+        _held[name] = reader.value(name)
+    value = np.atleast_1d(_held[name].T if transposed else _held[name])
+    return np.ascontiguousarray(value[start:stop]).reshape(stop - start, math.prod(value.shape[1:]))

@@ -1,0 +1,121 @@
+"""Reads and writes torch's own files, through torch in a worker. Only tensors and plain data are unpickled."""
+
+import argparse
+import math
+import pickle
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hubtool.runtime import extras
+from hubtool.runtime.errors import InputError, summary_of
+from hubtool.runtime.files import refuse_lfs_pointer
+from hubtool.runtime.frameworks import torch
+from hubtool.runtime.workers import TORCH
+from hubtool.tensors.dtypes import BY_NAME
+from hubtool.tensors.lazy import Array, LazyTensor, Shape
+
+SUFFIXES = (".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
+_WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "net")
+# Pages of a mapped file count as our memory until it is closed, so it is opened afresh after this many bytes.
+_REMAP_AFTER_BYTES = 128 << 20
+
+
+def read_torch_pickle(path: Path) -> dict[str, LazyTensor]:
+    refuse_lfs_pointer(path)
+    extras.require("adapter", ("torch",), f"Reading the torch pickle {path.name}")
+
+    def read_rows(name: str, start: int, stop: int) -> Array:
+        return TORCH.call(_read_rows, path, name, start, stop)
+
+    return {
+        name: LazyTensor(shape, BY_NAME[dtype], partial(read_rows, name), frozenset({name}))
+        for name, (shape, dtype) in TORCH.call(_list_tensors, path).items()
+    }
+
+
+def load_state_dict(path: Path) -> dict[str, Any]:
+    """In a worker: the file's tensors, from its top level or from under a usual key."""
+    # Training scripts store their arguments and numpy scores beside the weights. Rebuilding these runs no code.
+    numpy_scalar = np.float64(0).__reduce__()[0]
+    harmless = [argparse.Namespace, np.dtype, numpy_scalar, (numpy_scalar, "numpy.core.multiarray.scalar")]
+    harmless += [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
+    try:
+        with torch.serialization.safe_globals(harmless):
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:
+        raise _unreadable(path, error) from None
+    if isinstance(content, Mapping):
+        for candidate in (content, *(content.get(key) for key in _WRAPPER_KEYS)):
+            if isinstance(candidate, Mapping) and all(torch.is_tensor(value) for value in candidate.values()):
+                return {str(name): tensor.detach() for name, tensor in candidate.items()}
+    raise InputError(
+        f"{path} holds no state dict, at its top or under {', '.join(_WRAPPER_KEYS)}. "
+        'Save one with: torch.save(model.state_dict(), "weights.pth")'
+    )
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    if (isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)) or "TorchScript" in str(error):
+        return InputError(
+            f"{path} holds a whole pickled model or other objects, and loading those runs code. If you trust it, "
+            f'resave its weights: torch.save(torch.load({str(path)!r}, weights_only=False).state_dict(), "weights.pth")'
+        )
+    cause = "not a torch file" if isinstance(error, pickle.UnpicklingError) else summary_of(error, 100)
+    return InputError(f"{path} is truncated or corrupt ({cause}). Fetch or save it again.")
+
+
+@dataclass
+class _OpenFile:
+    path: Path
+    tensors: dict[str, Any]
+    mapped: bool
+    bytes_read: int = 0
+
+
+_open: list[_OpenFile] = []
+
+
+def _reopen(path: Path) -> _OpenFile:
+    _open.clear()
+    _open.append(_OpenFile(path, load_state_dict(path), zipfile.is_zipfile(path)))
+    return _open[0]
+
+
+def _list_tensors(path: Path) -> dict[str, tuple[Shape, str]]:
+    listing = {}
+    for name, tensor in _reopen(path).tensors.items():
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        if dtype not in BY_NAME or tensor.layout != torch.strided:
+            raise InputError(f"{path}: {name} is quantized, sparse or complex ({dtype}). Save it as plain floats.")
+        listing[name] = (tuple(tensor.shape), dtype)
+    return listing
+
+
+def _read_rows(path: Path, name: str, start: int, stop: int) -> Array:
+    if not _open or _open[0].path != path or (_open[0].mapped and _open[0].bytes_read > _REMAP_AFTER_BYTES):
+        _reopen(path)
+    tensor = torch.atleast_1d(_open[0].tensors[name])
+    rows = tensor[start:stop].clone(memory_format=torch.contiguous_format).reshape(-1)
+    _open[0].bytes_read += rows.nbytes
+    block = rows.view(torch.uint8).numpy().view(BY_NAME[str(tensor.dtype).removeprefix("torch.")])
+    return np.asarray(block.reshape(stop - start, math.prod(tensor.shape[1:])))
+
+
+def load_any(path: Path) -> dict[str, Any]:
+    """In a worker: the tensors of one file, through the library that owns its format."""
+    if path.suffix == ".safetensors":
+        from safetensors.torch import load_file
+
+        return dict(load_file(path))
+    return load_state_dict(path)
+
+
+def save_as_pickle(shards: list[Path], target: Path) -> None:
+    """In a worker: writes the tensors of all `shards` as one state dict."""
+    torch.save({name: tensor for shard in shards for name, tensor in load_any(shard).items()}, target)

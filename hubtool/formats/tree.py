@@ -1,0 +1,55 @@
+"""A set of named files, wherever they live. Readers pick names first, so that only what is needed is fetched."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+from hubtool.runtime.errors import InputError
+
+# Deep enough for a zip's inner folder that holds a Trainer's checkpoint folders.
+_DEPTH = 3
+
+
+class Tree(Protocol):
+    @property
+    def label(self) -> str:
+        """How to name it in a message."""
+
+    @property
+    def names(self) -> list[str]:
+        """Its files, as sorted relative names with forward slashes."""
+
+    @property
+    def chosen(self) -> str | None:
+        """The file or checkpoint prefix that the user pointed at, if they did not name the whole folder."""
+
+    def fetch(self, names: Iterable[str]) -> dict[str, Path]:
+        """Local paths for these files, all under one folder."""
+
+
+class LocalTree:
+    def __init__(self, path: Path, label: str | None = None) -> None:
+        path = path.expanduser().absolute()
+        if not path.exists() and not path.with_name(f"{path.name}.index").exists():
+            raise InputError(f"{path} does not exist. Check the path.")
+        self.chosen: str | None = None if path.is_dir() else path.name
+        self.root = path.parent if self.chosen else path
+        self.label = label or str(path)
+        self.names = sorted(_list_files(self.root, 1 if self.chosen else _DEPTH))
+
+    def fetch(self, names: Iterable[str]) -> dict[str, Path]:
+        return {name: self.root / name for name in names}
+
+
+def fetch_one(tree: Tree, name: str) -> Path:
+    return tree.fetch([name])[name]
+
+
+def _list_files(folder: Path, depth: int) -> Iterable[str]:
+    for path in folder.iterdir():
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            continue
+        if path.is_file():
+            yield path.name
+        elif depth > 1 and path.is_dir():
+            yield from (f"{path.name}/{name}" for name in _list_files(path, depth - 1))

@@ -1,0 +1,90 @@
+"""In a worker: a transformers model on the meta device, which knows names, shapes and ties but holds no weights."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hubtool.gate.stock import StockClass
+from hubtool.runtime.errors import CheckFailed, first_few
+from hubtool.runtime.files import read_json
+from hubtool.runtime.frameworks import torch, transformers
+from hubtool.tensors.lazy import Shape
+
+
+def read_config(folder: Path, stock: StockClass, changes: Mapping[str, Any] | None = None) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=stock.trust_remote_code)
+    for key, value in (changes or {}).items():
+        setattr(config.get_text_config() if key == "vocab_size" else config, key, value)
+    return config
+
+
+class Skeleton:
+    def __init__(self, config: Any, stock: StockClass) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        model_class = stock.resolve()
+        with torch.device("meta"):
+            self.model = model_class.from_config(config, **stock.trust) if stock.trust else model_class(config)
+        self._state = self.model.state_dict(keep_vars=True)
+        self._transforms = get_model_conversion_mapping(self.model)
+        self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._state.items()}
+
+    def name_on_load(self, disk_name: str) -> tuple[str, bool]:
+        """The model's name for a stored tensor, and whether loading fuses or splits it."""
+        from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+        renamings = [step for step in self._transforms if isinstance(step, WeightRenaming)]
+        converters = [step for step in self._transforms if isinstance(step, WeightConverter)]
+        name, converter = rename_source_key(disk_name, renamings, converters, self.model.base_model_prefix, self._state)
+        if name not in self._state and disk_name in self._state:
+            return disk_name, False
+        return name, converter is not None
+
+    def split_products(self, disk_names: Iterable[str]) -> set[str]:
+        """Every tensor that loading makes by fusing or splitting stored ones."""
+        products = set()
+        for first in {name for name, converted in map(self.name_on_load, disk_names) if converted}:
+            products.add(first)
+            for step in self._transforms:
+                targets = step.target_patterns
+                if len(targets) > 1 and targets[0] in first:
+                    products |= {first.replace(targets[0], target) for target in targets}
+        return products
+
+    def ties(self) -> list[list[str]]:
+        """Groups of names that are one tensor in memory."""
+        self.model.tie_weights()
+        groups: dict[int, list[str]] = {}
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            groups.setdefault(id(tensor), []).append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+    def optional(self) -> set[str]:
+        """Tensors that the class can do without."""
+        patterns = self.model._keys_to_ignore_on_load_missing or ()
+        return {name for name in self.shapes if any(re.search(pattern, name) for pattern in patterns)}
+
+    def head(self) -> str | None:
+        head = self.model.get_output_embeddings()
+        return next((f"{name}.weight" for name, module in self.model.named_modules() if module is head), None)
+
+
+def check_keys(folder: Path, stock: StockClass, stored: Mapping[str, Shape]) -> list[str]:
+    """Raises unless `stored` fills the class. Returns the tensors that the class has no use for."""
+    skeleton = Skeleton(read_config(folder, stock), stock)
+    loaded = {disk_name: skeleton.name_on_load(disk_name) for disk_name in stored}
+    filled = {name for name, _ in loaded.values()} | skeleton.split_products(stored)
+    # transformers 5 ties a missing T5 head silently, whatever the config says.
+    kept_apart = {skeleton.head()} if read_json(folder / "config.json").get("tie_word_embeddings") is False else set()
+    filled |= {name for group in skeleton.ties() if filled & set(group) for name in group if name not in kept_apart}
+    missing = sorted(skeleton.shapes.keys() - filled - skeleton.optional())
+    if missing := [name for name in missing if not name.startswith(stock.may_lack)]:
+        raise CheckFailed(f"{stock.name} needs {first_few(missing)}, which the weights lack.")
+    if misshapen := [
+        f"{disk_name} is {list(stored[disk_name])}, not {list(skeleton.shapes[name])}"
+        for disk_name, (name, converted) in loaded.items()
+        if not converted and skeleton.shapes.get(name, stored[disk_name]) != stored[disk_name]
+    ]:
+        raise CheckFailed(f"The weights do not fit {stock.name} with this config: {first_few(misshapen)}.")
+    return [disk_name for disk_name, (name, _) in loaded.items() if name not in skeleton.shapes]

@@ -1,0 +1,1 @@
+"""The Hub client, with the timeouts, retries and download checks that it lacks."""

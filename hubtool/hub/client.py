@@ -1,0 +1,112 @@
+"""One Hub, the token that belongs to it, and its failures in plain words."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Literal, TypeVar
+
+import httpx2
+from huggingface_hub import HfApi, constants, errors, get_session, get_token, set_client_factory
+
+from hubtool.hub import retry
+from hubtool.runtime.errors import HubError, HubtoolError, InputError, summary_of
+
+T = TypeVar("T")
+
+# For calls that the client already tries six times, on most kinds of failure.
+ATTEMPTS_OVER_CLIENT = 2
+
+
+class Refused(HubError):
+    """The Hub answered with a client error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class RepoNotFound(Refused):
+    pass
+
+
+class RevisionNotFound(Refused):
+    pass
+
+
+class Hub:
+    def __init__(self, endpoint: str, token: str | Literal[False] | None, offline: bool) -> None:
+        """`token=None` leaves it to the client, which renews a short-lived one at each call."""
+        _give_requests_a_timeout()
+        self.endpoint = endpoint
+        self.offline = offline or constants.is_offline_mode()
+        self._token = token
+        self.api = HfApi(endpoint=endpoint, token=token, library_name="hubtool")
+
+    def has_token(self) -> bool:
+        return bool(self.call("get a token", get_token) if self._token is None else self._token)
+
+    def call(self, doing: str, action: Callable[[], T], attempts: int = retry.ATTEMPTS) -> T:
+        try:
+            return retry.with_retries(doing, action, attempts)
+        except HubtoolError:
+            raise
+        except Exception as error:
+            raise self._explained(doing, error) from None
+
+    def _explained(self, doing: str, error: Exception) -> Exception:
+        failed = f"Could not {doing} on {self.endpoint} ({retry.cause_in_words(error)})."
+        status = retry.status_of(error)
+        if retry.is_transient(error):
+            return HubError(f"{failed} Check the connection, then run the same command again.")
+        if isinstance(error, errors.HFValidationError) or str(error).startswith("Invalid metadata"):
+            return InputError(f"Could not {doing}: {summary_of(error)} Correct it in the recipe or with --set.")
+        if isinstance(error, errors.OIDCError):
+            return HubError(f"Trusted publishing failed: {summary_of(error)}")
+        if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError) and status is None:
+            return HubError(f"Could not {doing}: it is not in the cache, and the Hub is out of reach or switched off.")
+        if status is None:
+            return error if isinstance(error, OSError) and error.errno else HubError(f"{failed} {summary_of(error)}")
+        if isinstance(error, errors.GatedRepoError):
+            return Refused(f"{failed} The repo is gated: accept its terms on the Hub, and run `hf auth login`.", status)
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return RepoNotFound(f"{failed} Check the name; for a private repo, run `hf auth login`.", status)
+        if isinstance(error, errors.RevisionNotFoundError):
+            return RevisionNotFound(f"{failed} Check the branch, tag or commit.", status)
+        if status in (401, 403):
+            return Refused(f"{failed} Run `hf auth login`, or set HF_TOKEN, with a token that may do this.", status)
+        return Refused(failed, status)
+
+
+def connect(endpoint: str | None = None, *, offline: bool = False) -> Hub:
+    """The Hub that a release goes to or comes from. The stored login belongs to the default Hub alone."""
+    if not _is_other(endpoint):
+        return Hub(constants.ENDPOINT, None, offline)
+    if not str(endpoint).startswith(("http://", "https://")):
+        raise InputError(f"--endpoint is '{endpoint}'. Give a URL, such as https://hub.example.com.")
+    return Hub(str(endpoint).rstrip("/"), os.environ.get("HF_TOKEN", "").strip() or False, offline)
+
+
+def connect_for_sources(release_endpoint: str | None, *, offline: bool) -> Hub:
+    """Sources come from the default Hub. With `--endpoint`, HF_TOKEN is the other Hub's and is not sent here."""
+    token_is_elsewhere = _is_other(release_endpoint) and os.environ.get("HF_TOKEN")
+    return Hub(constants.ENDPOINT, False if token_is_elsewhere else None, offline)
+
+
+def _is_other(endpoint: str | None) -> bool:
+    return bool(endpoint) and str(endpoint).rstrip("/") != constants.ENDPOINT
+
+
+@cache
+def _give_requests_a_timeout() -> None:
+    """The client passes `timeout=None` with most requests, which only a hook on each request can overrule."""
+    hooks = {event: list(functions) for event, functions in get_session().event_hooks.items()}
+    hooks["request"].append(_set_timeout)
+    set_client_factory(lambda: httpx2.Client(event_hooks=hooks, follow_redirects=True, timeout=None))
+
+
+def _set_timeout(request: httpx2.Request) -> None:
+    given = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {
+        phase: retry.stated_timeout() or given.get(phase) or retry.DEFAULT_TIMEOUT_SECONDS
+        for phase in ("connect", "read", "write", "pool")
+    }

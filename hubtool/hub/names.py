@@ -1,0 +1,35 @@
+"""Tells a Hub id from a path, without loading the Hub client."""
+
+import re
+from pathlib import Path
+
+NAME_PATTERN = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
+
+
+def is_name(text: str) -> bool:
+    return bool(re.fullmatch(NAME_PATTERN, text)) and not re.search(r"--|\.\.|\.git$", text)
+
+
+def is_repo_id(text: str) -> bool:
+    namespace, slash, name = text.partition("/")
+    return bool(slash) and is_name(namespace) and is_name(name)
+
+
+def spelled_as_path(text: str) -> bool:
+    return bool(re.match(r"[./\\~]|[A-Za-z]:", text))
+
+
+def split_revision(text: str) -> tuple[str, str | None]:
+    repo, _, revision = text.partition("@")
+    return repo, revision or None
+
+
+def as_hub_id(text: str | Path) -> tuple[str, str | None] | None:
+    """The repo and revision of `NS/NAME[@REVISION]`, unless it could be a path here."""
+    repo, revision = split_revision(str(text))
+    return (repo, revision) if isinstance(text, str) and is_repo_id(repo) and not exists_here(text) else None
+
+
+def exists_here(text: str | Path) -> bool:
+    """A TensorFlow checkpoint's prefix counts, though no file has that name."""
+    return Path(text).expanduser().exists() or Path(f"{text}.index").expanduser().exists()

@@ -1,0 +1,169 @@
+"""One commit of a Hub repo, as a tree whose files are downloaded on demand and checked against the Hub's hashes."""
+
+import hashlib
+import re
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import RepoFile, constants, snapshot_download, try_to_load_from_cache
+from pydantic import BaseModel, TypeAdapter
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from hubtool.formats.tree import LocalTree
+from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, Hub
+from hubtool.runtime.cache import cache_folder, cache_key
+from hubtool.runtime.errors import CheckFailed, HubError
+from hubtool.runtime.files import sha256_of, stays_inside
+from hubtool.runtime.progress import Advance, log, step
+from hubtool.runtime.resources import require_disk
+
+DOWNLOAD_ATTEMPTS = 3
+_WORTH_A_BAR_BYTES = 5_000_000
+
+
+class RemoteFile(BaseModel):
+    size: int
+    sha256: str | None = None
+    """Known for files in LFS."""
+    blob_id: str | None = None
+    """Git's hash, for the others."""
+
+    def matches(self, path: Path, sha256: str) -> bool:
+        if path.stat().st_size != self.size:
+            return False
+        if self.sha256 or not self.blob_id:
+            return self.sha256 in (None, sha256)
+        algorithm = "sha256" if len(self.blob_id) == 64 else "sha1"
+        return hashlib.new(algorithm, b"blob %d\0" % self.size + path.read_bytes()).hexdigest() == self.blob_id
+
+
+_LISTING = TypeAdapter(dict[str, RemoteFile])
+
+
+class Snapshot:
+    chosen = None
+
+    def __init__(self, hub: Hub, repo: str, commit: str, files: dict[str, RemoteFile]) -> None:
+        self.hub, self.repo, self.commit, self.files = hub, repo, commit, files
+        self.label = repo
+        self.names = sorted(files)
+        self._checked: dict[str, tuple[Path, str]] = {}
+
+    def fetch(self, names: Iterable[str]) -> dict[str, Path]:
+        return {name: self._checked_file(name)[0] for name in names}
+
+    def sha256(self, name: str) -> str:
+        return self.files[name].sha256 or self._checked_file(name)[1]
+
+    def _checked_file(self, name: str) -> tuple[Path, str]:
+        for attempt in range(DOWNLOAD_ATTEMPTS):
+            if name in self._checked:
+                break
+            path = self._download(name, again=attempt > 0)
+            if self.files[name].matches(path, sha256 := sha256_of(path)):
+                self._checked[name] = path, sha256
+            else:
+                log.warning(f"{name} of {self.repo} did not match the Hub's hash, and was dropped from the cache.")
+                path.resolve().unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
+        if name not in self._checked:
+            raise CheckFailed(f"{name} of {self.repo} keeps arriving corrupt. Check the network or proxy, and retry.")
+        return self._checked[name]
+
+    def _download(self, name: str, *, again: bool) -> Path:
+        if isinstance(cached := try_to_load_from_cache(self.repo, name, revision=self.commit), str):
+            return Path(cached)
+        if self.hub.offline:
+            raise HubError(f"{name} of {self.repo} is not in the cache. Run once with the network to fetch it.")
+        size = self.files[name].size
+        require_disk(Path(constants.HF_HUB_CACHE), size, f"Downloading {name}")
+
+        def download(advance: Advance) -> Path:
+            options: dict[str, Any] = {"force_download": again, "tqdm_class": _reporting_to(advance)}
+            return Path(self.hub.api.hf_hub_download(self.repo, name, revision=self.commit, **options))
+
+        doing = f"download {name} of {self.repo}"
+        if size < _WORTH_A_BAR_BYTES:
+            return self.hub.call(doing, lambda: download(lambda count: None))
+        with step(f"Downloading {self.repo}/{name}", size) as advance:
+            return self.hub.call(doing, lambda: download(advance))
+
+
+def _reporting_to(advance: Advance) -> type:
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(total=kwargs.get("total"), disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            advance(int(n or 0))
+
+    return Bar
+
+
+def list_commit(hub: Hub, repo: str, commit: str) -> Snapshot:
+    entries = hub.call(
+        f"list the files of {repo}",
+        lambda: list(hub.api.list_repo_tree(repo, recursive=True, revision=commit)),
+        ATTEMPTS_OVER_CLIENT + 1,
+    )
+    files = {
+        entry.path: RemoteFile(size=entry.size, sha256=entry.lfs.sha256 if entry.lfs else None, blob_id=entry.blob_id)
+        for entry in entries
+        if isinstance(entry, RepoFile) and stays_inside(entry.path)
+    }
+    return Snapshot(hub, repo, commit, files)
+
+
+def open_snapshot(hub: Hub, repo: str, revision: str | None) -> Snapshot:
+    """Resolves `revision` to one commit. What is learnt is kept, so that a pinned or offline run asks nothing."""
+    revision = revision or constants.DEFAULT_REVISION
+    if re.fullmatch(r"[0-9a-f]{40}", revision):
+        commit = revision
+    elif hub.offline:
+        known = _memo(hub, repo, revision, "commit")
+        commit = known.read_text() if known.exists() else _cached_folder(hub, repo, revision).name
+    else:
+        commit = str(hub.call(f"find {repo}", lambda: hub.api.model_info(repo, revision=revision)).sha)
+        _remember(_memo(hub, repo, revision, "commit"), commit.encode())
+    listing = _memo(hub, repo, commit, "files")
+    if listing.exists():
+        return Snapshot(hub, repo, commit, _LISTING.validate_json(listing.read_bytes()))
+    if hub.offline:
+        return _from_client_cache(hub, repo, commit)
+    snapshot = list_commit(hub, repo, commit)
+    _remember(listing, _LISTING.dump_json(snapshot.files))
+    return snapshot
+
+
+def _memo(hub: Hub, repo: str, revision: str, kind: str) -> Path:
+    return cache_folder("hub") / f"{cache_key(f'{hub.endpoint}/{repo}@{revision}')}.{kind}"
+
+
+def _remember(path: Path, content: bytes) -> None:
+    partial = path.with_name(uuid.uuid4().hex)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _cached_folder(hub: Hub, repo: str, revision: str) -> Path:
+    def look() -> str:  # asking for no file in particular accepts a folder that holds only some
+        return snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
+
+    return Path(hub.call(f"find {repo}", look))
+
+
+def _from_client_cache(hub: Hub, repo: str, commit: str) -> Snapshot:
+    """Files that another program downloaded. The cache links each one to a blob named by its hash."""
+    log.warning(f"Offline: only the files of {repo} that are already in the cache are used.")
+    tree = LocalTree(_cached_folder(hub, repo, commit))
+    files = {}
+    for name, path in tree.fetch(tree.names).items():
+        blob = path.readlink().name if path.is_symlink() else ""
+        hashes = {"sha256": blob if len(blob) == 64 else None, "blob_id": blob if len(blob) == 40 else None}
+        files[name] = RemoteFile(size=path.stat().st_size, **hashes)
+    return Snapshot(hub, repo, commit, files)

@@ -1,0 +1,1 @@
+"""The commands, as functions: recipe, fetch, plan, write, verify, describe, publish."""

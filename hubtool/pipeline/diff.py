@@ -1,0 +1,90 @@
+"""`diff`: what differs between two checkpoints, and by how much."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hubtool.formats.safetensors_writer import natural_order
+from hubtool.pipeline.checkpoints import open_checkpoint
+from hubtool.pipeline.job import workspace
+from hubtool.pipeline.options import Options
+from hubtool.runtime.progress import step
+from hubtool.tensors.compare import distance
+from hubtool.tensors.lazy import LazyTensor, Tensors
+
+
+@dataclass(frozen=True)
+class TensorChange:
+    name: str
+    before: str
+    """Its type and shape, such as `float32[4, 8]`."""
+    after: str
+    max_abs: float | None
+    """None where the shapes differ, or a value is NaN or infinite on one side only."""
+    relative: float | None
+
+
+@dataclass(frozen=True)
+class ConfigChange:
+    file: str
+    key: str | None
+    """None where one side lacks the whole file; `before` and `after` then say whether it is there."""
+    before: Any
+    after: Any
+
+
+@dataclass(frozen=True)
+class Differences:
+    identical: bool
+    added: list[str]
+    removed: list[str]
+    changed: list[TensorChange]
+    """The largest absolute change first."""
+    configs: list[ConfigChange]
+
+
+def diff(first: str | Path, second: str | Path, *, offline: bool = False) -> Differences:
+    """Compares two of what `inspect` reads. Differences are returned, not raised."""
+    with workspace(Options(offline=offline)) as fetcher:
+        before, after = open_checkpoint(first, fetcher, "first"), open_checkpoint(second, fetcher, "second")
+        added, removed, changed = tensor_differences(before.tensors, after.tensors)
+    configs: list[ConfigChange] = []
+    if before.configs and after.configs:  # a lone file of weights has none to compare
+        for file in sorted(before.configs.keys() | after.configs.keys()):
+            if file in before.configs and file in after.configs:
+                configs += _config_changes(file, "", before.configs[file], after.configs[file])
+            else:
+                configs.append(ConfigChange(file, None, file in before.configs, file in after.configs))
+    return Differences(not (added or removed or changed or configs), added, removed, changed, configs)
+
+
+def tensor_differences(before: Tensors, after: Tensors) -> tuple[list[str], list[str], list[TensorChange]]:
+    """Added, removed and changed."""
+    shared, changed = sorted(before.keys() & after.keys(), key=natural_order), []
+    with step("Comparing tensors", sum(before[name].nbytes for name in shared)) as advance:
+        for name in shared:
+            old, new = before[name], after[name]
+            gap = distance(old, new) if old.shape == new.shape else None
+            if gap is None or not math.isfinite(gap.largest):
+                changed.append(TensorChange(name, _kind(old), _kind(new), None, None))
+            elif gap.largest or old.dtype != new.dtype:
+                changed.append(TensorChange(name, _kind(old), _kind(new), gap.largest, gap.relative))
+            advance(old.nbytes)
+    changed.sort(key=lambda change: -math.inf if change.max_abs is None else -change.max_abs)
+    added, removed = after.keys() - before.keys(), before.keys() - after.keys()
+    return sorted(added, key=natural_order), sorted(removed, key=natural_order), changed
+
+
+def _kind(tensor: LazyTensor) -> str:
+    return f"{tensor.dtype.name}{list(tensor.shape)}"
+
+
+def _config_changes(file: str, prefix: str, before: dict[str, Any], after: dict[str, Any]) -> Iterator[ConfigChange]:
+    for key in sorted(before.keys() | after.keys()):
+        old, new = before.get(key), after.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _config_changes(file, f"{prefix}{key}.", old, new)
+        elif old != new:
+            yield ConfigChange(file, prefix + key, old, new)

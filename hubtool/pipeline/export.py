@@ -1,0 +1,125 @@
+"""`export`: a release in an older form, as per-layer text or as a torch pickle."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from hubtool.families.torchvision.resnet_layers import text_files
+from hubtool.formats import layer_text
+from hubtool.formats.torch_pickle import save_as_pickle
+from hubtool.formats.weights import is_loaded_as_weights, read_folder
+from hubtool.hub.names import as_hub_id
+from hubtool.pipeline.build import build
+from hubtool.pipeline.job import Job, recipe_file, recipe_for, workspace
+from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
+from hubtool.pipeline.releases import find_release
+from hubtool.recipes.sources import Fetcher
+from hubtool.release.finished import Release, is_release_folder
+from hubtool.release.holdings import of_folder, raise_faults
+from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
+from hubtool.runtime import extras
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.progress import step
+from hubtool.runtime.resources import require_disk
+from hubtool.runtime.staging import staged
+from hubtool.runtime.workers import TORCH
+from hubtool.tensors.lazy import LazyTensor, from_array
+
+_BYTES_PER_LINE = 26
+_ONLY_RESNETS = "The text format describes torchvision's ResNets only. Use --format torch."
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    format: str
+    files: list[str]
+    size: int
+
+
+def export(
+    what: str | Path,
+    out: str | Path,
+    *,
+    format: Literal["text", "torch"],
+    compact: bool = False,
+    options: Options = DEFAULTS,
+    force: bool = False,
+) -> Exported:
+    """Exports a release. A recipe or a checkpoint is built and verified first."""
+    if format not in ("text", "torch") or (compact and format != "text"):
+        raise InputError("Use --format text, with or without --compact, or --format torch.")
+    if format == "torch":
+        extras.require("adapter", ("torch",), "Writing pytorch_model.bin")
+    with workspace(options) as fetcher, staged(Path(out).expanduser()) as stage:
+        present = of_folder(stage.target)
+        if MANIFEST_NAME in present.sizes:
+            raise InputError(f"{out} is a release, which an export would spoil. Choose another folder.")
+        if present.sizes and not force:
+            raise InputError(
+                f"{out} already holds {first_few(present.sizes, 2)}. Choose an empty folder, or use --force."
+            )
+        release = _release_of(what, options, fetcher, needs_resnet=format == "text")
+        if format == "text":
+            _write_text(release, stage.folder, compact)
+        else:
+            _write_torch(release, stage.folder)
+        sizes = of_folder(stage.folder).sizes
+        stage.commit()
+    return Exported(stage.target, format, sorted(sizes), sum(sizes.values()))
+
+
+def _release_of(what: str | Path, options: Options, fetcher: Fetcher, *, needs_resnet: bool) -> Release:
+    if not recipe_file(what) and (as_hub_id(what) or is_release_folder(Path(what).expanduser())):
+        found = find_release(what, None, offline=options.offline)
+        if MANIFEST_NAME in found.holdings.sizes:
+            if overrides_in(options):
+                raise InputError(f"{what} is a finished release, so build options cannot change it. Leave them out.")
+            manifest = found.holdings.require_manifest()
+            faults = {name: how for name, how in found.holdings.faults(manifest).items() if name != CARD_NAME}
+            raise_faults(str(what), faults, "Build or pull the release again.")
+            return Release(found.local_folder([MANIFEST_NAME, *manifest.files.keys() - {CARD_NAME}]), manifest)
+    job = Job(recipe_for(what, options), options, fetcher)
+    if needs_resnet and "torchvision" not in job.route_class.families:
+        raise InputError(_ONLY_RESNETS)
+    job.require_extras()
+    (folder := fetcher.scratch / "release").mkdir()
+    return build(job, folder).release
+
+
+def _write_text(release: Release, folder: Path, compact: bool) -> None:
+    arch = str(release.manifest.inferred.get("arch", ""))
+    if not arch.isidentifier():
+        raise InputError(_ONLY_RESNETS)
+    parts = text_files(arch, read_folder(release.folder))
+    tensors = {name: part if isinstance(part, LazyTensor) else from_array(part) for name, part in parts.items()}
+    require_disk(folder, _BYTES_PER_LINE * sum(tensor.size for tensor in tensors.values()), "The text export")
+    as_text = layer_text.compact_text if compact else layer_text.full_text
+    with step("Writing text", sum(tensor.nbytes for tensor in tensors.values())) as advance:
+
+        def write(name: str) -> None:
+            with (folder / name).open("wb") as file:
+                for block in tensors[name].blocks():
+                    file.writelines(as_text(block))
+                    advance(block.nbytes)
+
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+        try:
+            list(pool.map(write, sorted(tensors, key=lambda name: -tensors[name].size)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _write_torch(release: Release, folder: Path) -> None:
+    files = release.manifest.files
+    require_disk(folder, sum(record.size for record in files.values()), "The export")
+    for name in files:
+        if not is_loaded_as_weights(name) and name != CARD_NAME:  # the card describes the safetensors
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(release.folder / name, folder / name)
+    with step("Writing pytorch_model.bin"):
+        shards = [(release.folder / name).absolute() for name in sorted(files) if name.endswith(".safetensors")]
+        TORCH.call(save_as_pickle, shards, folder / "pytorch_model.bin")

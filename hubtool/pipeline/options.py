@@ -1,0 +1,35 @@
+"""The options that every building command shares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from hubtool.runtime.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """One field for each shared flag of the command line."""
+
+    source: str | Path | None = None
+    base: str | Path | None = None
+    set: Mapping[str, object] = field(default_factory=dict)
+    dtype: str | None = None
+    max_shard_size: str | int | None = None
+    verify: Literal["forward", "load", "none"] = "forward"
+    offline: bool = False
+    locked: bool = False
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.verify not in ("forward", "load", "none"):
+            raise InputError(f"verify is {self.verify!r}. Use forward, load or none.")
+
+
+DEFAULTS = Options()
+
+
+def overrides_in(options: Options) -> dict[str, object]:
+    flags = {"dtype": options.dtype, "max_shard_size": options.max_shard_size}
+    return {**options.set, **{key: value for key, value in flags.items() if value is not None}}

@@ -1,0 +1,65 @@
+"""`reproduce`: builds a release again from its manifest alone, and compares bytes."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hubtool.formats.weights import is_loaded_as_weights, read_folder
+from hubtool.pipeline.build import build
+from hubtool.pipeline.diff import tensor_differences
+from hubtool.pipeline.job import Job, workspace
+from hubtool.pipeline.options import DEFAULTS, Options
+from hubtool.pipeline.releases import Found, find_release
+from hubtool.pipeline.verify import recipe_of
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.progress import log
+from hubtool.runtime.version import __version__
+
+
+@dataclass(frozen=True)
+class Reproduced:
+    release: str
+    identical: bool
+    made_by: str
+    """The version of hubtool that made the release."""
+    rebuilt_by: str
+    files: dict[str, str]
+    """Each file that differs, and how."""
+    tensors: list[str]
+
+
+def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | None = None) -> Reproduced:
+    """Differences are returned, not raised. The gate is not run: that is `verify`'s job."""
+    found = find_release(release, endpoint, offline=options.offline)
+    holdings, manifest = found.holdings, found.holdings.require_manifest()
+    if manifest.hubtool != __version__:
+        log.warning(
+            f"This release was made by hubtool {manifest.hubtool}, and this is {__version__}. "
+            "Only that version promises the same bytes."
+        )
+    if not manifest.reproducible:
+        log.warning("peft merged this release in memory, so its weights may differ in the last bits.")
+    files = holdings.faults(manifest)
+    options = replace(options, verify="none" if manifest.reproducible else "forward")
+    with workspace(options, endpoint) as fetcher:
+        job = Job(recipe_of(manifest, options), options, fetcher)
+        job.require_extras()
+        (folder := fetcher.scratch / "rebuilt").mkdir()
+        rebuilt = build(job, folder, claimed=manifest.verification).release.files
+        for name in sorted((rebuilt.keys() | manifest.files.keys()) - files.keys()):
+            if name not in rebuilt:
+                files[name] = "is not in the rebuild"
+            elif not holdings.has(name, rebuilt[name]):
+                files[name] = "differs from the rebuild" if name in holdings.sizes else "is only in the rebuild"
+        tensors = _differing_tensors(found, folder) if any(map(is_loaded_as_weights, files)) else []
+    return Reproduced(str(release), not files, manifest.hubtool, __version__, dict(sorted(files.items())), tensors)
+
+
+def _differing_tensors(found: Found, rebuilt: Path) -> list[str]:
+    try:
+        weights = [name for name in found.holdings.sizes if is_loaded_as_weights(name)]
+        published = read_folder(found.local_folder(weights)) if weights else {}
+    except InputError as error:
+        log.warning(f"The tensors cannot be compared: {error}")
+        return []
+    added, removed, changed = tensor_differences(published, read_folder(rebuilt))
+    return [*(change.name for change in changed), *added, *removed]

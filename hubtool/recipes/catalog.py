@@ -1,0 +1,90 @@
+"""Finds recipes by name or file, and applies overrides to them."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import model_cards
+from hubtool.hub.names import is_name
+from hubtool.recipes.schema import Recipe, parse_recipe
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import read_text
+
+PROJECT_FOLDER = Path("recipes")
+BUILTIN_FOLDER = Path(__file__).parent / "builtin"
+MAX_RECIPE_BYTES = 10_000_000
+_PLACE_KEYS = ("path", "url", "hub")
+
+
+def recipe_files() -> dict[str, Path]:
+    """By name. A project's recipe hides a built-in one of the same name."""
+    found = [*BUILTIN_FOLDER.glob("*.toml"), *PROJECT_FOLDER.glob("[!.]*.toml")]
+    return dict(sorted({path.stem: path for path in found}.items()))
+
+
+def is_builtin(path: Path) -> bool:
+    return path.parent == BUILTIN_FOLDER
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Check the path.")
+    try:
+        return tomllib.loads(read_text(path, MAX_RECIPE_BYTES))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, and a Windows path 'single' ones."
+        ) from None
+
+
+def load_recipe(path: Path, overrides: Mapping[str, object]) -> Recipe:
+    values = read_toml(path)
+    if is_builtin(path):
+        values["card"] = read_toml(model_cards.FOLDER / "prose" / path.name)
+    if is_name(path.stem):
+        values.setdefault("name", path.stem)
+    _resolve_files(values, path.parent)
+    return with_overrides(values, overrides, f"{path}" + (" with its overrides" if overrides else ""))
+
+
+def with_overrides(values: dict[str, Any], overrides: Mapping[str, object], origin: str) -> Recipe:
+    for dotted, value in overrides.items():
+        head, _, rest = dotted.replace("-", "_").partition(".")
+        if not rest:
+            values[head] = value
+        elif not isinstance(table := values.setdefault(head, {}), dict):
+            raise InputError(f"Cannot set {dotted}: '{head}' is not a table. Set '{head}' itself.")
+        else:
+            if rest in _PLACE_KEYS:  # a new place, so the old one and its commit no longer apply
+                for key in (*_PLACE_KEYS, "revision", "sha256"):
+                    if f"{head}.{key}" not in overrides:
+                        table.pop(key, None)
+            table[rest] = value
+    _resolve_files(values, Path.cwd())
+    return parse_recipe(values, origin)
+
+
+def _resolve_files(values: dict[str, Any], folder: Path) -> None:
+    """Paths in a recipe are relative to it. A labels file becomes its labels, so that they travel in the manifest."""
+    for role in ("source", "base"):
+        if isinstance(table := values.get(role), dict) and isinstance(table.get("path"), str):
+            table["path"] = (folder / Path(table["path"].replace("\\", "/")).expanduser()).absolute()
+    if isinstance(labels := values.get("labels"), str | Path):
+        path = folder / Path(labels).expanduser()
+        if "," not in str(labels) or (path.suffix in (".txt", ".json") and path.is_file()):
+            values["labels"] = _read_labels(path)
+
+
+def _read_labels(path: Path) -> object:
+    if not path.is_file():
+        raise InputError(f"labels: {path} does not exist. Give a file with one label per line, or a list: cat,dog.")
+    text = read_text(path, MAX_RECIPE_BYTES)
+    if path.suffix != ".json":
+        return [line.strip() for line in text.strip().split("\n")]
+    try:
+        labels = json.loads(text)
+        return [labels[str(index)] for index in range(len(labels))] if isinstance(labels, dict) else labels
+    except (ValueError, KeyError):
+        raise InputError(f"{path} must hold a list of labels, or an object from 0, 1, ... to labels.") from None

@@ -1,0 +1,169 @@
+"""What a recipe may say. docs/recipes.md describes each key."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from hubtool.hub.names import is_name, is_repo_id
+from hubtool.runtime.errors import InputError, did_you_mean
+from hubtool.runtime.sizes import parse_size
+
+FORMAT = 1
+_DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def _must(holds: Any, expectation: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not holds(value):
+            raise ValueError(f"{value!r} is not {expectation}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _listed(value: object) -> object:
+    """Lets `--set` give a list as `a,b` or `[a, b]`."""
+    if not isinstance(value, str):
+        return value
+    return [item.strip(" '\"") for item in value.strip().removeprefix("[").removesuffix("]").split(",") if item.strip()]
+
+
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Name = Annotated[str, _must(is_name, "a name that the Hub takes: letters, digits, '-', '_' and '.'")]
+RepoId = Annotated[str, _must(is_repo_id, "a Hub id, NAMESPACE/NAME")]
+Url = Annotated[str, _must(re.compile(r"https?://[^\s<>\"`]+\Z").match, "an http or https URL")]
+Sha256 = Annotated[str, BeforeValidator(_lowered), _must(re.compile(r"[0-9a-f]{64}\Z").match, "a sha256")]
+License = Annotated[
+    str, BeforeValidator(_lowered), _must(re.compile(r"[a-z0-9.+_-]+\Z").match, "a Hub licence id, such as apache-2.0")
+]
+Words = Annotated[list[str], BeforeValidator(_listed)]
+PerChannel = Annotated[
+    list[Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(_listed), Field(min_length=3, max_length=3)
+]
+Pixels = Annotated[int, Field(gt=0, le=4096)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Source(Table):
+    """Where files come from, and what they must be."""
+
+    path: Path | None = None
+    url: Url | None = None
+    hub: Annotated[str, _must(lambda text: is_repo_id(text) or is_name(text), "a Hub id")] | None = None
+    revision: str | None = None
+    sha256: Sha256 | None = None
+    files: dict[str, Sha256] = {}
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if sum(place is not None for place in (self.path, self.url, self.hub)) > 1:
+            raise ValueError("give only one of path, url and hub")
+        if self.revision and not self.hub:
+            raise ValueError("revision goes with hub")
+        if self.sha256 and not self.url:
+            raise ValueError("sha256 checks the download of a url; pin other sources with `hubtool lock`")
+        return self
+
+    @property
+    def place(self) -> str | None:
+        return self.url or self.hub or (str(self.path) if self.path else None)
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.files or self.sha256 or re.fullmatch(r"[0-9a-f]{40}", self.revision or ""))
+
+
+class CardText(Table):
+    title: str | None = None
+    summary: str | None = None
+    authors: str | None = None
+    homepage: Url | None = None
+    citation: str | None = None
+    limits: str | None = None
+
+
+class Recipe(Table):
+    name: Name | None = None
+    family: str | None = None
+    repo: RepoId | None = None
+    source: Source = Source.model_construct()
+    base: Source = Source.model_construct()
+
+    dtype: (
+        Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(lambda v: _DTYPE_SPELLINGS.get(str(v), v))]
+        | None
+    ) = None
+    max_shard_size: Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))] = 4_000_000_000
+
+    license: License | None = None
+    license_name: License | None = None
+    license_link: Url | None = None
+    language: Words = []
+    tags: Words = []
+    card: CardText = CardText.model_construct()
+
+    # TensorFlow checkpoints
+    shapes: dict[str, int] = {}
+    trained_with: Literal["bert4keras", "mesh-tensorflow"] | None = None
+    lowercase: bool | None = None
+
+    # Classifiers
+    labels: Words | None = None
+
+    # torchvision
+    arch: str | None = None
+    weights: str | None = None
+    resize: Pixels | None = None
+    crop: Pixels | None = None
+    interpolation: Literal["bilinear", "bicubic", "nearest"] | None = None
+    mean: PerChannel | None = None
+    std: PerChannel | None = None
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.license == "other" and not (self.license_name and self.license_link):
+            raise ValueError("license 'other' needs license_name and license_link")
+        if self.std and min(self.std) <= 0:
+            raise ValueError("std must be positive")
+        return self
+
+    def stated(self) -> dict[str, Any]:
+        """The keys that differ from the defaults, but for the sources, as a manifest holds them."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"source", "base"})
+
+
+def parse_recipe(values: dict[str, Any], origin: str) -> Recipe:
+    values = dict(values)
+    if (version := values.pop("format", FORMAT)) != FORMAT:
+        raise InputError(f"{origin} has format {version!r}, and this hubtool reads {FORMAT}. Upgrade hubtool.")
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{origin}: {first_problem(error, _all_keys())}") from None
+
+
+def first_problem(error: ValidationError, known_keys: list[str] | None = None) -> str:
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        misplaced = key.rpartition(".")[2]
+        if "." in key and misplaced in (known_keys or []):
+            return f"unknown key '{key}'. Move '{misplaced}' above the first [table]."
+        inside = [known for known in known_keys or [] if known.endswith(f".{key}")]
+        return f"unknown key '{key}'." + did_you_mean(inside[0] if inside else key, known_keys or [])
+    if problem["type"] == "model_type":
+        return f"'{key}' must be a table: write [{key}], and its keys on the lines below."
+    return f"{key + ': ' if key else ''}{problem['msg'].removeprefix('Value error, ')}."
+
+
+def _all_keys() -> list[str]:
+    tables: dict[str, type[Table]] = {"source": Source, "base": Source, "card": CardText}
+    return [*Recipe.model_fields, *(f"{name}.{key}" for name, table in tables.items() for key in table.model_fields)]

@@ -1,0 +1,157 @@
+"""Opens a recipe's sources, hashes the files that are used, and holds them to their pins."""
+
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hubtool.formats.archive import CorruptArchive, is_archive, unpack
+from hubtool.formats.tree import LocalTree, Tree
+from hubtool.recipes.schema import Source
+from hubtool.recipes.urls import file_name, hash_in_name, public_url
+from hubtool.runtime.errors import CheckFailed, InputError, first_few
+from hubtool.runtime.files import sha256_of
+from hubtool.runtime.progress import log
+
+if TYPE_CHECKING:
+    from hubtool.hub.client import Hub
+    from hubtool.hub.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Taken:
+    """The files of one source that a build uses, under the names that pins and manifests give them."""
+
+    origin: Source
+    paths: dict[str, Path]
+    _hashes: Future[dict[str, str]]
+
+    @property
+    def record(self) -> Source:
+        """What a manifest or a lock says of it. Waits for the hashes, which are computed beside the build."""
+        return self.origin.model_copy(update={"files": self._hashes.result()})
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    """Opens sources for one command. The Hub client is loaded only if a source needs it."""
+
+    scratch: Path
+    offline: bool = False
+    locked: bool = False
+    release_endpoint: str | None = None
+
+    @cached_property
+    def hub(self) -> "Hub":
+        from hubtool.hub.client import connect_for_sources
+
+        return connect_for_sources(self.release_endpoint, offline=self.offline)
+
+    def open(self, role: str, source: Source, local_copy: Path | None = None) -> "Opened":
+        if self.locked and not source.is_pinned:
+            raise InputError(
+                f"--locked: the {role} ({source.place or local_copy}) is not pinned. Run `hubtool lock` on its recipe; "
+                "`hubtool init` writes one for a bare checkpoint."
+            )
+        if path := local_copy or source.path:
+            return Opened(self, role, source, self.local_tree(path.expanduser(), role), is_copy=True)
+        if source.hub:
+            return Opened(self, role, source, self.snapshot(source), is_copy=False)
+        if source.url:
+            return Opened(self, role, source, self._downloaded(source.url, source.sha256, role), is_copy=False)
+        raise InputError(f"The {role} is a local file or folder, or is not named. Pass it with --{role} PATH.")
+
+    def snapshot(self, source: Source) -> "Snapshot":
+        from hubtool.hub.snapshot import open_snapshot
+
+        return open_snapshot(self.hub, str(source.hub), source.revision)
+
+    def local_tree(self, path: Path, role: str) -> LocalTree:
+        if path.is_file() and is_archive(path.name):
+            return LocalTree(unpack(path, self.scratch / role), label=str(path))
+        return LocalTree(path)
+
+    def _downloaded(self, url: str, sha256: str | None, role: str) -> LocalTree:
+        from hubtool.recipes.download import download
+
+        expected = sha256 or hash_in_name(url)
+        try:
+            return self.local_tree(download(url, expected, offline=self.offline), role)
+        except CorruptArchive:
+            return self.local_tree(download(url, expected, offline=self.offline, again=True), f"{role}-again")
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A source whose files can be listed, before it is known which of them are needed."""
+
+    fetcher: Fetcher
+    role: str
+    source: Source
+    tree: Tree
+    is_copy: bool
+
+    def take(self, names: Mapping[str, str]) -> Taken:
+        """`names` maps the name to record to the file's name in the tree."""
+        fetched = self.tree.fetch(names.values())
+        paths = {label: fetched[name] for label, name in sorted(names.items())}
+        source, revision = self.source, self.source.revision
+        hashes: Future[dict[str, str]] = Future()
+        if source.hub and not self.is_copy:
+            snapshot: Snapshot = self.tree  # type: ignore[assignment]
+            revision = snapshot.commit
+            hashes.set_result({label: snapshot.sha256(names[label]) for label in paths})
+        else:
+            threading.Thread(target=_hash_into, args=(hashes, paths), daemon=True).start()
+        if source.files:
+            self._match_pins(hashes.result())
+        elif self.is_copy and source.hub:
+            revision = self._match_hub(paths, hashes.result())
+        elif self.is_copy and source.url:
+            self._match_url(source.url, hashes.result())
+        url = public_url(source.url) if source.url else None
+        return Taken(Source(url=url, hub=source.hub, revision=revision), paths, hashes)
+
+    def _match_pins(self, hashes: dict[str, str]) -> None:
+        pins = self.source.files
+        faults = [f"{name} is missing" for name in pins if name not in hashes]
+        faults += [f"{name} is not pinned" for name in hashes if name not in pins]
+        faults += [f"{name} has changed" for name in hashes if pins.get(name, hashes[name]) != hashes[name]]
+        if faults:
+            raise CheckFailed(
+                f"The {self.role} {self.tree.label} differs from its pin: {first_few(faults)}. "
+                "Use the pinned files or, if a recipe's source changed on purpose, run `hubtool lock`."
+            )
+
+    def _match_hub(self, paths: dict[str, Path], hashes: dict[str, str]) -> str:
+        """The release will name a commit, so a local copy has to be that commit's files."""
+        snapshot = self.fetcher.snapshot(self.source)
+        remote = snapshot.files.values()
+        if strangers := [n for n, path in paths.items() if not any(file.matches(path, hashes[n]) for file in remote)]:
+            raise CheckFailed(
+                f"{self.tree.label} is not a copy of {snapshot.repo}: {first_few(strangers)} differ. "
+                "To publish other weights, pass them as the checkpoint, in place of the recipe's name."
+            )
+        return snapshot.commit
+
+    def _match_url(self, url: str, hashes: dict[str, str]) -> None:
+        expected = "" if is_archive(file_name(url)) else self.source.sha256 or hash_in_name(url)
+        if expected and not any(sha256.startswith(expected) for sha256 in hashes.values()):
+            raise CheckFailed(
+                f"{self.tree.label} is not {file_name(url)}: its sha256 should start with {expected}. "
+                "To publish other weights, pass them as the checkpoint, in place of the recipe's name."
+            )
+        if not expected and self.fetcher.locked:
+            raise InputError("--locked: an archive's hash cannot vouch for a local copy. Run `hubtool lock` first.")
+        if not expected:
+            log.info(f"The recipe does not pin its files, so {self.tree.label} is taken to be {file_name(url)}")
+
+
+def _hash_into(hashes: Future[dict[str, str]], paths: dict[str, Path]) -> None:
+    try:
+        hashes.set_result({label: sha256_of(path) for label, path in paths.items()})
+    except OSError as error:
+        hashes.set_exception(error)

@@ -1,0 +1,1 @@
+"""A release: its manifest, its card, and the folders and repos that hold one."""

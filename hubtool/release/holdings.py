@@ -1,0 +1,131 @@
+"""What a folder or a repo holds now, and what putting a release there would change."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from hubtool.formats.weights import is_loaded_as_weights
+from hubtool.release.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRecord, Manifest, read_manifest
+from hubtool.runtime.errors import CheckFailed, InputError, first_few
+from hubtool.runtime.files import sha256_of
+from hubtool.runtime.progress import log
+
+if TYPE_CHECKING:
+    from hubtool.hub.snapshot import Snapshot
+
+Files = Mapping[str, FileRecord]
+
+_NOBODYS_WORK = (".gitattributes", ".DS_Store", "Thumbs.db")
+
+
+@dataclass(frozen=True)
+class Change:
+    action: Literal["add", "change", "delete"]
+    path: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Holdings:
+    label: str
+    sizes: dict[str, int]
+    sha256: Callable[[str], str]
+    path: Callable[[str], Path]
+
+    def require_manifest(self) -> Manifest:
+        if MANIFEST_NAME not in self.sizes:
+            raise InputError(
+                f"{self.label} has no manifest ({MANIFEST_NAME}), so hubtool did not make it and cannot check it. "
+                "`hf download` fetches any repo, and `hubtool verify --source` judges any folder."
+            )
+        if self.sizes[MANIFEST_NAME] > MAX_MANIFEST_BYTES:
+            raise InputError(f"{MANIFEST_NAME} of {self.label} is over the limit of 20 MB. It is not hubtool's.")
+        return read_manifest(self.path(MANIFEST_NAME))
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        try:
+            return self.require_manifest()
+        except InputError:
+            return None
+
+    def record(self, name: str) -> FileRecord:
+        return FileRecord(size=self.sizes[name], sha256=self.sha256(name))
+
+    def has(self, name: str, record: FileRecord) -> bool:
+        return self.sizes.get(name) == record.size and self.sha256(name) == record.sha256
+
+    def faults(self, manifest: Manifest) -> dict[str, str]:
+        """Each file that is not as the manifest says, and how."""
+        faults = {
+            name: "does not match the manifest" if name in self.sizes else "is missing"
+            for name, record in manifest.files.items()
+            if not self.has(name, record)
+        }
+        return faults | dict.fromkeys(self.stray_weights(manifest.files), "is not in the manifest, and loaders read it")
+
+    def stray_weights(self, files: Files) -> list[str]:
+        return [name for name in self.sizes if name not in files and is_loaded_as_weights(name)]
+
+    def refuse_to_lose_work(self, incoming: Files, ways_out: str) -> None:
+        """Raises if writing `incoming` would replace something that hubtool did not write."""
+        if self.manifest is None:
+            theirs = [name for name in self.sizes if name not in _NOBODYS_WORK]
+            if any(name not in incoming or not self.has(name, incoming[name]) for name in theirs):
+                raise InputError(
+                    f"{self.label} holds files that are not a hubtool release ({first_few(theirs)}). "
+                    f"Choose another place, or use {ways_out}."
+                )
+            return
+        ours = self.manifest.files
+        edited = [
+            name
+            for name in self.sizes
+            if name != MANIFEST_NAME and (name in ours or name in incoming)
+            if not any(name in files and self.has(name, files[name]) for files in (ours, incoming))
+        ]
+        if edited:
+            raise InputError(
+                f"{first_few(edited)} in {self.label} was edited or added since hubtool wrote the release. "
+                f"Save the edit (a card's prose belongs in the recipe's [card]), then use {ways_out}."
+            )
+
+    def changes(self, incoming: Files) -> list[Change]:
+        """Files that people added stay. In a place that was not ours, old weights go, or loaders would mix them in."""
+        changes = [
+            Change("change" if name in self.sizes else "add", name, record.size)
+            for name, record in sorted(incoming.items())
+            if not self.has(name, record)
+        ]
+        outgoing = self.manifest.files if self.manifest else self.stray_weights(incoming)
+        gone = sorted(name for name in outgoing if name in self.sizes and name not in incoming)
+        if kept := [name for name in self.stray_weights(incoming) if name not in gone]:
+            log.warning(f"{self.label} also holds {first_few(kept)}, which loaders may read in place of the release.")
+        return changes + [Change("delete", name, self.sizes[name]) for name in gone]
+
+
+def raise_faults(label: str, faults: dict[str, str], remedy: str) -> None:
+    if faults:
+        raise CheckFailed(f"In {label}, {first_few(f'{name} {how}' for name, how in faults.items())}. {remedy}")
+
+
+def of_folder(folder: Path) -> Holdings:
+    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    # A link could make a stranger's release publish a private file. The Hub cache's links stay inside its repo.
+    home = folder.resolve()
+    home = home.parents[2] if home.parent.name == "snapshots" and home.parents[1].name.startswith("models--") else home
+
+    def path(name: str) -> Path:
+        if not paths[name].resolve().is_relative_to(home):
+            raise InputError(f"{paths[name]} is a link to a file outside the release. Put the file itself there.")
+        return paths[name]
+
+    sizes = {name: file.stat().st_size for name, file in paths.items()}
+    return Holdings(str(folder), sizes, cache(lambda name: sha256_of(path(name))), path)
+
+
+def of_snapshot(snapshot: "Snapshot") -> Holdings:
+    sizes = {name: file.size for name, file in snapshot.files.items()}
+    return Holdings(snapshot.repo, sizes, snapshot.sha256, lambda name: snapshot.fetch([name])[name])

@@ -1,0 +1,92 @@
+"""`hubtool.json`: what a release is made from, what was checked, and the hash of each file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from hubtool.recipes.lockfile import Pins
+from hubtool.recipes.schema import Recipe, Sha256, first_problem, parse_recipe
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import json_bytes, read_json, stays_inside
+
+MANIFEST_NAME = "hubtool.json"
+CARD_NAME = "README.md"
+FORMAT = 1
+MAX_MANIFEST_BYTES = 20_000_000
+
+Level = Literal["forward", "load", "none"]
+
+
+def _inside(name: str) -> str:
+    if not stays_inside(name) or name.lower() == MANIFEST_NAME:
+        raise ValueError("this name is not allowed, because it leaves the release's folder or is the manifest's own")
+    return name
+
+
+class _Record(BaseModel):
+    # Unknown keys pass, so that a later version can add to the format without breaking `pull`.
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class FileRecord(_Record):
+    size: Annotated[int, Field(ge=0)]
+    sha256: Sha256
+
+
+class Verification(_Record):
+    level: Level
+    tolerance: float | None = None
+    checks: list[str] = []
+    loaders: list[str] = []
+
+
+class Loader(_Record):
+    """Enough to print the line that loads the release."""
+
+    library: Literal["transformers", "torchvision"]
+    name: Annotated[str, Field(pattern=r"^\w+$")]
+    trust_remote_code: bool = False
+
+    def line(self, place: str, revision: str | None = None) -> str:
+        if self.library == "torchvision":
+            return f"torchvision.models.get_model({self.name!r})  # then load the weights as {CARD_NAME} shows"
+        branch = f", revision={revision!r}" if revision else ""
+        trust = ", trust_remote_code=True" if self.trust_remote_code else ""
+        return f"transformers.{self.name}.from_pretrained({place!r}{branch}{trust})"
+
+
+class Manifest(_Record):
+    format: int = FORMAT
+    hubtool: Annotated[str, Field(pattern=r"^[0-9][\w.+!-]*$")]
+    family: str
+    recipe: dict[str, Any]
+    inferred: dict[str, Any] = {}
+    sources: Pins
+    skipped: dict[str, int] = {}
+    license: str | None = None
+    reproducible: bool = True
+    verification: Verification
+    loader: Loader
+    files: Annotated[dict[Annotated[str, AfterValidator(_inside)], FileRecord], Field(min_length=1)]
+
+    def to_bytes(self) -> bytes:
+        values = self.model_dump(mode="json", exclude_none=True)
+        values["sources"] = {role: s.model_dump(mode="json", exclude_defaults=True) for role, s in self.sources.items()}
+        return json_bytes(values)
+
+    def to_recipe(self) -> Recipe:
+        """The recipe, pinned to the sources that were used. A manifest is a stranger's, so it names no local path."""
+        stated = {key: value for key, value in self.recipe.items() if key not in ("source", "base")}
+        pins = {role: source.model_copy(update={"path": None}) for role, source in self.sources.items()}
+        return parse_recipe(stated, f"The recipe in {MANIFEST_NAME}").model_copy(update=pins)  # type: ignore[arg-type]
+
+
+def read_manifest(path: Path) -> Manifest:
+    values = read_json(path, MAX_MANIFEST_BYTES)
+    if values.get("format") != FORMAT:
+        raise InputError(f"{path} has format {values.get('format')!r}; this hubtool reads {FORMAT}. Upgrade hubtool.")
+    try:
+        return Manifest.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{path} is not a valid manifest: {first_problem(error)} Build the release again.") from None

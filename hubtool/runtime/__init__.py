@@ -1,0 +1,1 @@
+"""What every layer needs: errors, progress, files and child processes."""

@@ -1,0 +1,67 @@
+"""hubtool's own cache folder: downloads, locks and scratch space."""
+
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from hubtool.runtime.progress import log
+
+
+def cache_folder(name: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hubtool"
+    folder = Path(os.environ.get("HUBTOOL_CACHE") or default).expanduser().resolve() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cache_key(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:24]
+
+
+@contextmanager
+def exclusive(subject: str) -> Iterator[None]:
+    """Waits until no other hubtool works on `subject`. The system frees the lock of a killed process."""
+    lock = FileLock(cache_folder("locks") / cache_key(subject), is_singleton=True)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        log.info(f"Waiting for another hubtool that is working on {subject}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder on the cache's disk. What a killed run left is swept up by the next."""
+    root = cache_folder("scratch")
+    folder = root / uuid.uuid4().hex
+    owner = FileLock(folder.with_suffix(".lock"))
+    with FileLock(cache_folder("locks") / "scratch"):
+        for lock_file in root.glob("*.lock"):
+            with suppress(Timeout):
+                with FileLock(lock_file, timeout=0):
+                    pass
+                _discard(lock_file.with_suffix(""))
+        owner.acquire()
+    try:
+        folder.mkdir()
+        yield folder
+    finally:
+        owner.release()
+        _discard(folder)
+
+
+def _discard(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if not folder.exists():  # on Windows an open file keeps it, and the lock file marks it for a later sweep
+        with suppress(OSError):
+            folder.with_suffix(".lock").unlink()

@@ -1,0 +1,46 @@
+"""The errors that users see. Each message names the cause and the next step."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HubtoolError(Exception):
+    """Base of every error that hubtool raises on purpose."""
+
+    exit_code = 2
+
+
+class CheckFailed(HubtoolError):
+    """A hash, a pin or the verification gate found a difference."""
+
+    exit_code = 1
+
+
+class InputError(HubtoolError):
+    """Bad usage, or a file that hubtool cannot use."""
+
+    exit_code = 2
+
+
+class HubError(HubtoolError):
+    """The network, the Hub or a permission is in the way."""
+
+    exit_code = 3
+
+
+def first_few(names: Iterable[str], limit: int = 4) -> str:
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no choice is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def summary_of(error: BaseException, limit: int = 400) -> str:
+    """A library's error on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[:limit] + "..."

@@ -1,0 +1,65 @@
+"""Reading, hashing and naming files that other people made."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.sizes import format_size
+
+MAX_TEXT_BYTES = 100_000_000
+CHUNK_BYTES = 1 << 20
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def sha256_of(path: Path) -> str:
+    digest, chunk = hashlib.sha256(), memoryview(bytearray(CHUNK_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(chunk):
+            digest.update(chunk[:count])
+    return digest.hexdigest()
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repo.")
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """The file's text, with any kind of line end read as a newline."""
+    if path.stat().st_size > limit:
+        raise InputError(f"{path} is over the limit of {format_size(limit)} for such a file. Check that it is right.")
+    refuse_lfs_pointer(path)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.") from None
+
+
+def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, limit))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Mend it, or fetch it again.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object, in braces. Check that it is the right file.")
+    return value
+
+
+def json_bytes(value: object, *, sort_keys: bool = True) -> bytes:
+    # ASCII only, because some loaders open configs in the locale's encoding.
+    return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a relative name from a manifest, an index or an archive stays in its folder on every system."""
+    parts = name.split("/")
+    return not re.search(r"[\\:\x00-\x1f]", name) and all(part.rstrip(". ") not in ("", ".git") for part in parts)
+
+
+def write_file(folder: Path, name: str, content: bytes) -> None:
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content)

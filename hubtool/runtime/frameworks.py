@@ -1,0 +1,26 @@
+"""The heavy libraries, imported on first use.
+
+Functions that touch them run in a worker. Importing such a function's module costs nothing, so the parent can name
+the function in a typed call.
+"""
+
+import importlib
+from typing import Any
+
+
+class _Deferred:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # introspection must not set off an import
+            raise AttributeError(name)
+        return getattr(importlib.import_module(self._module), name)
+
+
+tf: Any = _Deferred("tensorflow")
+torch: Any = _Deferred("torch")
+transformers: Any = _Deferred("transformers")
+peft: Any = _Deferred("peft")
+torchvision: Any = _Deferred("torchvision")
+timm: Any = _Deferred("timm")

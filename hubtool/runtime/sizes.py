@@ -1,0 +1,22 @@
+"""Byte counts as people read and type them."""
+
+import re
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", text.strip().upper())
+    if match:
+        number, unit, binary = match.groups()
+        if size := int(float(number) * ((1024 if binary else 1000) ** ("KMGT".index(unit) + 1) if unit else 1)):
+            return size
+    raise ValueError(f"'{text}' is not a size. Write it like 500MB, 4GB or 2GiB")
+
+
+def format_size(size: float) -> str:
+    if size < 1000:
+        return f"{size:.0f} B"
+    for unit in ("kB", "MB", "GB"):
+        size /= 1000
+        if size < 1000:
+            return f"{size:.1f} {unit}"
+    return f"{size / 1000:.1f} TB"

@@ -1,0 +1,85 @@
+"""Replaces a folder in one step, so that it is always the old one or the new one."""
+
+import ctypes
+import os
+import shutil
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hubtool.runtime.cache import exclusive
+from hubtool.runtime.errors import InputError
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A folder to fill beside `target`."""
+
+    target: Path
+    folder: Path
+    retired: Path
+
+    def commit(self, drop: Collection[str] = ()) -> None:
+        """Makes the folder the target. Files that only the target has are kept, but for those in `drop`."""
+        if not self.target.exists():
+            self.folder.rename(self.target)
+            return
+        self._keep_others(self.target, drop)
+        if not _exchange(self.folder, self.target):
+            self.target.rename(self.retired)
+            self.folder.rename(self.target)
+
+    def _keep_others(self, directory: Path, drop: Collection[str]) -> None:
+        for old in directory.iterdir():
+            name = old.relative_to(self.target).as_posix()
+            new = self.folder / name
+            if old.is_dir() and not old.is_symlink():
+                new.mkdir(exist_ok=True)
+                self._keep_others(old, drop)
+            elif name not in drop and not new.exists():
+                _link_or_copy(old, new)
+
+    def tidy(self) -> None:
+        if self.retired.exists() and not self.target.exists():  # stopped between the two renames
+            self.retired.rename(self.target)
+        for leftover in (self.folder, self.retired):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Stage]:
+    """Holds the lock on `target`, and leaves it as it was unless the stage is committed."""
+    target = target.resolve()
+    if Path.cwd().is_relative_to(target):
+        raise InputError(f"{target} holds the working folder, so it cannot be replaced. Name a folder inside it.")
+    if target.exists() and not target.is_dir():
+        raise InputError(f"{target} is a file. Name a folder instead.")
+    stage = Stage(target, *(target.with_name(f".{target.name}.hubtool-{role}") for role in ("new", "old")))
+    new_parents = [parent for parent in target.parents if not parent.exists()]
+    with exclusive(str(target)):
+        stage.tidy()
+        try:
+            stage.folder.mkdir(parents=True)
+            yield stage
+        finally:
+            stage.tidy()
+            for parent in new_parents:
+                with suppress(OSError):
+                    parent.rmdir()  # only when nothing came of the run
+
+
+def _link_or_copy(old: Path, new: Path) -> None:
+    try:
+        os.link(old, new, follow_symlinks=False)
+    except (OSError, NotImplementedError):
+        shutil.copy2(old, new, follow_symlinks=False)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two folders atomically, which only Linux can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return bool(rename and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)

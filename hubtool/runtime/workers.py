@@ -1,0 +1,122 @@
+"""Runs framework code in child processes, so that its memory is returned and its log noise stays out of ours."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import ParamSpec, TypeVar, cast
+
+from hubtool.runtime.cache import scratch_folder
+from hubtool.runtime.errors import InputError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PIPE_BYTES = 1 << 20
+_QUIET_AND_OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "CUDA_VISIBLE_DEVICES": "",
+    "PYTHONUTF8": "1",
+}
+
+
+class FrameworkError(InputError):
+    """A library raised an error inside a worker. Callers add what it means."""
+
+
+class _Child:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.cleanup = ExitStack()
+        environment = {key: value for key, value in os.environ.items() if "TOKEN" not in key.split("_")}
+        environment |= _QUIET_AND_OFFLINE | {"HF_MODULES_CACHE": str(self.cleanup.enter_context(scratch_folder()))}
+        self.noise = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        # -P keeps the working folder, which may be somebody's checkpoint, off the import path.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "hubtool.runtime.worker_loop"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.noise,
+            env=environment,
+            pipesize=_PIPE_BYTES,
+        )
+        self.queue = ThreadPoolExecutor(1)
+
+    def exchange(self, request: bytes) -> object:
+        assert self.process.stdin and self.process.stdout
+        try:
+            pickle.dump(request, self.process.stdin, protocol=5)
+            self.process.stdin.flush()
+            error, result = pickle.load(self.process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = self.process.wait()
+            self.noise.seek(0)
+            last_words = self.noise.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise InputError(
+                f"The {self.name} process stopped with status {status} ({last_words or 'no message'}). "
+                "If memory ran out, free some or use --verify load."
+            ) from None
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.queue.shutdown(cancel_futures=True)
+        with suppress(OSError), self.process:  # closes the pipes, and waits
+            pass
+        self.cleanup.close()
+
+
+class Worker:
+    """One child process, started on first use, that runs module-level functions in the order submitted."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._child: _Child | None = None
+        self._lock = threading.RLock()
+
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        request = pickle.dumps((Path.cwd(), function, args, kwargs), protocol=5)
+        with self._lock:
+            if self._child is None or self._child.process.poll() is not None:
+                self.stop()
+                self._child = _Child(self._name)
+            return cast(Future[T], self._child.queue.submit(self._child.exchange, request))
+
+    def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.submit(function, *args, **kwargs).result()
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._child:
+                self._child.stop()
+            self._child = None
+
+
+TORCH = Worker("torch")
+TENSORFLOW = Worker("TensorFlow")
+_open_scopes: list[None] = []
+
+
+@contextmanager
+def worker_scope() -> Iterator[None]:
+    """Workers, and so their imports, last until the outermost scope ends."""
+    _open_scopes.append(None)
+    try:
+        yield
+    finally:
+        _open_scopes.pop()
+        if not _open_scopes:
+            TORCH.stop()
+            TENSORFLOW.stop()

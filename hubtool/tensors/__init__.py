@@ -1,0 +1,1 @@
+"""The lazy tensor and its few operations."""
