@@ -1,0 +1,121 @@
+"""Kills, Ctrl-C, a full disk and two builds at once leave the previous release whole, and no litter."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from hubtool.runtime import staging
+from tests.support.plain import UNVERIFIED, command, hashes, write_adapter
+
+# Runs hubtool, and signals it at the nth event of a kind that Python's audit hook reports.
+_SIGNALLING = """
+import os, signal, sys
+from hubtool.cli.main import main
+from hubtool.runtime import staging
+event, text, count, name, exchange = (sys.argv.pop(1) for _ in range(5))
+if exchange == "no":
+    staging._exchange = lambda first, second: False
+seen = []
+def hook(kind, args):
+    if kind == event and text in str(args[0]).replace(os.sep, "/"):
+        seen.append(kind)
+        if len(seen) == int(count):
+            os._exit(9) if name == "kill" else signal.raise_signal(getattr(signal, name))
+sys.addaudithook(hook)
+main()
+"""
+POINTS = {
+    "reading the sources": ("open", "adapter_model", 1, "yes"),
+    "before the weights": ("open", "hubtool-new/model-00001", 1, "yes"),
+    "between shards": ("open", "hubtool-new/model-00003", 1, "yes"),
+    "before the card": ("open", "hubtool-new/README", 1, "yes"),
+    "before the manifest": ("open", "hubtool-new/hubtool.json", 1, "yes"),
+    "before the swap": ("os.link", "notes", 1, "yes"),
+    "between two renames": ("os.rename", "hubtool-new", 1, "no"),
+    "removing the old one": ("shutil.rmtree", "hubtool-new", 2, "yes"),
+}
+
+
+@pytest.fixture
+def rebuild(release, cli, tmp_path, monkeypatch):
+    """The arguments of a build that replaces `release`, with what the folder holds before and after."""
+    monkeypatch.setenv("HUBTOOL_CACHE", str(tmp_path / "cache"))
+    arguments = (
+        "convert",
+        write_adapter(tmp_path / "other", seed="b"),
+        "--max-shard-size",
+        "10KB",
+        *UNVERIFIED,
+        "--out",
+    )
+    cli(*arguments, "expected")
+    for folder in (release, Path("expected")):
+        (folder / "notes").write_text("mine")
+    return (*map(str, arguments), "release"), hashes(release), hashes("expected")
+
+
+def assert_no_litter():
+    assert not list(Path().glob(".*")) and not list(Path("cache/scratch").iterdir())
+
+
+@pytest.mark.parametrize("point", POINTS)
+@pytest.mark.parametrize("signal", ["kill", "SIGINT", "SIGTERM"])
+def test_stopped_build(signal, point, rebuild, cli):
+    (arguments, old, new), (event, text, count, exchange) = rebuild, POINTS[point]
+    how = [event, text, str(count), signal, exchange]
+    done = subprocess.run([sys.executable, "-c", _SIGNALLING, *how, *arguments], capture_output=True, text=True)
+    assert done.returncode == (9 if signal == "kill" else 130) and "Traceback" not in done.stderr
+    if (signal, point) == ("kill", "between two renames"):  # only where the system cannot swap; the next run mends it
+        assert hashes(".release.hubtool-old") == old
+        cli(*arguments, "--set", "trained_with=bert4keras", code=2)
+    assert hashes("release") == (new if point == "removing the old one" else old)
+    cli(*arguments)
+    assert hashes("release") == new
+    assert_no_litter()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on a file's size")
+def test_write_that_fails_midway(rebuild):
+    import resource
+
+    arguments, old, _ = rebuild
+    done = subprocess.run(
+        command(*arguments),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 2 and "File too large" in done.stderr and "Traceback" not in done.stderr
+    assert hashes("release") == old
+    assert_no_litter()
+
+
+def test_full_disk_is_refused_before_writing(rebuild, cli, monkeypatch):
+    arguments, old, _ = rebuild
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    result = cli(*arguments, code=2)
+    assert "1.0 kB free" in result.err and "Writing" not in result.err and hashes("release") == old
+
+
+def test_builds_at_once_take_turns(rebuild, adapter):
+    arguments, old, new = rebuild
+    both = [arguments, ("convert", adapter, *UNVERIFIED, "--out", "release")] * 2
+    processes = [
+        subprocess.Popen(command(*each), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for each in both
+    ]
+    assert [process.wait() for process in processes] == [0] * 4
+    assert hashes("release") in (old, new)
+    assert_no_litter()
+
+
+def test_swap_without_an_atomic_exchange(rebuild, cli, monkeypatch):
+    monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
+    cli(*rebuild[0])
+    assert hashes("release") == rebuild[2]
+    assert_no_litter()

@@ -1,0 +1,260 @@
+"""The gate rejects planted faults, and accepts other tools' right conversions."""
+
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers as T
+from safetensors.numpy import load_file
+
+import hubtool
+from hubtool.families.adapter import methods
+from hubtool.families.tensorflow.t5 import table
+from tests.support.hubs import commits
+from tests.support.peft_cases import lora, make_case
+from tests.support.plain import DATA, edit_json, editing_tensors, flip_last_byte, hashes, read_json
+from tests.support.vision_cases import saved
+
+
+@pytest.fixture(scope="module")
+def right(tmp_path_factory):
+    """By name: a source, and a right conversion of it."""
+    root = tmp_path_factory.mktemp("right")
+    saved(root / "resnet.pth", "resnet18", num_classes=10)
+    targets = lora("q_proj", "k_proj", "v_proj", "fc1")
+    sources = {
+        "t5": (DATA / "tf" / "mt5", {}),
+        "t5 sharded": (DATA / "tf" / "mt5", {"max_shard_size": "60KB"}),
+        "t5 bfloat16": (DATA / "tf" / "mt5", {"dtype": "bfloat16"}),
+        "bert": (DATA / "tf" / "bert", {}),
+        "lora": (make_case(root / "a", "whisper", targets).adapter, {}),
+        "lora bfloat16": (root / "a" / "adapter", {"dtype": "bfloat16"}),
+        "faint lora": (make_case(root / "b", "whisper", targets, strength=1e-4).adapter, {}),
+        "tied": (make_case(root / "c", "llama-tied", lora("q_proj", "lm_head")).adapter, {}),
+        "added tokens": (
+            make_case(root / "d", "llama", lora(modules_to_save=["embed_tokens", "lm_head"]), resize=68).adapter,
+            {},
+        ),
+        "resnet": (root / "resnet.pth", {"set": {"arch": "resnet18"}}),
+    }
+    return {
+        name: (source, hubtool.convert(source, root / name, options=hubtool.Options(**options)).path)
+        for name, (source, options) in sources.items()
+    }
+
+
+def changing(name, change):
+    def plant(folder, source):
+        with editing_tensors(folder / "model.safetensors") as tensors:
+            tensors[name] = change(tensors[name])
+
+    return plant
+
+
+def swapping(first, second):
+    def plant(folder, source):
+        with editing_tensors(folder / "model.safetensors") as tensors:
+            tensors[first], tensors[second] = tensors[second], tensors[first]
+
+    return plant
+
+
+def removing(name, **config):
+    def plant(folder, source):
+        with editing_tensors(folder / "model.safetensors") as tensors:
+            del tensors[name]
+        edit_json(folder / "config.json", **config)
+
+    return plant
+
+
+def scaling_delta(pattern, factor):
+    def plant(folder, source):
+        base = load_file(source.parent / "base" / "model.safetensors")
+        with editing_tensors(folder / "model.safetensors") as tensors:
+            for name in filter(re.compile(pattern).search, base):
+                delta = tensors[name].astype(np.float32) - base[name]
+                tensors[name] = (base[name] + factor * delta).astype(tensors[name].dtype)
+
+    return plant
+
+
+def stating(file="config.json", **changes):
+    return lambda folder, source: edit_json(folder / file, **changes)
+
+
+def preprocessing(**changes):
+    return lambda folder, source: edit_json(
+        folder / "config.json", pretrained_cfg=read_json(folder / "config.json")["pretrained_cfg"] | changes
+    )
+
+
+def in_last_row(change):
+    return lambda values: np.concatenate([values[:-1], change(values[-1:])]).astype(values.dtype)
+
+
+def shifting_the_vocabulary(folder, source):
+    (folder / "vocab.txt").write_bytes((folder / "vocab.txt").read_bytes().replace(b"[unused1]\n", b""))
+
+
+ATTENTION = "encoder.block.1.layer.0.SelfAttention"
+BUCKETS = "{}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+QUERY = "bert.encoder.layer.1.attention.self.query.weight"
+FAULTS = {
+    "missed transpose of a square matrix": ("bert", changing(QUERY, np.transpose), "encoder.layer.1"),
+    "k and v swapped": ("t5", swapping(f"{ATTENTION}.k.weight", f"{ATTENTION}.v.weight"), "differs is encoder.block.1"),
+    "wrong epsilon": ("t5", stating(layer_norm_epsilon=1e-5), "layer_norm_epsilon"),
+    "wrong epsilon in BERT": ("bert", stating(layer_norm_eps=1e-5), "layer_norm_eps"),
+    "wrong activation": ("t5", stating(dense_act_fn="gelu_new"), "dense_act_fn"),
+    "wrong activation in BERT": ("bert", stating(hidden_act="gelu_new"), "hidden_act"),
+    "wrong number of heads": ("bert", stating(num_attention_heads=2), "num_attention_heads"),
+    "1% scale on the head": ("t5", changing("lm_head.weight", lambda w: w * 1.01), "lm_head.weight"),
+    "last encoder bucket": (
+        "t5",
+        changing(BUCKETS.format("encoder"), in_last_row(lambda row: row + 0.1)),
+        "relative_attention_bias",
+    ),
+    "last decoder bucket": (
+        "t5",
+        changing(BUCKETS.format("decoder"), in_last_row(lambda row: row + 0.1)),
+        "decoder.block.0",
+    ),
+    "next-sentence head": ("bert", changing("cls.seq_relationship.weight", np.flipud), "nsp_logits"),
+    "T5 head dropped": ("t5", removing("lm_head.weight"), "lm_head.weight"),
+    "a layer too few": ("t5", stating(num_layers=1), "no use for"),
+    "NaN": ("t5", changing("shared.weight", in_last_row(lambda row: row * np.nan)), "NaN"),
+    "wrong start token": ("t5", stating("generation_config.json", decoder_start_token_id=0), "decoder_start_token_id"),
+    "shifted vocabulary": ("t5", shifting_the_vocabulary, "tokenizer"),
+    "missing shard": ("t5 sharded", lambda folder, source: min(folder.glob("*.safetensors")).unlink(), "model-00001"),
+    "16-bit head 1% off": (
+        "t5 bfloat16",
+        changing("lm_head.weight", lambda w: (w * 1.01).astype(ml_dtypes.bfloat16)),
+        "lm_head",
+    ),
+    "16-bit with a wrong config": ("t5 bfloat16", stating(dense_act_fn="gelu_new"), "dense_act_fn"),
+    "one module skipped": ("lora", scaling_delta(r"decoder.layers.0.self_attn.k_proj", 0), "self_attn.k_proj"),
+    "delta 10% off": ("lora", scaling_delta("", 1.1), "layers differ"),
+    "16-bit delta 10% off": ("lora bfloat16", scaling_delta("fc1.weight", 1.1), "fc1.weight"),
+    "faint module skipped": ("faint lora", scaling_delta(r"decoder.layers.0.self_attn.k_proj", 0), "self_attn.k_proj"),
+    "faint delta 10% off": ("faint lora", scaling_delta("", 1.1), "layers differ"),
+    "untouched tensor changed": ("lora", changing("model.decoder.layers.0.fc2.weight", lambda w: w * 1.01), "fc2"),
+    "head tied again": ("tied", removing("lm_head.weight", tie_word_embeddings=True), "lm_head"),
+    "added token lost": (
+        "added tokens",
+        changing("model.embed_tokens.weight", in_last_row(np.zeros_like)),
+        "embed_tokens",
+    ),
+    "batch-norm statistics reset": (
+        "resnet",
+        changing("layer2.0.bn1.running_var", np.ones_like),
+        "differs is layer2.0",
+    ),
+    "wrong image mean": ("resnet", preprocessing(mean=[0.5, 0.5, 0.5]), "preprocessing differs"),
+    "wrong interpolation": ("resnet", preprocessing(interpolation="bicubic"), "preprocessing differs"),
+    "wrong crop": ("resnet", preprocessing(crop_pct=0.9), "preprocessing differs"),
+}
+
+
+def foreign_copy(release):
+    return Path(shutil.copytree(release, "foreign", ignore=shutil.ignore_patterns("hubtool.json")))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_planted_fault_is_rejected(fault, right, cli, record_property):
+    kind, plant, blamed = FAULTS[fault]
+    source, release = right[kind]
+    plant(folder := foreign_copy(release), source)
+    error = cli("verify", folder, "--source", source, "--json", code=1).json["error"]
+    assert blamed in error
+    record_property("gate", error)
+
+
+def test_the_same_folders_pass_with_no_fault(right, cli):
+    for source, release in right.values():
+        assert cli("verify", foreign_copy(release), "--source", source, "--json").json["verification"]["measures"]
+        shutil.rmtree("foreign")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("targets", "code"), [(["q_proj"], 0), (["q_proj", "lm_head"], 1)])
+def test_pefts_own_merge_is_right_but_for_a_tied_head(targets, code, dtype, cli, tmp_path):
+    case = make_case(tmp_path, "llama-tied", lora(*targets), dtype=dtype, save={"save_embedding_layers": False})
+    base = T.AutoModelForCausalLM.from_pretrained(case.base, dtype=dtype)
+    merged = peft.PeftModel.from_pretrained(base, case.adapter).merge_and_unload()
+    merged.save_pretrained("merged")
+    result = cli("verify", "merged", "--source", case.adapter, code=code)
+    assert ("Passed" in result.out) == (code == 0)
+
+
+def test_a_fault_in_a_table_is_neither_kept_nor_published(cli, hub, repo, monkeypatch):
+    source = DATA / "tf" / "t5_1_0"
+    cli("convert", source, "--out", "out")
+    before, rows = hashes("out"), table.rows
+    monkeypatch.setattr(
+        table,
+        "rows",
+        lambda *a, **k: (r._replace(transposed=False) if r.variable.endswith("/o") else r for r in rows(*a, **k)),
+    )
+    error = cli("convert", source, "--out", "out", "--force", code=1).err
+    assert "tolerance of 5e-05" in error and "encoder.block.0" in error
+    cli("publish", source, "--to", repo, code=1)
+    assert hashes("out") == before and list(Path().iterdir()) == [Path("out")] and commits(hub, repo) == 0
+
+
+def test_a_fault_in_a_merge_rule_fails_in_16_bits_too(adapter, cli, monkeypatch):
+    rule = methods.METHODS["LORA"]
+    monkeypatch.setitem(
+        methods.METHODS, "LORA", replace(rule, update=lambda *a: replace(u := rule.update(*a), scale=u.scale * 1.1))
+    )
+    assert "q_proj" in cli("convert", adapter, "--dtype", "bfloat16", code=1).err
+
+
+def test_lost_delta_is_reported(right, cli):
+    result = cli("convert", right["faint lora"][0], "--dtype", "bfloat16", "--json")
+    assert result.json["verification"]["delta_lost"] > 0.1 and "--dtype float32" in result.err
+    assert "--dtype float32" not in cli("convert", right["lora"][0], "--dtype", "bfloat16").err
+
+
+def test_verify_checks_hashes_then_the_source(right, cli):
+    source, release = right["lora"]
+    assert cli("verify", release, "--source", source, "--json").json["hashes_checked"] == 4
+    assert "--source" in cli("verify", release, code=2).err
+    assert "differs from its pin" in cli("verify", release, "--source", right["faint lora"][0], code=1).err
+    flip_last_byte(shutil.copytree(release, "copy") + "/model.safetensors")
+    assert "model.safetensors does not match" in cli("verify", "copy", "--source", source, code=1).err
+
+
+@pytest.mark.parametrize("file", ["modeling_t5_bert4keras.py", "tokenization_t5_pegasus.py"])
+def test_edited_code_runs_only_on_request(file, right, cli, tmp_path):
+    source, release = right["t5"]
+    with (foreign_copy(release) / file).open("a") as code:
+        code.write(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    assert "--trust-remote-code" in cli("verify", "foreign", "--source", source, code=2).err
+    assert not (tmp_path / "ran").exists()
+    cli("verify", "foreign", "--source", source, "--trust-remote-code")
+    assert (tmp_path / "ran").exists()
+
+
+def test_too_little_memory_names_the_load_level(adapter, cli, monkeypatch):
+    monkeypatch.setenv("HUBTOOL_MEMORY", "1GB")
+    result = cli("convert", adapter, code=2)
+    assert "--verify load" in result.err and "Writing" not in result.err
+    cli("convert", adapter, "--verify", "load", "--out", "out")
+    changing("model.norm.weight", lambda w: w[:-1])(folder := foreign_copy("out"), adapter)
+    assert "model.norm.weight" in cli("verify", folder, "--source", adapter, "--verify", "load", code=1).err
+
+
+def test_inspect_and_diff_read_every_format(right, cli):
+    listed = cli("inspect", DATA / "tf" / "mt5", "--json").json
+    assert {"name": "decoder/logits/kernel", "shape": [32, 300], "dtype": "float32"} in listed["tensors"]
+    assert cli("inspect", right["t5 sharded"][1], "--json").json["parameters"] == listed["parameters"]
+    source, release = right["resnet"]
+    assert cli("diff", source, release).out == "No differences\n"
+    found = cli("diff", DATA / "tf" / "mt5", DATA / "tf" / "t5_1_1", "--json", code=1).json
+    assert "encoder/rms_norm/scale" in found["removed"] and "shared/embedding" in [c["name"] for c in found["changed"]]
