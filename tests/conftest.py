@@ -71,13 +71,13 @@ class Result:
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capfd):
     """Runs the command line in this process, and checks its exit code."""
     from hubtool.cli.main import invoke
 
     def run(*arguments, code=0):
-        capsys.readouterr()
-        result = Result(invoke([str(argument) for argument in arguments]), *capsys.readouterr())
+        capfd.readouterr()
+        result = Result(invoke([str(argument) for argument in arguments]), *capfd.readouterr())
         assert code in (None, result.code), result.err
         return result
 

@@ -78,7 +78,7 @@ def test_bad_usage_gets_one_error(arguments, expected, cli):
         (b'[source]\npath = "x"\nlicense = "mit"', "above the first [table]"),
         (b'source = "x"', "must be a table"),
         (b'[source]\npath = "x"\nhub = "a/b"', "only one"),
-        (b'[source]\nurl = "file:///etc/hostname"', "http"),
+        (b'[source]\nurl = "file:///my.zip"', "http"),
         (b'name = "../x"', "not a name"),
         (b"format = 2", "Upgrade hubtool"),
         ("name = 'x'".encode("utf-16"), "UTF-8"),
@@ -105,7 +105,7 @@ def test_users_text_stays_text(adapter, cli):
     cli("init", adapter, "--out", "my.toml", *settings)
     cli("convert", "my.toml", "--out", "out", *UNVERIFIED)
     card = ModelCard.load("out/README.md")
-    assert card.data.license == "mit" and "1337" not in card.content and card.text.count("{{ 7 * 191 }}") == 5
+    assert card.data.license == "mit" and MarkdownIt().render(card.text).count("{{ 7 * 191 }}") == 5
     blocks = [token for token in MarkdownIt().parse(card.text) if token.type == "fence"]
     assert [block.info for block in blocks] == ["python", "bibtex"] and blocks[1].content.strip() == text
     assert "<script>" not in MarkdownIt().render(card.text)
@@ -161,11 +161,11 @@ def test_shell_completion_offers_recipes():
     assert in_new_process(**words).stdout.split() == ["t5-pegasus-base", "t5-pegasus-small"]
 
 
-def test_python_api(adapter, tmp_path, capsys):
+def test_python_api(adapter, tmp_path, capfd):
     assert all(getattr(hubtool, name) for name in hubtool.__all__)
     published = hubtool.publish(adapter, tmp_path / "out", options=hubtool.Options(verify="none", set={"tags": ["x"]}))
     assert published.changed and hubtool.pull(tmp_path / "out", "copy").files == hashes("out")
-    assert capsys.readouterr().out == ""
+    assert capfd.readouterr().out == ""
     with pytest.raises(hubtool.InputError) as raised:
         hubtool.convert("nothing")
     assert raised.value.exit_code == 2

@@ -61,7 +61,7 @@ def test_download_that_stays_corrupt_fails_and_is_not_cached(published, release,
 
 
 @pytest.mark.parametrize(
-    "name", ["../secret", "/etc/hostname", "a/../../secret", "..\\secret", "C:secret", ".git/config", "hubtool.json"]
+    "name", ["../secret", "/secret", "a/../../secret", "..\\secret", "C:secret", ".git/config", "hubtool.json"]
 )
 def test_manifest_cannot_name_a_file_elsewhere(name, release, repo, cli, hub):
     Path("secret").write_bytes(b"secret")

@@ -139,3 +139,9 @@ def serving(folder):
             yield f"http://127.0.0.1:{server.server_port}", requests
         finally:
             server.shutdown()
+
+
+def commit_everything(folder, tag):
+    who = ("-c", "user.name=tests", "-c", "user.email=tests@localhost", "-c", "commit.gpgsign=false")
+    for arguments in (("init", "-q"), ("add", "-A"), ("commit", "-qm", "Everything"), ("tag", tag)):
+        subprocess.run(["git", *who, *arguments], cwd=folder, check=True)

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench docs
+.PRECIOUS: .venv/.has-%
+
+demo: .venv/.has-vision
+	$(BIN)/hubtool publish resnet50-a1 --to ./demo/published
+	$(BIN)/hubtool pull ./demo/published --out ./demo/pulled
+	$(BIN)/python examples/classify.py ./demo/pulled
+
+# Each test process holds torch and TensorFlow, so more than two would take more memory than a laptop has.
+test: lint
+	$(BIN)/pytest -q -n 2 $(TESTS)
+
+lint: .venv/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/zizmor --offline --quiet action.yml .github/workflows
+
+bench: .venv/.has-dev
+	$(BIN)/python -m benchmarks $(JOBS)
+
+docs: .venv/.has-dev
+	$(BIN)/python -m docs.commands
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@

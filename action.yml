@@ -1,0 +1,60 @@
+name: Publish with hubtool
+description: Converts a locked recipe, verifies it, and publishes it to the Hugging Face Hub. For Linux runners.
+
+inputs:
+  recipe:
+    description: The name of a recipe in ./recipes, or of a built-in one.
+    required: true
+  to:
+    description: The repo, as NAMESPACE/NAME. The default is the recipe's own.
+  token:
+    description: A token that may write to the repo. Without one, trusted publishing is used.
+  tag:
+    description: A tag for the commit.
+
+runs:
+  using: composite
+  steps:
+    - id: python
+      uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+      with:
+        python-version: "3.11"
+        update-environment: false
+    - name: Install the core
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+      run: |
+        "$GITHUB_ACTION_PATH/.github/scripts/install" "$GITHUB_ACTION_PATH" "$RUNNER_TEMP/hubtool"
+    - id: plan
+      name: Read the recipe
+      shell: bash
+      env:
+        RECIPE: ${{ inputs.recipe }}
+        REPO: ${{ inputs.to }}
+        NEEDS_REPO: "true"
+      run: |
+        RECIPES="${RECIPE:?Give the input recipe.}" \
+          "$RUNNER_TEMP/hubtool/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/plan.py" >> "$GITHUB_OUTPUT"
+    - name: Install the route
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+        EXTRA: ${{ fromJSON(steps.plan.outputs.recipes)[0].extra }}
+      run: |
+        "$GITHUB_ACTION_PATH/.github/scripts/install" "$GITHUB_ACTION_PATH" "$RUNNER_TEMP/hubtool" "$EXTRA"
+    - name: Convert and verify
+      shell: bash
+      env:
+        RECIPE: ${{ inputs.recipe }}
+        REPO: ${{ fromJSON(steps.plan.outputs.recipes)[0].repo }}
+      run: |
+        "$GITHUB_ACTION_PATH/.github/scripts/build"
+    - name: Publish
+      shell: bash
+      env:
+        REPO: ${{ fromJSON(steps.plan.outputs.recipes)[0].repo }}
+        TAG: ${{ inputs.tag }}
+        HF_TOKEN: ${{ inputs.token }}
+      run: |
+        "$GITHUB_ACTION_PATH/.github/scripts/publish"

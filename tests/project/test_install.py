@@ -1,0 +1,34 @@
+"""Installed outside the checkout, with no extras."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.hubs import commits
+from tests.support.plain import ROOT, UNVERIFIED, commit_everything
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_core_install(origin, core_environment, adapter, hub, repo):
+    Path("clone").mkdir()
+    for name in ("hubtool", "model_cards", "pyproject.toml", "README.md", ".gitignore"):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copyfile)(ROOT / name, Path("clone", name))
+    commit_everything("clone", "v0")
+    pip, place = [core_environment / "bin" / "pip", "--quiet"], f"git+{Path('clone').absolute().as_uri()}"
+    if origin == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "./clone"], check=True)
+        place = next(Path().glob("hubtool-*.whl")).absolute().as_uri()
+    subprocess.run([*pip, "install", "--force-reinstall", "--no-deps", place], check=True)
+    shutil.rmtree("clone")
+
+    def hubtool(*arguments):
+        done = subprocess.run([core_environment / "bin" / "hubtool", *arguments, "--json"], capture_output=True)
+        return json.loads(done.stdout)
+
+    assert [recipe["title"] for recipe in hubtool("list")["recipes"]][-1] == "T5-PEGASUS small"
+    assert f'pip install "hubtool[adapter] @ {place}' in hubtool("publish", adapter, "--to", repo)["error"]
+    assert "hubtool[tf]" in hubtool("convert", "t5-pegasus-small", "--offline")["error"]
+    assert hubtool("publish", adapter, "--to", repo, *UNVERIFIED)["changed"] and commits(hub, repo) == 1

@@ -1,0 +1,21 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.hubs import public_model
+from tests.support.plain import ROOT
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="the example speaks with espeak-ng")
+def test_whisper_example_changes_the_transcript(cli, tmp_path):
+    def script(*arguments):
+        return subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    base, example = public_model("openai/whisper-tiny"), ROOT / "examples" / "whisper"
+    shutil.copytree(example / "recipes", tmp_path / "recipes")
+    script(example / "train.py", base)
+    cli("publish", "whisper-tiny-jargon", "--to", "./release")
+    before, after = (line.partition(": ")[2] for line in script(example / "transcribe.py", base, "release").splitlines())
+    assert all(word in after and word not in before for word in ("hubtool", "LoRA", "safetensors"))
