@@ -13,7 +13,7 @@ class _Deferred:
         self._module = module
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # introspection must not set off an import
+        if name.startswith("__") and name != "__version__":  # introspection must not set off an import
             raise AttributeError(name)
         return getattr(importlib.import_module(self._module), name)
 

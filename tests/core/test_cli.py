@@ -19,7 +19,9 @@ FRAMEWORKS = {"torch", "tensorflow", "transformers", "peft", "torchvision", "tim
 def imported_by(*arguments):
     """Workers report to a file of their own, so they are counted by the module that starts them."""
     script = "import sys, atexit; atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
-    script += "sys.addaudithook(lambda e, a: e == 'subprocess.Popen' and 'worker_loop' in str(a) and print('torch', file=sys.stderr))\n"
+    script += (
+        "sys.addaudithook(lambda e, a: 'Popen' in e and 'worker' in str(a[1]) and print('torch', file=sys.stderr))\n"
+    )
     done = subprocess.run(
         [sys.executable, "-c", script + "import hubtool.__main__", *map(str, arguments)], capture_output=True, text=True
     )

@@ -12,7 +12,11 @@ from tests.support.plain import DATA, UNVERIFIED, edit_json, editing_tensors, ha
 GOLDEN = {
     "lora": ({"rank": 32}, (), "dd22d272ff9ac85fc3abccbc3bee88013bcd422dc7cf65147f200d31586d7393"),
     "dora": ({"rank": 200, "use_dora": True}, (), "ec7449a9926f93e3eca2cebea71aa4efd415b2d3b806aee88df945476b7301e1"),
-    "bfloat16": ({"use_rslora": True}, ("--dtype", "bfloat16"), "69ae38abb45b564514c14f65135e8b35f3ae0eb236761ec57cbace93a0a60b6d"),
+    "bfloat16": (
+        {"use_rslora": True},
+        ("--dtype", "bfloat16"),
+        "69ae38abb45b564514c14f65135e8b35f3ae0eb236761ec57cbace93a0a60b6d",
+    ),
 }
 
 

@@ -17,5 +17,7 @@ def test_whisper_example_changes_the_transcript(cli, tmp_path):
     shutil.copytree(example / "recipes", tmp_path / "recipes")
     script(example / "train.py", base)
     cli("publish", "whisper-tiny-jargon", "--to", "./release")
-    before, after = (line.partition(": ")[2] for line in script(example / "transcribe.py", base, "release").splitlines())
+    before, after = (
+        line.partition(": ")[2] for line in script(example / "transcribe.py", base, "release").splitlines()
+    )
     assert all(word in after and word not in before for word in ("hubtool", "LoRA", "safetensors"))

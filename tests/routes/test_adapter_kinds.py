@@ -184,16 +184,23 @@ def test_older_key_spellings(kind, file, pattern, replacement, cli, tmp_path):
     assert case.error_of("out") < 2e-5
 
 
-def test_adapter_saved_before_transformers_renamed_the_modules(cli, tmp_path):
-    case = make_case(tmp_path, "vit", lora("q_proj"))
+@pytest.mark.parametrize("saved", [None, ["classifier"]])
+def test_adapter_saved_before_transformers_renamed_the_modules(saved, cli, tmp_path):
+    config = lora(
+        "q_proj", rank_pattern={r"0\.attention\.q_proj": 2}, alpha_pattern={"q_proj": 9}, modules_to_save=saved
+    )
+    case = make_case(tmp_path, "vit", config)
     rename(
         case.adapter / "adapter_model.safetensors",
         r"layers\.(\d)\.attention\.q_proj",
         r"encoder.layer.\1.attention.attention.query",
     )
-    edit_json(case.adapter / "adapter_config.json", target_modules=["query"])
+    patterns = {"rank_pattern": {"0.attention.attention.query": 2}, "alpha_pattern": {"query": 9}}
+    edit_json(case.adapter / "adapter_config.json", target_modules=["query"], **patterns)
     cli("convert", case.adapter, "--out", "out")
     assert case.error_of("out") < 2e-5
+    edit_json(case.adapter / "adapter_config.json", target_modules=["query", "value"])
+    assert "partial" in cli("convert", case.adapter, "--out", "out", code=2).err
 
 
 @pytest.mark.parametrize("kind", ["lora", "adalora", "Conv1D"])

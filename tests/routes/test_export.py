@@ -55,7 +55,7 @@ def test_compact_text_reads_back(cli):
     assert Path("text/resnet18_conv1_param.txt").read_bytes() == b"3\n64\n7\n2\n3\n"
 
 
-@pytest.mark.parametrize(("arch", "reason"), [("resnext50_32x4d", "grouped"), ("mobilenet_v3_small", "features.0")])
+@pytest.mark.parametrize(("arch", "reason"), [("resnext50_32x4d", "grouped"), ("mobilenet_v3_small", "classifier.0")])
 def test_text_refuses_layers_that_it_cannot_describe(arch, reason, cli):
     saved("my.pth", arch, num_classes=2)
     assert (

@@ -168,6 +168,6 @@ def test_t5_tokenizer_gives_upstream_ids_and_text(t5, tmp_path):
 
 
 def test_t5_tokenizer_fails_without_trust(t5):
-    with pytest.raises(ValueError, match=r"trust_remote_code|T5PegasusTokenizer"):
+    with pytest.raises(ValueError, match=r"instantiate the backend tokenizer|T5PegasusTokenizer"):
         T.AutoTokenizer.from_pretrained(t5.folder, trust_remote_code=False)
     assert not any("hubtool" in path.read_text(encoding="utf-8") for path in t5.folder.glob("*.py"))

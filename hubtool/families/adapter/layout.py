@@ -11,7 +11,9 @@ from hubtool.runtime.errors import first_few
 from hubtool.tensors.lazy import Shape
 
 # Model types whose layers of these names are Conv1D, which stores [in, out]. `fan_in_fan_out` can be wrong.
-CONV1D_MODEL_TYPES = frozenset({"clvp", "clvp_decoder", "decision_transformer", "gpt2", "imagegpt", "openai-gpt"})
+CONV1D_MODEL_TYPES = frozenset(
+    {"clvp", "clvp_decoder", "clvp_encoder", "decision_transformer", "gpt2", "imagegpt", "openai-gpt"}
+)
 CONV1D_LAYERS = ("c_attn", "c_fc", "c_proj", "q_attn")
 
 # peft's task types: the auto class for each, and how the names of its classes end.
@@ -114,7 +116,9 @@ def untrained_names(config: AdapterConfig, adapter: AdapterTensors, layout: Layo
     absent = []
     for name, shape in layout.shapes.items():
         module, _, leaf = name.rpartition(".")
-        if leaf == "weight" and len(shape) > 1 and config.targets(module) and name not in layout.fused:
+        # An adapter with older names chose its targets by those, which are the ones in the base's files.
+        as_trained = layout.on_disk.get(name, name).rpartition(".")[0] if layout.adapter_names else module
+        if leaf == "weight" and len(shape) > 1 and config.targets(as_trained) and name not in layout.fused:
             absent += [module] * (module not in adapter.parts)
         trained_bias = config.bias == "all" or (config.bias == "lora_only" and module in adapter.parts)
         is_bias = leaf == "bias" and len(shape) == 1

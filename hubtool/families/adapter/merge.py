@@ -118,7 +118,7 @@ class Merger:
             if stored.shape[1:] == shape[1:] and stored.rows > shape[0]:
                 return ops.first_rows(stored, shape[0])
             if stored.rows == 1 and not stored.whole().any():  # a row of zero biases, which grows with zeros
-                return from_array(np.zeros(shape, stored.dtype))
+                return replace(from_array(np.zeros(shape, stored.dtype)), sources=stored.sources)
             raise InputError(
                 f"The vocabulary grew to {self.layout.config_changes['vocab_size']}, but the new rows of {name} are "
                 "in neither the adapter nor the base. Save the adapter with save_embedding_layers=True, or save the "

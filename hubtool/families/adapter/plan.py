@@ -85,7 +85,7 @@ class Planner:
         updates = [method.update(module, parts, config) for module, parts in self.adapter.parts.items()]
         merger = Merger(config, adapter, dict(zip(adapter.parts, updates, strict=True)), layout, self.base)
         merge = merger.run()
-        if not renamed and (absent := untrained_names(config, adapter, layout)):
+        if absent := untrained_names(config, adapter, layout):
             raise InputError(
                 f"The adapter is partial: its config calls for {first_few(absent)}, which its weights lack. "
                 "Save it again, whole; or, if it was trained on another model, name that with --base."

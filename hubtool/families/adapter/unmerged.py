@@ -9,6 +9,7 @@ from typing import Any
 from hubtool.families.adapter.config import unknown_option
 from hubtool.families.adapter.keys import PEFT_PREFIX, bare_key
 from hubtool.families.adapter.merge import WRONG_BASE, unsaved_weights
+from hubtool.families.adapter.old_names import in_current_names
 from hubtool.formats.torch_pickle import load_any
 from hubtool.gate.skeleton import read_config
 from hubtool.gate.stock import StockClass, load_reporting
@@ -45,17 +46,21 @@ def load_unmerged(trained: Trained) -> Any:
     state = {_peft_key(key): tensor for key, tensor in load_any(trained.weights_file).items()}
     for key in [key for key in state if ".modules_to_save." in key]:
         state.setdefault(re.sub(r"\.modules_to_save(\.default)?", "", key), state.pop(key))
+    values = read_json(trained.config_file)
+    state, changes = in_current_names(state, values, base, trained.stock)
     supplied = {key.removeprefix(PEFT_PREFIX).replace(".base_layer", "") for key in state}
     if unsaved := [name for name in absent if name not in supplied]:
         raise unsaved_weights(unsaved, type(base).__name__)
 
-    config = _peft_config(trained)
+    config = _peft_config(values | changes, trained)
     try:
         model = peft.get_peft_model(base, config)
         report = peft.set_peft_model_state_dict(model, state)
     except (RuntimeError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"peft cannot load the adapter onto its base ({summary_of(error)}). {WRONG_BASE}") from None
-    if unused := [key for key in report.unexpected_keys if ".ranknum" not in key]:
+    # peft saves a copy of the trained tokens for a tied head, and then takes them from the embedding.
+    spare = re.compile(r"\.ranknum|\.token_adapter\.")
+    if unused := [key for key in report.unexpected_keys if not spare.search(key)]:
         raise InputError(f"peft has no place for {first_few(unused)} of the adapter. {WRONG_BASE}")
     trainable = {name for name, weight in model.named_parameters() if weight.requires_grad and ".default" in name}
     if lacking := sorted(trainable.intersection(report.missing_keys)):
@@ -72,8 +77,7 @@ def _peft_key(key: str) -> str:
     return PEFT_PREFIX + name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 
 
-def _peft_config(trained: Trained) -> Any:
-    values = read_json(trained.config_file)
+def _peft_config(values: dict[str, Any], trained: Trained) -> Any:
     config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(values["peft_type"])
     if config_class is None:
         raise InputError(f"peft {peft.__version__} has no method {values['peft_type']}. Upgrade peft.")

@@ -63,8 +63,12 @@ class T5PegasusTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
     def tokenize(self, text: str, **kwargs: Any) -> list[str]:
         """As in training, "[SEP]" in the text is plain text. Tokens from `add_tokens` stay whole."""
         added = sorted((token for token in self.added_tokens_encoder if token not in self.vocab), key=len, reverse=True)
-        parts = re.split(f"({'|'.join(map(re.escape, added))})", text) if added else [text]
-        return [token for index, part in enumerate(parts) for token in ([part] if index % 2 else self._tokenize(part))]
+        flags = re.IGNORECASE if self.do_lower_case else 0  # `add_tokens` lower-cases them too
+        parts = re.split(f"({'|'.join(map(re.escape, added))})", text, flags=flags) if added else [text]
+        tokens: list[str] = []
+        for index, part in enumerate(parts):
+            tokens += [part if part in added else part.lower()] if index % 2 else self._tokenize(part)
+        return tokens
 
     def _tokenize(self, text: str, **kwargs: Any) -> list[str]:
         if self.do_lower_case:

@@ -1,0 +1,122 @@
+"""Inputs of real size. They are made once, and kept."""
+
+import shutil
+import subprocess
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+import hubtool
+from hubtool.formats.safetensors_writer import write_weights
+from hubtool.tensors.lazy import LazyTensor
+from tests.support.plain import write_json
+from tests.support.tf_files import pegasus_stand_in
+
+FOLDER = Path(".bench").absolute()
+# Hidden size, feed-forward size, layers, vocabulary.
+LLAMAS = {"0.5 GB": (1024, 4096, 11, 32_000), "5 GB": (2048, 8192, 30, 128_256), "7B": (4096, 11_008, 32, 32_000)}
+_RANK = 32
+
+
+def _kept(name: str, make: Callable[[Path], object]) -> Path:
+    folder, partial = FOLDER / name, FOLDER / f"{name}.part"
+    if not folder.exists():
+        print(f"Making {folder.name}", file=sys.stderr)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        make(partial)
+        partial.rename(folder)
+    return folder
+
+
+def _downloaded(repo: str) -> Path:
+    patterns = ["*.json", "*.txt", "model.safetensors", "README.md"]
+    return Path(snapshot_download(repo, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def _write_lora(folder: Path, base: Path, base_name: str, targets: list[str], **config: object) -> None:
+    generator, factors = np.random.default_rng(0), {}
+    for shard in base.glob("*.safetensors"):
+        with safe_open(shard, "numpy") as weights:
+            for name in weights.keys():  # noqa: SIM118
+                module, _, leaf = name.rpartition(".")
+                if leaf == "weight" and module.rpartition(".")[2] in targets:
+                    rows, columns = weights.get_slice(name).get_shape()
+                    for part, shape in (("A", (_RANK, columns)), ("B", (rows, _RANK))):
+                        values = 0.005 * generator.standard_normal(shape, np.float32)
+                        factors[f"base_model.model.{module}.lora_{part}.weight"] = values
+    save_file(factors, folder / "adapter_model.safetensors")
+    stated = {"peft_type": "LORA", "r": _RANK, "lora_alpha": 64, "target_modules": targets}
+    write_json(folder / "adapter_config.json", base_model_name_or_path=base_name, **stated, **config)
+
+
+def whisper() -> tuple[Path, Path]:
+    """The adapter, which names its base by its Hub id, and that base."""
+    base, targets = _downloaded("openai/whisper-small"), ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"]
+    trained_on = {"base_model_class": "WhisperForConditionalGeneration"}
+    return _kept(
+        "whisper", lambda folder: _write_lora(folder, base, "openai/whisper-small", targets, auto_mapping=trained_on)
+    ), base
+
+
+def t5() -> Path:
+    return _kept("t5", lambda folder: pegasus_stand_in(_downloaded("google/flan-t5-base"), folder))
+
+
+def resnet() -> tuple[Path, Path]:
+    """The release, and its text."""
+    release = hubtool.convert("resnet50-a1", FOLDER / "resnet").path
+    return release, _kept("resnet-text", lambda folder: hubtool.export(release, folder, format="text"))
+
+
+def llama(size: str) -> tuple[Path, Path]:
+    """An adapter on every projection, and its base of random bfloat16 weights."""
+    hidden, wide, layers, vocabulary = LLAMAS[size]
+    projections = {f"self_attn.{x}_proj": (hidden, hidden) for x in "qkvo"}
+    projections |= {"mlp.gate_proj": (wide, hidden), "mlp.up_proj": (wide, hidden), "mlp.down_proj": (hidden, wide)}
+    layer = projections | dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,))
+    shapes = {f"model.layers.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
+    shapes |= dict.fromkeys(("model.embed_tokens", "lm_head"), (vocabulary, hidden)) | {"model.norm": (hidden,)}
+
+    def write_base(folder: Path) -> None:
+        write_weights(
+            folder, {f"{name}.weight": _random(name, shape) for name, shape in shapes.items()}, 4 * 10**9, int
+        )
+        sizes = {
+            "hidden_size": hidden,
+            "intermediate_size": wide,
+            "num_hidden_layers": layers,
+            "vocab_size": vocabulary,
+        }
+        kind = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+        write_json(folder / "config.json", num_attention_heads=hidden // 128, **sizes, **kind)
+
+    name, targets = f"llama-{size.replace(' ', '')}", [module.rpartition(".")[2] for module in projections]
+    base = _kept(f"{name}-base", write_base)
+    return _kept(name, lambda folder: _write_lora(folder, base, str(base), targets, task_type="CAUSAL_LM")), base
+
+
+def _random(name: str, shape: tuple[int, ...]) -> LazyTensor:
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
+
+    def read_rows(start: int, stop: int) -> np.ndarray:
+        values = generator.random((stop - start, int(np.prod(shape[1:]))), np.float32)
+        return ((values - 0.5) / 16).astype(ml_dtypes.bfloat16)
+
+    return LazyTensor(shape, np.dtype(ml_dtypes.bfloat16), read_rows)
+
+
+def mergekit() -> Path | None:
+    """Its command, from an environment of its own, or None if it does not install."""
+    environment = FOLDER / "mergekit"
+    if not environment.exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([environment / "bin" / "pip", "install", "--quiet", "mergekit"])
+    return command if (command := environment / "bin" / "mergekit-yaml").exists() else None

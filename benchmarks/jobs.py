@@ -1,0 +1,85 @@
+"""What is timed: for each job, the command of each contender."""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from benchmarks import inputs
+from benchmarks.measure import Command
+
+OUT = inputs.FOLDER / "out"
+HUBTOOL = Path(sys.executable).with_name("hubtool")
+_HERE = Path(__file__).parent
+
+
+def _script(name: str, *arguments: str | Path) -> Command:
+    return [sys.executable, "-P", _HERE / f"{name}.py", *arguments, OUT]
+
+
+def _converting(*arguments: str | Path) -> dict[str, Command]:
+    verified = [HUBTOOL, "convert", *arguments, "--out", OUT]
+    return {"hubtool": [*verified, "--verify", "none"], "verified": verified}
+
+
+def _whisper() -> dict[str, Command]:
+    adapter, base = inputs.whisper()
+    script = _script("usual/merge", "WhisperForConditionalGeneration", adapter)
+    return _converting(adapter) | {"script": script, "floor": _script("floor", base)}
+
+
+def _t5() -> dict[str, Command]:
+    source = inputs.t5()
+    return _converting("t5-pegasus-base", "--source", source) | {
+        "script": _script("usual/t5", source / "model.ckpt"),
+        "floor": _script("floor", source),
+        "import": [sys.executable, "-c", "import tensorflow"],
+    }
+
+
+def _text() -> dict[str, Command]:
+    release, text = inputs.resnet()
+    return {
+        "hubtool": [HUBTOOL, "export", release, "--format", "text", "--out", OUT],
+        "script": _script("usual/text", release / "model.safetensors"),
+        "floor": _script("floor", text),
+    }
+
+
+def _llama(size: str) -> dict[str, Command]:
+    adapter, base = inputs.llama(size)
+    commands = {"hubtool": _converting(adapter)["hubtool"], "floor": _script("floor", base)}
+    if size != "7B":  # the others would need more memory than most machines have
+        commands["script"] = _script("usual/merge", "AutoModelForCausalLM", adapter)
+        if mergekit := inputs.mergekit():
+            model = {"model": {"model": str(base), "lora": str(adapter)}}
+            config = inputs.FOLDER / "mergekit.yml"
+            config.write_text(json.dumps({"merge_method": "passthrough", "dtype": "bfloat16", "models": [model]}))
+            cache = OUT / "cache"
+            commands["mergekit"] = [
+                mergekit,
+                config,
+                OUT / "merged",
+                "--lora-merge-cache",
+                cache,
+                "--no-copy-tokenizer",
+            ]
+    return commands
+
+
+def _start_up() -> dict[str, Command]:
+    unchanged = [HUBTOOL, "publish", "resnet50-a1", "--to", inputs.resnet()[0]]
+    return {"--help": [HUBTOOL, "--help"], "list": [HUBTOOL, "list"], "unchanged": unchanged}
+
+
+# By name: a title, and what makes the inputs and returns the commands.
+JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
+    "whisper": ("whisper-small, rank-32 LoRA", _whisper),
+    "t5": ("T5-PEGASUS base's shapes", _t5),
+    "text": ("ResNet-50 as text", _text),
+    "llama-0.5": ("Llama of 0.5 GB, rank-32 LoRA", partial(_llama, "0.5 GB")),
+    "llama-5": ("Llama of 5 GB, rank-32 LoRA", partial(_llama, "5 GB")),
+    "llama-7b": ("Llama of 7B (13.5 GB), rank-32 LoRA", partial(_llama, "7B")),
+    "start": ("Start-up", _start_up),
+}

@@ -1,0 +1,46 @@
+"""The figures that hubtool must reach, and those that it aims at."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benchmarks.measure import Cost
+
+Results = dict[str, dict[str, Cost]]
+
+
+@dataclass(frozen=True)
+class Target:
+    title: str
+    value: float
+    must: float | None = None
+    aim: float | None = None
+    at_least: bool = False
+
+    def meets(self, bound: float | None) -> bool:
+        return bound is None or (self.value >= bound if self.at_least else self.value <= bound)
+
+
+def targets(results: Results) -> Iterator[Target]:
+    def ratio(job: str, first: str, second: str) -> float:
+        return results[job][first].seconds / results[job][second].seconds
+
+    for job, must, aim in (("whisper", 4, None), ("t5", 1.5, None), ("text", 6, 15)):
+        if job in results:
+            yield Target(
+                f"{job}: speed, in multiples of the script's", ratio(job, "script", "hubtool"), must, aim, True
+            )
+    for job, limit in (("whisper", 250), ("t5", 750), ("llama-0.5", 300), ("llama-5", 300), ("llama-7b", 300)):
+        if job in results:
+            yield Target(f"{job}: memory, MiB", results[job]["hubtool"].mebibytes, limit)
+    for job in ("whisper", "t5"):
+        if job in results:
+            costs = results[job]
+            yield Target(f"{job}: verified time, over the script's", ratio(job, "verified", "script"), 2.5, 1.5)
+            own = costs["hubtool"].seconds - (costs["import"].seconds if "import" in costs else 0)
+            less = " less TensorFlow's import" * ("import" in costs)
+            yield Target(f"{job}: time{less}, over the floor's", own / costs["floor"].seconds, aim=1.5)
+    if {"llama-0.5", "llama-5"} <= results.keys():
+        growth = results["llama-5"]["hubtool"].seconds / results["llama-0.5"]["hubtool"].seconds
+        yield Target("llama: time for ten times the size, in multiples", growth, 12)
+    if "start" in results:
+        yield Target("`--help`, seconds", results["start"]["--help"].seconds, aim=0.3)
