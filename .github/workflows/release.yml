@@ -86,6 +86,7 @@ jobs:
           name: release-${{ matrix.recipe.name }}
           path: ${{ runner.temp }}/release
           if-no-files-found: error
+          overwrite: true # for a job that is run again
           compression-level: 0
           retention-days: 7
 
@@ -119,6 +120,8 @@ jobs:
           name: release-${{ matrix.recipe.name }}
           path: ${{ runner.temp }}/release
       - uses: actions/attest-build-provenance@4d101475d8b20a2381f78447822ac1eab6504dd8 # v4.2.2
+        # GitHub attests for a private repository only on its Enterprise Cloud plan.
+        if: ${{ !github.event.repository.private }}
         with:
           subject-path: ${{ runner.temp }}/release/hubtool.json
       - name: Publish

@@ -14,7 +14,7 @@ _COLOURS = {"warning": "33", "error": "31"}
 
 def printable(text: str) -> str:
     """Names from other people's files must not steer the terminal, and a token must not reach a log."""
-    text = re.sub(r"\bhf_[A-Za-z0-9]{30,}", "hf_***", text)
+    text = re.sub(r"\bhf_(?:(?:jwt|oauth)_[\w.-]{20,}|[A-Za-z0-9]{30,})", "hf_***", text)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 

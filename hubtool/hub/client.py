@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 # For calls that the client already tries six times, on most kinds of failure.
 ATTEMPTS_OVER_CLIENT = 2
+IS_GATED = "The repo is gated: accept its terms on the Hub, and run `hf auth login`."
 
 
 class Refused(HubError):
@@ -62,12 +63,17 @@ class Hub:
             return InputError(f"Could not {doing}: {summary_of(error)} Correct it in the recipe or with --set.")
         if isinstance(error, errors.OIDCError):
             return HubError(f"Trusted publishing failed: {summary_of(error)}")
+        if (response := retry.response_of(error)) is not None and response.url.path.endswith("/oauth/token"):
+            return HubError(
+                f"Trusted publishing failed: {response.text[:300]} Check that the repo exists, and that its trusted "
+                "publisher names this workflow."
+            )
         if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError) and status is None:
             return HubError(f"Could not {doing}: it is not in the cache, and the Hub is out of reach or switched off.")
         if status is None:
             return error if isinstance(error, OSError) and error.errno else HubError(f"{failed} {summary_of(error)}")
         if isinstance(error, errors.GatedRepoError):
-            return Refused(f"{failed} The repo is gated: accept its terms on the Hub, and run `hf auth login`.", status)
+            return Refused(f"{failed} {IS_GATED}", status)
         if isinstance(error, errors.RepositoryNotFoundError):
             return RepoNotFound(f"{failed} Check the name; for a private repo, run `hf auth login`.", status)
         if isinstance(error, errors.RevisionNotFoundError):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
@@ -41,8 +42,10 @@ def response_of(error: BaseException) -> httpx2.Response | None:
 
 
 def status_of(error: BaseException) -> int | None:
-    response = response_of(error)
-    return None if response is None else response.status_code
+    if (response := response_of(error)) is not None:
+        return response.status_code
+    from_xet = re.search(r"HTTP status \w+ error \((\d{3})", str(error))  # its errors are only text
+    return int(from_xet[1]) if from_xet else None
 
 
 def is_transient(error: BaseException) -> bool:
@@ -50,12 +53,18 @@ def is_transient(error: BaseException) -> bool:
         return status in (408, 429) or status >= 500
     # A gateway's HTML error page shows as bad JSON, and a short download as the client's "Consistency check".
     kinds = (httpx2.TransportError, json.JSONDecodeError)
-    return any(isinstance(cause, kinds) or str(cause).startswith("Consistency check") for cause in causes(error))
+    return any(
+        # Xet raises Python's own ConnectionError. The client's offline switch is a subclass of it.
+        isinstance(cause, kinds) or type(cause) is ConnectionError or str(cause).startswith("Consistency check")
+        for cause in causes(error)
+    )
 
 
 def cause_in_words(error: BaseException) -> str:
     """Without URLs, which can carry signed credentials."""
     response = response_of(error)
+    if response is None and (status := status_of(error)):
+        return f"HTTP {status}"
     if response is None:
         return type(list(causes(error))[-1] if isinstance(error, RuntimeError) else error).__name__
     return f"HTTP {response.status_code} {response.headers.get('X-Error-Message', response.reason_phrase)}".strip()

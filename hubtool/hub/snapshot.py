@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from hubtool.formats.tree import LocalTree
-from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, Hub
+from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, IS_GATED, Hub
 from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.errors import CheckFailed, HubError
 from hubtool.runtime.files import sha256_of, stays_inside
@@ -99,6 +99,11 @@ def _reporting_to(advance: Advance) -> type:
         def update(self, n: float | None = 1) -> None:
             advance(int(n or 0))
 
+        def update_transfer(self, *args: Any, **kwargs: Any) -> None:
+            """With these two, a Xet download draws no second bar of its own."""
+
+        set_transfer_postfix_str = update_transfer
+
     return Bar
 
 
@@ -113,6 +118,8 @@ def list_commit(hub: Hub, repo: str, commit: str) -> Snapshot:
         for entry in entries
         if isinstance(entry, RepoFile) and stays_inside(entry.path)
     }
+    if any("*" in (file.sha256 or "") for file in files.values()):  # the Hub masks them until access is granted
+        raise HubError(f"Could not read the hashes of {repo}. {IS_GATED}")
     return Snapshot(hub, repo, commit, files)
 
 

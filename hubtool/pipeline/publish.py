@@ -14,7 +14,7 @@ from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.release.finished import is_release_folder, open_checked
 from hubtool.release.folder import FolderDestination
 from hubtool.release.holdings import Change, of_folder
-from hubtool.release.manifest import MANIFEST_NAME, Manifest, read_manifest
+from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, Manifest, read_manifest
 from hubtool.release.target import Target
 from hubtool.runtime.cache import cache_folder, cache_key, exclusive
 from hubtool.runtime.errors import HubError, InputError
@@ -23,7 +23,8 @@ from hubtool.runtime.staging import staged
 
 if TYPE_CHECKING:
     from hubtool.hub.client import Hub
-    from hubtool.release.hub_repo import HubDestination, Landed
+    from hubtool.release.hub_commit import Landed
+    from hubtool.release.hub_repo import HubDestination
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,8 @@ def _upload(built: Built, destination: "HubDestination", *, dry_run: bool) -> Pu
         log.warning(
             f"The card's snippets name {named or 'no repo'}. Convert with --set repo={destination.repo} to mend that."
         )
-    changes = destination.changes(release)
+    if (changes := destination.changes(release)) and CARD_NAME in release.files:
+        destination.check_card(release)
     title = f"Publish {destination.repo.partition('/')[2]} with hubtool {manifest.hubtool}"
     lines = [f"Verification: {built.report.level}"]
     lines += [f"{m.name}: error {m.error:.2e}, tolerance {m.tolerance:g}" for m in built.report.measures]

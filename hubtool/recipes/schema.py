@@ -105,7 +105,7 @@ class Recipe(Table):
 
     license: License | None = None
     license_name: License | None = None
-    license_link: Url | None = None
+    license_link: Url | Literal["LICENSE", "LICENSE.md"] | None = None
     language: Words = []
     tags: Words = []
     card: CardText = CardText.model_construct()

@@ -10,7 +10,9 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
+from huggingface_hub.errors import OfflineModeIsEnabled
 
+from hubtool.hub.retry import is_transient
 from tests.support.hubs import commits, pull_requests, remote_hashes, uploads
 from tests.support.plain import UNVERIFIED, hashes, write_adapter
 
@@ -32,8 +34,14 @@ def waits(monkeypatch):
     clock = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: asked.append(seconds) or time.sleep(0.02)})
     for module in ("hubtool.hub.retry", "huggingface_hub.utils._http", "huggingface_hub.file_download"):
         monkeypatch.setattr(f"{module}.time", clock)
-    monkeypatch.setenv("HUBTOOL_TIMEOUT", str(TIMEOUT))
     return asked
+
+
+@pytest.fixture(params=FAULTS)
+def fault(request, monkeypatch):
+    if request.param == "stall":
+        monkeypatch.setenv("HUBTOOL_TIMEOUT", str(TIMEOUT))
+    return request.param
 
 
 @pytest.fixture
@@ -70,7 +78,6 @@ def settle(hub):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("scenario", ["first release", "update", "pull request"])
 def test_publish_makes_exactly_one_commit(scenario, fault, release, newer, hub, cli, waits):
     as_pr = scenario == "pull request"
@@ -96,7 +103,6 @@ def test_publish_makes_exactly_one_commit(scenario, fault, release, newer, hub, 
         assert scenario != "first release" or hub.repos[repo].at("v1") is hub.repos[repo].at("main")
 
 
-@pytest.mark.parametrize("fault", FAULTS)
 def test_pull_arrives_whole(fault, release, hub, cli, waits):
     def act(repo):
         cli("pull", repo, "--out", "out")
@@ -140,3 +146,17 @@ def test_failed_pull_leaves_the_last_one(release, newer, repo, hub, cli, waits):
     hub.add_fault("GET", "/resolve/.*safetensors", status=503, count=1000)
     cli("pull", repo, "--out", "out", code=3)
     assert hashes("out") == hashes(release) and not list(Path().glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (RuntimeError("Request error: HTTP status server error (503 Service Unavailable)"), True),
+        (ConnectionError("Network error: HTTP status client error (429 Too Many Requests)"), True),
+        (ConnectionError("Network error: HTTP status client error (403 Forbidden)"), False),
+        (ConnectionError("Network error: error sending request"), True),
+        (OfflineModeIsEnabled("HF_HUB_OFFLINE is set"), False),
+    ],
+)
+def test_xet_failures_are_told_apart_by_their_text(error, expected):
+    assert is_transient(error) == expected

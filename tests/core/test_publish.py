@@ -206,3 +206,41 @@ def test_folder_destination_keeps_what_people_put_there(cli, adapter):
     assert "not to a folder" in to_folder("--tag", "v1", code=2).err
     shutil.rmtree("out")
     assert "./out" in cli("publish", adapter, "--to", "out", code=2).err
+
+
+@pytest.mark.parametrize("flags", [(), ("--dry-run",)])
+def test_card_that_the_hub_rejects_stops_before_any_write(flags, send, hub, repo):
+    assert "no-such-licence" in send("--set", "license=no-such-licence", *flags, code=2).err
+    assert repo not in hub.repos
+
+
+def test_only_an_open_pull_request_for_the_same_branch_is_reused(send, hub, repo):
+    put(repo, "notes.md", b"theirs")
+    send("--create-pr")
+    hub.repos[repo].pull_requests[1]["status"] = "closed"
+    opened = [send("--create-pr", *flags, "--json").json["pull_request"] for flags in ((), ("--revision", "next"), ())]
+    assert [url[-1] for url in opened] == ["2", "3", "2"]
+
+
+def test_pull_request_for_a_new_branch_needs_write_access_first(send, hub, repo, monkeypatch):
+    HfApi().create_repo(repo)
+    monkeypatch.setenv("HF_TOKEN", hub.read_token)
+    assert "Writing" not in send("--create-pr", "--revision", "next", code=3).err
+
+
+def test_gated_base_is_named_as_such_and_works_once_granted(send, adapter, hub, repo):
+    upload_folder(base := f"{repo}-base", adapter.parent / "base")
+    hub.repos[base].gated = True
+    assert "accept its terms" in send("--base", base, code=3).err
+    hub.repos[base].gated = False
+    send("--base", base)
+
+
+def test_refused_trusted_publishing_gives_the_hubs_reason(release, repo):
+    done = in_new_process("publish", release, "--to", repo, code=3, HF_OIDC_RESOURCE=repo, HF_OIDC_ID_TOKEN="identity")
+    assert "No trusted publisher matches" in done.stderr
+
+
+@pytest.mark.parametrize("token", ["hf_" + "a" * 34, "hf_jwt_" + "b-c." * 9, "hf_oauth_" + "d_e" * 9])
+def test_token_typed_in_the_wrong_place_is_not_shown(token, cli):
+    assert "'hf_***'" in cli("publish", token, code=2).err

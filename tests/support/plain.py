@@ -10,8 +10,9 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
+from socketserver import ThreadingTCPServer
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -133,10 +134,10 @@ def serving(folder):
         def log_error(self, *args):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=Path(folder).resolve())) as server:
+    with ThreadingTCPServer(("127.0.0.1", 0), functools.partial(Handler, directory=Path(folder).resolve())) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", requests
+            yield f"http://127.0.0.1:{server.server_address[1]}", requests
         finally:
             server.shutdown()
 

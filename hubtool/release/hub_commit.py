@@ -1,0 +1,101 @@
+"""Sends a release to the Hub as one commit or pull request, and never as two."""
+
+from dataclasses import dataclass
+
+import httpx2
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+from hubtool.hub import retry
+from hubtool.hub.client import ATTEMPTS_OVER_CLIENT
+from hubtool.hub.refs import Refs
+from hubtool.hub.snapshot import list_commit
+from hubtool.release.finished import Release
+from hubtool.release.holdings import Change
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.progress import log
+from hubtool.runtime.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Landed:
+    commit: str
+    pull_request: str | None = None
+    is_new: bool = True
+
+
+@dataclass(frozen=True)
+class PendingCommit:
+    refs: Refs
+    release: Release
+    branch: str
+    parent: str
+    as_pull_request: bool
+
+    def send(self, changes: list[Change], title: str, description: str) -> Landed:
+        hub, repo = self.refs.hub, self.refs.repo
+        additions = self._upload([change.path for change in changes if change.action != "delete"])
+        deletions = [CommitOperationDelete(c.path, is_folder=False) for c in changes if c.action == "delete"]
+        failures: list[Exception] = []
+
+        def attempt() -> Landed:
+            if failures:  # a commit can apply and lose its reply
+                if landed := self.find():
+                    return landed
+                if self.as_pull_request and _may_still_apply(failures[-1]):
+                    raise failures[-1]  # no parent check guards a pull request, so keep looking and send no second one
+            try:
+                info = hub.api.create_commit(
+                    repo,
+                    [*additions, *deletions],
+                    commit_message=title,
+                    commit_description=description,
+                    revision=self.branch,
+                    create_pr=self.as_pull_request,
+                    parent_commit=self.parent,
+                )
+            except Exception as error:
+                failures.append(error)
+                raise
+            return Landed(info.oid, info.pr_url)
+
+        return hub.call(f"commit to {repo}", attempt)
+
+    def find(self) -> Landed | None:
+        """An open pull request with this very release or, for a commit, the branch's head if it has moved to it."""
+        refs = self.refs
+        if not self.as_pull_request:
+            head = refs.commit_of(self.branch)
+            return Landed(head) if head != self.parent and self._is_in(head) else None
+        for number, commit in refs.recent_pull_requests():
+            if self._is_in(commit) and refs.is_open_against(number, self.branch):
+                return Landed(commit, f"{refs.hub.endpoint}/{refs.repo}/discussions/{number}")
+        return None
+
+    def _upload(self, names: list[str]) -> list[CommitOperationAdd]:
+        """Uploading first lets the commit take a fresh token: one from trusted publishing lasts an hour."""
+        hub, repo = self.refs.hub, self.refs.repo
+        additions = [CommitOperationAdd(name, self.release.folder / name) for name in names]
+        for name, addition in zip(names, additions, strict=True):
+            addition.upload_info.sha256 = bytes.fromhex(self.release.files[name].sha256)  # saves hashing it again
+        log.info(f"Uploading {len(additions)} files ({format_size(sum(a.upload_info.size for a in additions))})")
+        hub.call(
+            f"upload to {repo}",
+            lambda: hub.api.preupload_lfs_files(
+                repo, additions, revision=self.branch, create_pr=self.as_pull_request, free_memory=False
+            ),
+            ATTEMPTS_OVER_CLIENT,
+        )
+        if ignored := [addition.path_in_repo for addition in additions if addition._should_ignore]:
+            raise InputError(f"The .gitignore of {repo} would drop {ignored[0]}. Remove that rule on the Hub.")
+        return additions
+
+    def _is_in(self, commit: str) -> bool:
+        remote, folder = list_commit(self.refs.hub, self.refs.repo, commit).files, self.release.folder
+        files = self.release.files.items()
+        return all(name in remote and remote[name].matches(folder / name, record.sha256) for name, record in files)
+
+
+def _may_still_apply(error: Exception) -> bool:
+    """Whether the Hub may be working on the commit even now."""
+    timed_out = isinstance(error, httpx2.ReadTimeout) and "/commit/" in error.request.url.path
+    return timed_out or retry.status_of(error) == 504
