@@ -1,5 +1,6 @@
 """The `hubtool` command."""
 
+import gc
 import os
 import signal
 import sys
@@ -52,9 +53,12 @@ def invoke(arguments: list[str]) -> int:
 def main() -> None:
     # The merge multiplies small blocks beside the threads that hash and write, where BLAS's own only get in the way.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(200_000)  # imports make most of the objects, and few are garbage
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up as Ctrl-C does
-    sys.exit(invoke(sys.argv[1:]))
+    exit_code = invoke(sys.argv[1:])
+    gc.freeze()  # spares the interpreter's last collection
+    sys.exit(exit_code)

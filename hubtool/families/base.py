@@ -14,7 +14,7 @@ from hubtool.recipes.sources import Fetcher, Opened, Taken
 from hubtool.release.card import CardFacts
 from hubtool.release.manifest import Level, Loader
 from hubtool.runtime.errors import InputError, first_few
-from hubtool.tensors.dtypes import BY_NAME, DType, is_float
+from hubtool.tensors.dtypes import FLOAT32, DType, is_float, named
 from hubtool.tensors.lazy import LazyTensor, Tensors
 from hubtool.tensors.ops import cast
 
@@ -77,7 +77,7 @@ class Plan:
 
     def stored(self, dtype: str | None) -> dict[str, LazyTensor]:
         return {
-            name: cast(tensor, BY_NAME[dtype] if dtype and is_float(tensor.dtype) else self.dtypes[name], name)
+            name: cast(tensor, named(dtype) if dtype and is_float(tensor.dtype) else self.dtypes[name], name)
             for name, tensor in self.tensors.items()
         }
 
@@ -120,7 +120,7 @@ class Route(ABC):
 
 def main_dtype(tensors: Tensors) -> DType:
     """The float type that holds most of the values."""
-    counts: dict[DType, int] = {BY_NAME["float32"]: 0}
+    counts: dict[DType, int] = {FLOAT32: 0}
     for tensor in tensors.values():
         if is_float(tensor.dtype):
             counts[tensor.dtype] = counts.get(tensor.dtype, 0) + tensor.size

@@ -1,6 +1,7 @@
 """Reads safetensors by offset. The library's reader maps the file, which would make memory grow with the model."""
 
 import json
+import math
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.files import refuse_lfs_pointer
-from hubtool.tensors.dtypes import BY_SAFETENSORS_CODE, DType
+from hubtool.tensors.dtypes import NAMES_BY_CODE, DType, named
 from hubtool.tensors.lazy import Array, LazyTensor
 
 
@@ -26,10 +27,10 @@ def read_safetensors(path: Path) -> dict[str, LazyTensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        if entry["dtype"] not in BY_SAFETENSORS_CODE:
+        if entry["dtype"] not in NAMES_BY_CODE:
             raise InputError(f"{path}: {name} has the type {entry['dtype']}. Use the model in full precision.")
-        dtype, shape = BY_SAFETENSORS_CODE[entry["dtype"]], tuple(entry["shape"])
-        read_rows = partial(_read_rows, path, 8 + length + entry["data_offsets"][0], dtype, int(np.prod(shape[1:])))
+        dtype, shape = named(NAMES_BY_CODE[entry["dtype"]]), tuple(entry["shape"])
+        read_rows = partial(_read_rows, path, 8 + length + entry["data_offsets"][0], dtype, math.prod(shape[1:]))
         tensors[name] = LazyTensor(shape, dtype, read_rows, frozenset({name}))
     return tensors
 

@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from hubtool.runtime.files import json_bytes
 from hubtool.runtime.progress import Advance
-from hubtool.tensors.dtypes import SAFETENSORS_CODE
+from hubtool.tensors.dtypes import SAFETENSORS_CODES
 from hubtool.tensors.lazy import Tensors, raw_bytes
 
 INDEX_NAME = "model.safetensors.index.json"
@@ -62,7 +63,7 @@ def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
     for name in names:
         tensor = tensors[name]
         span = [offset, offset := offset + tensor.nbytes]
-        header[name] = {"dtype": SAFETENSORS_CODE[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        header[name] = {"dtype": SAFETENSORS_CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield memoryview(len(text).to_bytes(8, "little") + text)
@@ -77,6 +78,8 @@ def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
 def _write_hashed(path: Path, chunks: Iterator[memoryview]) -> str:
     """Making the next chunks, hashing and writing all overlap: each releases the interpreter's lock."""
     digest = hashlib.sha256()
+    # Once glibc has freed this much at once, it reuses freed blocks and stops faulting in fresh pages for each.
+    np.empty(16 << 20, np.uint8)
     pending: deque[Future[object]] = deque()
     with path.open("wb") as file, ThreadPoolExecutor(1) as hasher, ThreadPoolExecutor(1) as writer:
         for chunk in chunks:

@@ -14,8 +14,11 @@ from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.files import refuse_lfs_pointer
 from hubtool.runtime.frameworks import tf
 from hubtool.runtime.workers import TENSORFLOW
-from hubtool.tensors.dtypes import BY_NAME
+from hubtool.tensors.dtypes import is_known, named
 from hubtool.tensors.lazy import Array, LazyTensor, Shape
+
+_STRIP_ROWS = 64
+_ONE_TRIP_BYTES = 8 << 20  # a variable this small comes whole, because each trip to the worker takes time
 
 
 class TfCheckpoint:
@@ -25,8 +28,9 @@ class TfCheckpoint:
             refuse_lfs_pointer(path)
         extras.require("tf", ("tensorflow",), "Reading a TensorFlow checkpoint")
         self.prefix = files[0].with_suffix("")
+        self._last: dict[tuple[str, bool], Array] = {}
         self.variables = {
-            name: LazyTensor(shape, BY_NAME[dtype], self._reader(name, transposed=False), frozenset({name}))
+            name: LazyTensor(shape, named(dtype), self._reader(name, transposed=False), frozenset({name}))
             for name, (shape, dtype) in sorted(TENSORFLOW.call(_list_variables, self.prefix).items())
         }
 
@@ -35,7 +39,17 @@ class TfCheckpoint:
         return replace(variable, shape=variable.shape[::-1], read_rows=self._reader(name, transposed=True))
 
     def _reader(self, name: str, *, transposed: bool) -> Callable[[int, int], Array]:
-        return lambda start, stop: TENSORFLOW.call(_read_rows, self.prefix, name, transposed, start, stop)
+        def read_rows(start: int, stop: int) -> Array:
+            variable, rows = self.variables[name], self._last.get((name, transposed))
+            if variable.nbytes > _ONE_TRIP_BYTES:
+                return TENSORFLOW.call(_read_rows, self.prefix, name, transposed, slice(start, stop))
+            if rows is None:
+                self._last.clear()
+                rows = TENSORFLOW.call(_read_rows, self.prefix, name, transposed, slice(None))
+                self._last[name, transposed] = rows
+            return rows[start:stop]
+
+        return read_rows
 
 
 class Reader:
@@ -79,14 +93,24 @@ def _open(prefix: Path) -> Reader:
 
 def _list_variables(prefix: Path) -> dict[str, tuple[Shape, str]]:
     reader = _open(prefix)
-    numeric = {name: dtype.name for name, dtype in reader.dtypes.items() if dtype.name in BY_NAME}
+    numeric = {name: dtype.name for name, dtype in reader.dtypes.items() if is_known(dtype.name)}
     return {name: (tuple(reader.shapes[name]), dtype) for name, dtype in numeric.items()}
 
 
-def _read_rows(prefix: Path, name: str, transposed: bool, start: int, stop: int) -> Array:
+def _read_rows(prefix: Path, name: str, transposed: bool, rows: slice) -> Array:
     reader = _reader[0] if _reader and _reader[0].prefix == prefix else _open(prefix)
     if name not in _held:
         _held.clear()
         _held[name] = reader.value(name)
-    value = np.atleast_1d(_held[name].T if transposed else _held[name])
-    return np.ascontiguousarray(value[start:stop]).reshape(stop - start, math.prod(value.shape[1:]))
+    if transposed:
+        return _transposed(_held[name][:, rows])
+    value = np.atleast_1d(_held[name])
+    return value.reshape(len(value), math.prod(value.shape[1:]))[rows]
+
+
+def _transposed(matrix: Array) -> Array:
+    """In strips that stay in the processor's cache, which is twice as fast as one strided copy."""
+    result = np.empty(matrix.shape[::-1], matrix.dtype)
+    for start in range(0, len(matrix), _STRIP_ROWS):
+        result[:, start : start + _STRIP_ROWS] = matrix[start : start + _STRIP_ROWS].T
+    return result

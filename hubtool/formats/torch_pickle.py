@@ -17,7 +17,7 @@ from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.files import refuse_lfs_pointer
 from hubtool.runtime.frameworks import torch
 from hubtool.runtime.workers import TORCH
-from hubtool.tensors.dtypes import BY_NAME
+from hubtool.tensors.dtypes import is_known, named
 from hubtool.tensors.lazy import Array, LazyTensor, Shape
 
 SUFFIXES = (".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
@@ -34,7 +34,7 @@ def read_torch_pickle(path: Path) -> dict[str, LazyTensor]:
         return TORCH.call(_read_rows, path, name, start, stop)
 
     return {
-        name: LazyTensor(shape, BY_NAME[dtype], partial(read_rows, name), frozenset({name}))
+        name: LazyTensor(shape, named(dtype), partial(read_rows, name), frozenset({name}))
         for name, (shape, dtype) in TORCH.call(_list_tensors, path).items()
     }
 
@@ -91,7 +91,7 @@ def _list_tensors(path: Path) -> dict[str, tuple[Shape, str]]:
     listing = {}
     for name, tensor in _reopen(path).tensors.items():
         dtype = str(tensor.dtype).removeprefix("torch.")
-        if dtype not in BY_NAME or tensor.layout != torch.strided:
+        if not is_known(dtype) or tensor.layout != torch.strided:
             raise InputError(f"{path}: {name} is quantized, sparse or complex ({dtype}). Save it as plain floats.")
         listing[name] = (tuple(tensor.shape), dtype)
     return listing
@@ -103,7 +103,7 @@ def _read_rows(path: Path, name: str, start: int, stop: int) -> Array:
     tensor = torch.atleast_1d(_open[0].tensors[name])
     rows = tensor[start:stop].clone(memory_format=torch.contiguous_format).reshape(-1)
     _open[0].bytes_read += rows.nbytes
-    block = rows.view(torch.uint8).numpy().view(BY_NAME[str(tensor.dtype).removeprefix("torch.")])
+    block = rows.view(torch.uint8).numpy().view(named(str(tensor.dtype).removeprefix("torch.")))
     return np.asarray(block.reshape(stop - start, math.prod(tensor.shape[1:])))
 
 

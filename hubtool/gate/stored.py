@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable
 
-import ml_dtypes
 import numpy as np
 
 from hubtool.runtime.errors import CheckFailed, first_few
@@ -54,6 +53,8 @@ def require_rounded(stored: Tensors, exact: Tensors, before: Tensors, *, to_the_
 
 def _honestly_rounded(stored: LazyTensor, exact: LazyTensor, before: LazyTensor) -> bool:
     """Allows for what other tools do: round the adapter's delta to 16 bits, then add it."""
+    import ml_dtypes
+
     info = ml_dtypes.finfo(stored.dtype)  # type: ignore[no-untyped-call]
     for blocks in zip(stored.blocks(), exact.blocks(), before.blocks(), strict=True):
         got, wanted, base = (block.astype(np.float64) for block in blocks)

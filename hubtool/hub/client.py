@@ -37,9 +37,10 @@ class RevisionNotFound(Refused):
 class Hub:
     def __init__(self, endpoint: str, token: str | Literal[False] | None, offline: bool) -> None:
         """`token=None` leaves it to the client, which renews a short-lived one at each call."""
-        _give_requests_a_timeout()
         self.endpoint = endpoint
         self.offline = offline or constants.is_offline_mode()
+        if not self.offline:
+            _give_requests_a_timeout()
         self._token = token
         self.api = HfApi(endpoint=endpoint, token=token, library_name="hubtool")
 

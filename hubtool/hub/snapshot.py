@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import time
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,7 +21,8 @@ from hubtool.runtime.progress import Advance, log, step
 from hubtool.runtime.resources import require_disk
 
 DOWNLOAD_ATTEMPTS = 3
-_WORTH_A_BAR_BYTES = 5_000_000
+_LARGE_BYTES = 5_000_000
+_COARSEST_CLOCK_SECONDS = 2
 
 
 class RemoteFile(BaseModel):
@@ -62,7 +64,7 @@ class Snapshot:
             if name in self._checked:
                 break
             path = self._download(name, again=attempt > 0)
-            if self.files[name].matches(path, sha256 := sha256_of(path)):
+            if self.files[name].matches(path, sha256 := _sha256_of_download(path)):
                 self._checked[name] = path, sha256
             else:
                 log.warning(f"{name} of {self.repo} did not match the Hub's hash, and was dropped from the cache.")
@@ -85,10 +87,25 @@ class Snapshot:
             return Path(self.hub.api.hf_hub_download(self.repo, name, revision=self.commit, **options))
 
         doing = f"download {name} of {self.repo}"
-        if size < _WORTH_A_BAR_BYTES:
+        if size < _LARGE_BYTES:
             return self.hub.call(doing, lambda: download(lambda count: None))
         with step(f"Downloading {self.repo}/{name}", size) as advance:
             return self.hub.call(doing, lambda: download(advance))
+
+
+def _sha256_of_download(path: Path) -> str:
+    """A large file's hash is remembered until something writes to it."""
+    status, now = path.stat(), time.time()
+    if status.st_size < _LARGE_BYTES:
+        return sha256_of(path)
+    receipt = cache_folder("hub") / f"{cache_key(str(path.resolve()))}.sha256"
+    stamp = f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns} "
+    if receipt.exists() and (known := receipt.read_text()).startswith(stamp):
+        return known.removeprefix(stamp)
+    sha256 = sha256_of(path)
+    if now - status.st_mtime > _COARSEST_CLOCK_SECONDS:  # or a write in the same tick would leave the stamp as it is
+        _remember(receipt, (stamp + sha256).encode())
+    return sha256
 
 
 def _reporting_to(advance: Advance) -> type:

@@ -15,7 +15,7 @@ from hubtool.recipes.schema import Source
 from hubtool.recipes.sources import Fetcher
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_json
-from hubtool.tensors.dtypes import BY_SAFETENSORS_CODE
+from hubtool.tensors.dtypes import NAMES_BY_CODE, named
 from hubtool.tensors.lazy import Array, LazyTensor
 
 if TYPE_CHECKING:
@@ -75,9 +75,9 @@ def _from_headers(snapshot: "Snapshot", names: list[str]) -> dict[str, LazyTenso
     for file in (name for name in names if name.endswith(".safetensors")):
         ask = partial(hub.api.parse_safetensors_file_metadata, snapshot.repo, file, revision=snapshot.commit)
         for name, info in hub.call(f"read the header of {file}", ask).tensors.items():
-            if info.dtype not in BY_SAFETENSORS_CODE:
+            if info.dtype not in NAMES_BY_CODE:
                 raise InputError(f"{file}: {name} has the type {info.dtype}, which hubtool does not read.")
             tensors[name] = LazyTensor(
-                tuple(info.shape), BY_SAFETENSORS_CODE[info.dtype], partial(read_rows, file, name)
+                tuple(info.shape), named(NAMES_BY_CODE[info.dtype]), partial(read_rows, file, name)
             )
     return tensors

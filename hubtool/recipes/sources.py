@@ -111,7 +111,7 @@ class Opened:
         elif self.is_copy and source.hub:
             revision = self._match_hub(paths, hashes.result())
         elif self.is_copy and source.url:
-            self._match_url(source.url, hashes.result())
+            self._match_url(source.url, hashes)
         url = public_url(source.url) if source.url else None
         return Taken(Source(url=url, hub=source.hub, revision=revision), paths, hashes)
 
@@ -137,9 +137,9 @@ class Opened:
             )
         return snapshot.commit
 
-    def _match_url(self, url: str, hashes: dict[str, str]) -> None:
+    def _match_url(self, url: str, hashes: Future[dict[str, str]]) -> None:
         expected = "" if is_archive(file_name(url)) else self.source.sha256 or hash_in_name(url)
-        if expected and not any(sha256.startswith(expected) for sha256 in hashes.values()):
+        if expected and not any(sha256.startswith(expected) for sha256 in hashes.result().values()):
             raise CheckFailed(
                 f"{self.tree.label} is not {file_name(url)}: its sha256 should start with {expected}. "
                 "To publish other weights, pass them as the checkpoint, in place of the recipe's name."

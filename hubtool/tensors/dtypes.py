@@ -1,28 +1,36 @@
 """The element types that hubtool reads and writes."""
 
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 DType = np.dtype[Any]
 
 FLOAT32: DType = np.dtype(np.float32)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 
-BY_SAFETENSORS_CODE: dict[str, DType] = {
-    "F64": np.dtype(np.float64),
-    "F32": FLOAT32,
-    "F16": np.dtype(np.float16),
-    "BF16": BFLOAT16,
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "BOOL": np.dtype(np.bool_),
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+SAFETENSORS_CODES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-SAFETENSORS_CODE = {dtype: code for code, dtype in BY_SAFETENSORS_CODE.items()}
-BY_NAME = {dtype.name: dtype for dtype in SAFETENSORS_CODE}
+NAMES_BY_CODE = {code: name for name, code in SAFETENSORS_CODES.items()}
+
+
+def is_known(name: str) -> bool:
+    return name in SAFETENSORS_CODES
+
+
+def named(name: str) -> DType:
+    if name not in np.sctypeDict:
+        import_module("ml_dtypes")  # teaches numpy the name. It takes half a second, so only when it is needed.
+    return np.dtype(name)
 
 
 def is_float(dtype: DType) -> bool:

@@ -32,6 +32,10 @@ def snap_factors(left: Array, right: Array) -> tuple[Array, Array]:
 
 
 def _snap(matrix: Array, axis: int, bits: int) -> Array:
+    """In place."""
     exponents = np.frexp(np.sqrt(sum_of_squares(matrix, axis)) * _ROOM_FOR_ROUNDING)[1]
     grid = np.expand_dims(np.ldexp(1.0, exponents - bits), axis)
-    return np.asarray(np.rint(matrix / grid) * grid)
+    matrix /= grid
+    np.rint(matrix, out=matrix)
+    matrix *= grid
+    return matrix

@@ -1,5 +1,6 @@
 """A TensorFlow checkpoint with the files beside it, as a family sees it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -49,11 +50,12 @@ class TfSource:
             )
         return shape
 
-    def count(self, prefix_pattern: str) -> int:
-        """How many blocks there are, given a prefix such as `encoder/block_{:03}/`. A gap shows later, as missing."""
-        names = self.checkpoint.variables
-        present = [n for n in range(len(names)) if any(name.startswith(prefix_pattern.format(n)) for name in names)]
-        return max(present, default=0) + 1
+    def count(self, prefix: str) -> int:
+        """How many blocks there are, given a prefix such as `encoder/block_`. A gap shows later, as missing."""
+        numbered = re.compile(rf"{re.escape(prefix)}(\d{{1,4}})/")
+        return (
+            max((int(found[1]) for name in self.checkpoint.variables if (found := numbered.match(name))), default=0) + 1
+        )
 
     def setting(self, key: str, default: float) -> float:
         value = self.config.get(key, default)

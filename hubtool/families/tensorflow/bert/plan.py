@@ -101,7 +101,7 @@ def _sizes(source: TfSource) -> dict[str, int]:
         "hidden_size": hidden,
         "intermediate_size": wide,
         "num_attention_heads": heads,
-        "num_hidden_layers": source.count("bert/encoder/layer_{}/"),
+        "num_hidden_layers": source.count("bert/encoder/layer_"),
     }
     source.agree(sizes, {})
     return sizes

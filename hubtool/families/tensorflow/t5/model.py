@@ -52,8 +52,8 @@ def identify(source: TfSource) -> T5Model:
         "num_attention_heads": heads,
         "attention_head_size": head_size,
         "attention_size": heads * head_size,
-        "num_hidden_layers": source.count("encoder/block_{:03}/"),
-        "num_decoder_layers": source.count("decoder/block_{:03}/"),
+        "num_hidden_layers": source.count("encoder/block_"),
+        "num_decoder_layers": source.count("decoder/block_"),
         "relative_attention_num_buckets": buckets,
     }
     source.agree(sizes, _TRANSFORMERS_KEYS)
