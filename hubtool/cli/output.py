@@ -3,20 +3,22 @@
 import dataclasses
 import errno
 import json
+import traceback
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
 from hubtool.cli.display import printable, say, showing_progress
-from hubtool.runtime.errors import HubtoolError, InputError
+from hubtool.runtime.errors import HubtoolError, InputError, summary_of
 
 if TYPE_CHECKING:
     from hubtool.pipeline.check import Report
 
 T = TypeVar("T")
 
-INTERRUPTED = 130
+UNEXPECTED, INTERRUPTED = 70, 130
 _FIXES = {
     errno.ENOSPC: "Free some space, or use another disk; HUBTOOL_CACHE moves hubtool's own files.",
     errno.EACCES: "Check its permissions.",
@@ -36,6 +38,10 @@ def run(action: Callable[[], T], describe: Callable[[T], Iterable[str]], as_json
             raise fail(f"{cause}. {fix}", InputError.exit_code, as_json) from None
         except KeyboardInterrupt:
             raise fail("Interrupted. Run the same command again to finish the job.", INTERRUPTED, as_json) from None
+        except Exception as error:  # Python's own exit code, 1, would read as a failed check
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {summary_of(error)}"
+            raise fail(f"hubtool did not expect this, so please report it. {cause}", UNEXPECTED, as_json) from None
     if as_json:
         document = dataclasses.asdict(result) if dataclasses.is_dataclass(result) else result  # type: ignore[arg-type]
         print_json({**document, "warnings": warnings})  # type: ignore[dict-item]

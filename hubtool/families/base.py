@@ -46,7 +46,7 @@ class Proof(ABC):
         """Outputs against the source's. Another tool's folder need only be right in what it has."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """Everything about a release that is known before any data moves."""
 

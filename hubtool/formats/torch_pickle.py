@@ -8,14 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from hubtool.runtime import extras
-from hubtool.runtime.errors import InputError, summary_of
+from hubtool.runtime.errors import InputError, first_few, summary_of
 from hubtool.runtime.files import refuse_lfs_pointer
 from hubtool.runtime.frameworks import torch
+from hubtool.runtime.progress import log
 from hubtool.runtime.workers import TORCH
 from hubtool.tensors.dtypes import is_known, named
 from hubtool.tensors.lazy import Array, LazyTensor, Shape
@@ -28,19 +29,22 @@ _REMAP_AFTER_BYTES = 128 << 20
 
 def read_torch_pickle(path: Path) -> dict[str, LazyTensor]:
     refuse_lfs_pointer(path)
-    extras.require("adapter", ("torch",), f"Reading the torch pickle {path.name}")
+    extras.require("torch", ("torch",), f"Reading the torch pickle {path.name}")
 
     def read_rows(name: str, start: int, stop: int) -> Array:
         return TORCH.call(_read_rows, path, name, start, stop)
 
+    listing, passed_over = TORCH.call(_list_tensors, path)
+    if passed_over:
+        log.warning(f"{path.name} also holds weights under {first_few(passed_over)}. To use those, save them alone.")
     return {
         name: LazyTensor(shape, named(dtype), partial(read_rows, name), frozenset({name}))
-        for name, (shape, dtype) in TORCH.call(_list_tensors, path).items()
+        for name, (shape, dtype) in listing.items()
     }
 
 
-def load_state_dict(path: Path) -> dict[str, Any]:
-    """In a worker: the file's tensors, from its top level or from under a usual key."""
+def _load_state_dict(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """In a worker: the file's tensors, from its top or from under a usual key, and the keys of other sets of them."""
     # Training scripts store their arguments and numpy scores beside the weights. Rebuilding these runs no code.
     numpy_scalar = np.float64(0).__reduce__()[0]
     harmless = [argparse.Namespace, np.dtype, numpy_scalar, (numpy_scalar, "numpy.core.multiarray.scalar")]
@@ -50,14 +54,21 @@ def load_state_dict(path: Path) -> dict[str, Any]:
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
         raise _unreadable(path, error) from None
+    if isinstance(content, Mapping) and not content:
+        return {}, []
     if isinstance(content, Mapping):
         for candidate in (content, *(content.get(key) for key in _WRAPPER_KEYS)):
-            if isinstance(candidate, Mapping) and all(torch.is_tensor(value) for value in candidate.values()):
-                return {str(name): tensor.detach() for name, tensor in candidate.items()}
+            if _is_state_dict(candidate):
+                others = [str(k) for k, value in content.items() if _is_state_dict(value) and value is not candidate]
+                return {str(name): tensor.detach() for name, tensor in candidate.items()}, others
     raise InputError(
         f"{path} holds no state dict, at its top or under {', '.join(_WRAPPER_KEYS)}. "
         'Save one with: torch.save(model.state_dict(), "weights.pth")'
     )
+
+
+def _is_state_dict(value: Any) -> TypeGuard[Mapping[object, Any]]:
+    return isinstance(value, Mapping) and bool(value) and all(map(torch.is_tensor, value.values()))
 
 
 def _unreadable(path: Path, error: Exception) -> InputError:
@@ -74,6 +85,7 @@ def _unreadable(path: Path, error: Exception) -> InputError:
 class _OpenFile:
     path: Path
     tensors: dict[str, Any]
+    passed_over: list[str]
     mapped: bool
     bytes_read: int = 0
 
@@ -83,18 +95,18 @@ _open: list[_OpenFile] = []
 
 def _reopen(path: Path) -> _OpenFile:
     _open.clear()
-    _open.append(_OpenFile(path, load_state_dict(path), zipfile.is_zipfile(path)))
+    _open.append(_OpenFile(path, *_load_state_dict(path), zipfile.is_zipfile(path)))
     return _open[0]
 
 
-def _list_tensors(path: Path) -> dict[str, tuple[Shape, str]]:
-    listing = {}
-    for name, tensor in _reopen(path).tensors.items():
+def _list_tensors(path: Path) -> tuple[dict[str, tuple[Shape, str]], list[str]]:
+    listing, opened = {}, _reopen(path)
+    for name, tensor in opened.tensors.items():
         dtype = str(tensor.dtype).removeprefix("torch.")
         if not is_known(dtype) or tensor.layout != torch.strided:
             raise InputError(f"{path}: {name} is quantized, sparse or complex ({dtype}). Save it as plain floats.")
         listing[name] = (tuple(tensor.shape), dtype)
-    return listing
+    return listing, opened.passed_over
 
 
 def _read_rows(path: Path, name: str, start: int, stop: int) -> Array:
@@ -113,7 +125,7 @@ def load_any(path: Path) -> dict[str, Any]:
         from safetensors.torch import load_file
 
         return dict(load_file(path))
-    return load_state_dict(path)
+    return _load_state_dict(path)[0]
 
 
 def save_as_pickle(shards: list[Path], target: Path) -> None:

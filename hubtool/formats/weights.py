@@ -19,7 +19,8 @@ TENSOR_SUFFIXES = (".safetensors", *torch_pickle.SUFFIXES)
 
 def is_loaded_as_weights(name: str) -> bool:
     """Whether some stock loader would read this file of a release folder as weights, perhaps in place of ours."""
-    return name == "adapter_config.json" or bool(re.fullmatch(r"[^/]*\.(safetensors|bin)(\.index\.json)?", name))
+    weights = r"([^/]*\.safetensors|pytorch_model[^/]*\.bin)(\.index\.json)?"  # bert4torch reads every .safetensors
+    return name == "adapter_config.json" or bool(re.fullmatch(weights, name))
 
 
 def weight_names(tree: Tree, choices: tuple[str, ...] = MODEL_FILES) -> list[str]:

@@ -35,9 +35,11 @@ def counterparts(stored: Iterable[str], planned: Iterable[str]) -> dict[str, str
 def require_finite(stored: Tensors) -> None:
     floats = {name: tensor for name, tensor in stored.items() if is_float(tensor.dtype)}
     if broken := [name for name, tensor in floats.items() if not all(map(all_finite, tensor.blocks()))]:
-        raise CheckFailed(
-            f"There is NaN or infinity in {first_few(broken)}. If training diverged, use an earlier step."
-        )
+        raise not_finite(broken)
+
+
+def not_finite(names: list[str]) -> CheckFailed:
+    return CheckFailed(f"There is NaN or infinity in {first_few(names)}. If training diverged, use an earlier step.")
 
 
 def require_rounded(stored: Tensors, exact: Tensors, before: Tensors, *, to_the_bit: bool) -> None:

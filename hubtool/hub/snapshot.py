@@ -13,9 +13,9 @@ from pydantic import BaseModel, TypeAdapter
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from hubtool.formats.tree import LocalTree
-from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, IS_GATED, Hub
+from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, IS_GATED, Hub, RepoNotFound
 from hubtool.runtime.cache import cache_folder, cache_key
-from hubtool.runtime.errors import CheckFailed, HubError
+from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
 from hubtool.runtime.files import sha256_of, stays_inside
 from hubtool.runtime.progress import Advance, log, step
 from hubtool.runtime.resources import require_disk
@@ -149,7 +149,7 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None) -> Snapshot:
         known = _memo(hub, repo, revision, "commit")
         commit = known.read_text() if known.exists() else _cached_folder(hub, repo, revision).name
     else:
-        commit = str(hub.call(f"find {repo}", lambda: hub.api.model_info(repo, revision=revision)).sha)
+        commit = _resolve(hub, repo, revision)
         _remember(_memo(hub, repo, revision, "commit"), commit.encode())
     listing = _memo(hub, repo, commit, "files")
     if listing.exists():
@@ -159,6 +159,17 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None) -> Snapshot:
     snapshot = list_commit(hub, repo, commit)
     _remember(listing, _LISTING.dump_json(snapshot.files))
     return snapshot
+
+
+def _resolve(hub: Hub, repo: str, revision: str) -> str:
+    try:
+        return str(hub.call(f"find {repo}", lambda: hub.api.model_info(repo, revision=revision)).sha)
+    except RepoNotFound:
+        folder, slash, name = repo.partition("/")
+        if slash and Path(folder).is_dir():  # more likely a mistyped path than a repo
+            hint = did_you_mean(name, (path.name for path in Path(folder).iterdir()))
+            raise InputError(f"The folder {folder} has no {name}, and the Hub shows no repo {repo}.{hint}") from None
+        raise
 
 
 def _memo(hub: Hub, repo: str, revision: str, kind: str) -> Path:
@@ -183,7 +194,9 @@ def _cached_folder(hub: Hub, repo: str, revision: str) -> Path:
 
 def _from_client_cache(hub: Hub, repo: str, commit: str) -> Snapshot:
     """Files that another program downloaded. The cache links each one to a blob named by its hash."""
-    log.warning(f"Offline: only the files of {repo} that are already in the cache are used.")
+    log.warning(
+        f"Offline: only the files of {repo} that are in the cache are used, so its card or tokenizer may be missing."
+    )
     tree = LocalTree(_cached_folder(hub, repo, commit))
     files = {}
     for name, path in tree.fetch(tree.names).items():

@@ -12,7 +12,7 @@ from hubtool.release.card import card_metadata, render_card
 from hubtool.release.finished import Release
 from hubtool.release.folder import FolderDestination
 from hubtool.release.holdings import Change, Holdings
-from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord, Manifest, Verification
+from hubtool.release.manifest import CARD_NAME, FORMAT, MANIFEST_NAME, FileRecord, Manifest, Verification
 from hubtool.runtime.errors import first_few
 from hubtool.runtime.files import write_file
 from hubtool.runtime.progress import log, step
@@ -51,6 +51,7 @@ def build(job: Job, folder: Path, claimed: Verification | None = None) -> Built:
     verification, sources = claimed or recorded(report), job.sources()
     add(CARD_NAME, render_card(plan.card, recipe, sources, verification, plan.reproducible).encode())
     manifest = Manifest(
+        format=FORMAT,
         hubtool=__version__,
         family=plan.family,
         recipe=recipe.stated(),

@@ -88,6 +88,8 @@ def _check_numbers(
             stored_checks.require_rounded(halves, exact, before, to_the_bit=is_ours and plan.reproducible)
             lost = stored_checks.delta_lost(stored, exact, before)
         checks.append("The comparison ran in float32, and each stored 16-bit weight is that float32 weight, rounded.")
+        if before:
+            checks.append("Rounding can lose much of a faint adapter's change. `hubtool verify` measures how much.")
         if any(exact[name].dtype != tensor.dtype for name, tensor in halves.items()):
             unrounded = {**stored, **{name: exact[name] for name in halves}}
             checked = _write_twin(folder, unrounded, scratch / "unrounded", is_sharded)

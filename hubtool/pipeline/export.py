@@ -29,6 +29,7 @@ from hubtool.runtime.workers import TORCH
 from hubtool.tensors.lazy import LazyTensor, from_array
 
 _BYTES_PER_LINE = 26
+_PICKLE_NAME = "pytorch_model.bin"
 _ONLY_RESNETS = "The text format describes torchvision's ResNets only. Use --format torch."
 
 
@@ -53,7 +54,7 @@ def export(
     if format not in ("text", "torch") or (compact and format != "text"):
         raise InputError("Use --format text, with or without --compact, or --format torch.")
     if format == "torch":
-        extras.require("adapter", ("torch",), "Writing pytorch_model.bin")
+        extras.require("torch", ("torch",), "Writing pytorch_model.bin")
     with workspace(options) as fetcher, staged(Path(out).expanduser()) as stage:
         present = of_folder(stage.target)
         if MANIFEST_NAME in present.sizes:
@@ -62,7 +63,9 @@ def export(
             raise InputError(
                 f"{out} already holds {first_few(present.sizes, 2)}. Choose an empty folder, or use --force."
             )
-        release = _release_of(what, options, fetcher, needs_resnet=format == "text")
+        if format == "torch" and (rivals := [n for n in present.stray_weights({}) if n != _PICKLE_NAME]):
+            raise InputError(f"{out} holds {first_few(rivals)}, which loaders would prefer. Choose another folder.")
+        release = _release_of(what, stage.target, options, fetcher, needs_resnet=format == "text")
         if format == "text":
             _write_text(release, stage.folder, compact)
         else:
@@ -72,7 +75,7 @@ def export(
     return Exported(stage.target, format, sorted(sizes), sum(sizes.values()))
 
 
-def _release_of(what: str | Path, options: Options, fetcher: Fetcher, *, needs_resnet: bool) -> Release:
+def _release_of(what: str | Path, target: Path, options: Options, fetcher: Fetcher, *, needs_resnet: bool) -> Release:
     if not recipe_file(what) and (as_hub_id(what) or is_release_folder(Path(what).expanduser())):
         found = find_release(what, None, offline=options.offline)
         if MANIFEST_NAME in found.holdings.sizes:
@@ -86,6 +89,7 @@ def _release_of(what: str | Path, options: Options, fetcher: Fetcher, *, needs_r
     if needs_resnet and "torchvision" not in job.route_class.families:
         raise InputError(_ONLY_RESNETS)
     job.require_extras()
+    job.refuse_to_overwrite_sources(target)
     (folder := fetcher.scratch / "release").mkdir()
     return build(job, folder).release
 
@@ -122,4 +126,4 @@ def _write_torch(release: Release, folder: Path) -> None:
             shutil.copyfile(release.folder / name, folder / name)
     with step("Writing pytorch_model.bin"):
         shards = [(release.folder / name).absolute() for name in sorted(files) if name.endswith(".safetensors")]
-        TORCH.call(save_as_pickle, shards, folder / "pytorch_model.bin")
+        TORCH.call(save_as_pickle, shards, folder / _PICKLE_NAME)

@@ -41,7 +41,7 @@ def recipe_for(what: str | Path, options: Options) -> Recipe:
     """`what` is a recipe's name or file, or a bare checkpoint."""
     if path := recipe_file(what):
         recipe = catalog.load_recipe(path, overrides_in(options))
-        return lockfile.pinned(recipe, lockfile.read_lock().get(path.stem, {}), path.stem)
+        return lockfile.pinned(recipe, lockfile.pins_of(path), path.stem)
     if options.source:
         raise InputError(
             f"--source goes with a recipe, and {what} is not one.{did_you_mean(str(what), catalog.recipe_files())}"
@@ -102,7 +102,8 @@ class Job:
         source = self.recipe.source
         own = source.hub or (file_name(source.url) if source.url else Path(self._source.tree.label).resolve().name)
         own = re.sub(r"\.(zip|pth\.tar|pth|pt|bin|safetensors|ckpt.*)$", "", own.rpartition("/")[2])
-        name, is_stored = self.route_class.release_name(self._request, self._source.tree) or (own, not source.path)
+        is_public = bool(source.hub or source.url)
+        name, is_stored = self.route_class.release_name(self._request, self._source.tree) or (own, is_public)
         if is_stored and is_name(name):
             self.fill_in(name=name)
         return name

@@ -69,7 +69,8 @@ def lock(names: list[str], options: Options) -> Locked:
         for path in paths:
             try:
                 with workspace(options) as fetcher:
-                    sources = Job(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher).sources()
+                    job = Job(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)
+                    sources = lockfile.entry_for(job.recipe, job.sources())
             except HubError as error:  # one dead link must not keep the others unpinned
                 failures.append(f"{path.stem} is not locked. {error}")
                 continue

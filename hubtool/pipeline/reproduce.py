@@ -41,7 +41,7 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
     files = holdings.faults(manifest)
     options = replace(options, verify="none" if manifest.reproducible else "forward")
     with workspace(options, endpoint) as fetcher:
-        job = Job(recipe_of(manifest, options), options, fetcher)
+        job = Job(recipe_of(manifest, options), options, replace(fetcher, from_manifest=True))
         job.require_extras()
         (folder := fetcher.scratch / "rebuilt").mkdir()
         rebuilt = build(job, folder, claimed=manifest.verification).release.files

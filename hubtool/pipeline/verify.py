@@ -7,7 +7,7 @@ from hubtool.families.torchvision.config import architecture_in
 from hubtool.formats.weights import is_loaded_as_weights, weight_names
 from hubtool.pipeline.check import Report, prepare_gate, run_gate
 from hubtool.pipeline.job import Job, recipe_for, workspace
-from hubtool.pipeline.options import DEFAULTS, Options
+from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.releases import Found, find_release
 from hubtool.recipes.catalog import with_overrides
 from hubtool.recipes.schema import Recipe
@@ -46,7 +46,7 @@ def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | 
         folder, hashes = _foreign_folder(found), 0
         recipe, options = _foreign_recipe(folder, options), replace(options, source=None)
     with workspace(options, endpoint) as fetcher:
-        job = Job(recipe, options, fetcher)
+        job = Job(recipe, options, replace(fetcher, from_manifest=is_ours))
         job.require_extras()
         plan = job.route.plan()
         prepare_gate(plan, options.verify)
@@ -56,7 +56,7 @@ def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | 
 def recipe_of(manifest: Manifest, options: Options) -> Recipe:
     recipe = manifest.to_recipe()
     pins = {role: getattr(recipe, role).model_dump(exclude_defaults=True) for role in manifest.sources}
-    return with_overrides(recipe.stated() | pins, options.set, "The options")
+    return with_overrides(recipe.stated() | pins, overrides_in(options), "The options")
 
 
 def _foreign_folder(found: Found) -> Path:

@@ -1,12 +1,11 @@
 """`hubtool.lock`: each recipe's commits and file hashes, sorted for review."""
 
-import re
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, ValidationError
 
-from hubtool.recipes.catalog import read_toml
+from hubtool.recipes.catalog import PROJECT_FOLDER, read_toml
 from hubtool.recipes.schema import Recipe, Source, Table, first_problem
 from hubtool.recipes.urls import public_url
 from hubtool.runtime.errors import CheckFailed, InputError
@@ -18,24 +17,50 @@ Role = Literal["source", "base"]
 Pins = dict[Role, Source]
 
 
+class LockedSource(Source):
+    asked: str | None = None
+    """The branch, tag or weight set that the recipe named, so that an edit to it is noticed."""
+
+
+Entry = dict[Role, LockedSource]
+
+
 class _Lock(Table):
     format: int
-    recipes: dict[str, Pins] = Field(default_factory=dict)
+    recipes: dict[str, Entry] = Field(default_factory=dict)
 
 
-def read_lock() -> dict[str, Pins]:
-    if not LOCK_FILE.exists():
+def entry_for(recipe: Recipe, pins: Pins) -> Entry:
+    return {role: LockedSource(**pin.model_dump(), asked=_asked(recipe, role, pin)) for role, pin in pins.items()}
+
+
+def _asked(recipe: Recipe, role: Role, pin: Source) -> str | None:
+    stated: Source = getattr(recipe, role)
+    if role == "source" and recipe.weights and not stated.place:
+        return f"{recipe.arch} {recipe.weights}"
+    return None if stated.revision == pin.revision else stated.revision
+
+
+def pins_of(recipe_file: Path) -> Entry:
+    """From the lock of the recipe's own project, or else from the one in the working folder."""
+    folder = recipe_file.absolute().parent
+    beside = read_lock(folder.parent / LOCK_FILE) if folder.name == PROJECT_FOLDER.name else {}
+    return beside.get(recipe_file.stem) or read_lock().get(recipe_file.stem, {})
+
+
+def read_lock(path: Path = LOCK_FILE) -> dict[str, Entry]:
+    if not path.exists():
         return {}
-    values = read_toml(LOCK_FILE)
+    values = read_toml(path)
     if values.get("format", FORMAT) != FORMAT:
-        raise InputError(f"{LOCK_FILE} has format {values['format']!r}; this hubtool reads {FORMAT}. Upgrade hubtool.")
+        raise InputError(f"{path} has format {values['format']!r}; this hubtool reads {FORMAT}. Upgrade hubtool.")
     try:
         return dict(_Lock.model_validate(values).recipes)
     except ValidationError as error:
-        raise InputError(f"{LOCK_FILE}: {first_problem(error)} Restore it, or delete it and lock again.") from None
+        raise InputError(f"{path}: {first_problem(error)} Restore it, or delete it and lock again.") from None
 
 
-def write_lock(recipes: dict[str, Pins]) -> None:
+def write_lock(recipes: dict[str, Entry]) -> None:
     import tomlkit
 
     lock = _Lock(format=FORMAT, recipes=recipes).model_dump(mode="json", exclude_defaults=True)
@@ -48,14 +73,16 @@ def write_lock(recipes: dict[str, Pins]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def pinned(recipe: Recipe, pins: Pins, name: str) -> Recipe:
+def pinned(recipe: Recipe, pins: Entry, name: str) -> Recipe:
     """The recipe with the lock's commits and hashes filled in."""
     for role, pin in pins.items():
         stated: Source = getattr(recipe, role)
         moved = stated.place and (stated.url and public_url(stated.url), stated.hub) != (pin.url, pin.hub)
-        other_commit = re.fullmatch(r"[0-9a-f]{40}", stated.revision or "") and stated.revision != pin.revision
-        if moved or other_commit or any(pin.files.get(file) != sha for file, sha in stated.files.items()):
+        is_the_commit = stated.revision and stated.revision == pin.revision
+        asks_for_another = not is_the_commit and _asked(recipe, role, pin) != pin.asked
+        if moved or asks_for_another or any(pin.files.get(file) != sha for file, sha in stated.files.items()):
             raise CheckFailed(f"The {role} of {name} is not the one that {LOCK_FILE} pins. Run `hubtool lock {name}`.")
-        filled = pin.model_copy(update={"path": stated.path, "url": stated.url or pin.url, "sha256": stated.sha256})
+        found = {"url": stated.url or pin.url, "hub": pin.hub, "revision": pin.revision, "files": pin.files}
+        filled = stated.model_copy(update=found)
         recipe = recipe.model_copy(update={role: filled})
     return recipe

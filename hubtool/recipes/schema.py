@@ -126,6 +126,7 @@ class Recipe(Table):
     interpolation: Literal["bilinear", "bicubic", "nearest"] | None = None
     mean: PerChannel | None = None
     std: PerChannel | None = None
+    transform_input: bool | None = None
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:

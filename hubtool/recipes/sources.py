@@ -43,6 +43,8 @@ class Fetcher:
     offline: bool = False
     locked: bool = False
     release_endpoint: str | None = None
+    from_manifest: bool = False
+    """Whether the pins are a release's own record, and so name exactly the files to use."""
 
     @cached_property
     def hub(self) -> "Hub":

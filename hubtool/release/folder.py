@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hubtool.release.holdings import Change, Files, Holdings, of_folder
-from hubtool.runtime.errors import CheckFailed
+from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.files import CHUNK_BYTES
 from hubtool.runtime.progress import step
 from hubtool.runtime.resources import require_disk
@@ -19,6 +19,11 @@ class FolderDestination:
         self.stage, self._force = stage, force
         self.holdings: Holdings = of_folder(stage.target)
         self._seen = self._fingerprint()
+        if self.holdings.manifest is None and "adapter_config.json" in self.holdings.sizes:
+            # Loaders would apply it again on top of the release, and a folder has no history to get it back from.
+            raise InputError(
+                f"{stage.target} holds an adapter, which the release would replace. Choose another folder."
+            )
 
     def _fingerprint(self) -> dict[Path, int]:
         return {path: path.lstat().st_mtime_ns for path in self.stage.target.rglob("*")}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from hubtool.formats.weights import is_loaded_as_weights
-from hubtool.release.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRecord, Manifest, read_manifest
+from hubtool.release.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRecord, LaterFormat, Manifest, read_manifest
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import sha256_of
 from hubtool.runtime.progress import log
@@ -48,6 +48,8 @@ class Holdings:
     def manifest(self) -> Manifest | None:
         try:
             return self.require_manifest()
+        except LaterFormat:
+            raise
         except InputError:
             return None
 
@@ -74,9 +76,10 @@ class Holdings:
         if self.manifest is None:
             theirs = [name for name in self.sizes if name not in _NOBODYS_WORK]
             if any(name not in incoming or not self.has(name, incoming[name]) for name in theirs):
+                doomed = first_few(self.stray_weights(incoming), 8)
                 raise InputError(
                     f"{self.label} holds files that are not a hubtool release ({first_few(theirs)}). "
-                    f"Choose another place, or use {ways_out}."
+                    f"Choose another place, or use {ways_out}." + (f" That would remove {doomed}." if doomed else "")
                 )
             return
         ours = self.manifest.files
@@ -101,6 +104,8 @@ class Holdings:
         ]
         outgoing = self.manifest.files if self.manifest else self.stray_weights(incoming)
         gone = sorted(name for name in outgoing if name in self.sizes and name not in incoming)
+        if gone and not self.manifest:
+            log.warning(f"The release takes the place of {first_few(gone, 8)} in {self.label}.")
         if kept := [name for name in self.stray_weights(incoming) if name not in gone]:
             log.warning(f"{self.label} also holds {first_few(kept)}, which loaders may read in place of the release.")
         return changes + [Change("delete", name, self.sizes[name]) for name in gone]
@@ -113,6 +118,7 @@ def raise_faults(label: str, faults: dict[str, str], remedy: str) -> None:
 
 def of_folder(folder: Path) -> Holdings:
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    paths = {name: path for name, path in paths.items() if not name.startswith(".git/")}
     # A link could make a stranger's release publish a private file. The Hub cache's links stay inside its repo.
     home = folder.resolve()
     home = home.parents[2] if home.parent.name == "snapshots" and home.parents[1].name.startswith("models--") else home

@@ -1,7 +1,7 @@
 """`hubtool.json`: what a release is made from, what was checked, and the hash of each file."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
@@ -12,10 +12,14 @@ from hubtool.runtime.files import json_bytes, read_json, stays_inside
 
 MANIFEST_NAME = "hubtool.json"
 CARD_NAME = "README.md"
-FORMAT = 1
+FORMAT: Final = 1
 MAX_MANIFEST_BYTES = 20_000_000
 
 Level = Literal["forward", "load", "none"]
+
+
+class LaterFormat(InputError):
+    """A newer hubtool wrote this manifest."""
 
 
 def _inside(name: str) -> str:
@@ -44,20 +48,22 @@ class Verification(_Record):
 class Loader(_Record):
     """Enough to print the line that loads the release."""
 
-    library: Literal["transformers", "torchvision"]
+    library: str
     name: Annotated[str, Field(pattern=r"^\w+$")]
     trust_remote_code: bool = False
 
     def line(self, place: str, revision: str | None = None) -> str:
         if self.library == "torchvision":
             return f"torchvision.models.get_model({self.name!r})  # then load the weights as {CARD_NAME} shows"
+        if self.library != "transformers":  # one that a later version added
+            return f"# as {CARD_NAME} shows"
         branch = f", revision={revision!r}" if revision else ""
         trust = ", trust_remote_code=True" if self.trust_remote_code else ""
         return f"transformers.{self.name}.from_pretrained({place!r}{branch}{trust})"
 
 
 class Manifest(_Record):
-    format: int = FORMAT
+    format: Literal[1]
     hubtool: Annotated[str, Field(pattern=r"^[0-9][\w.+!-]*$")]
     family: str
     recipe: dict[str, Any]
@@ -84,8 +90,8 @@ class Manifest(_Record):
 
 def read_manifest(path: Path) -> Manifest:
     values = read_json(path, MAX_MANIFEST_BYTES)
-    if values.get("format") != FORMAT:
-        raise InputError(f"{path} has format {values.get('format')!r}; this hubtool reads {FORMAT}. Upgrade hubtool.")
+    if isinstance(stated := values.get("format"), int) and stated > FORMAT:
+        raise LaterFormat(f"{path} has format {stated}; this hubtool reads {FORMAT}. Upgrade hubtool.")
     try:
         return Manifest.model_validate(values)
     except ValidationError as error:

@@ -29,6 +29,7 @@ class Stage:
             self.folder.rename(self.target)
             return
         self._keep_others(self.target, drop)
+        shutil.copymode(self.target, self.folder)
         if not _exchange(self.folder, self.target):
             self.target.rename(self.retired)
             self.folder.rename(self.target)
@@ -56,6 +57,8 @@ def staged(target: Path) -> Iterator[Stage]:
     target = target.resolve()
     if Path.cwd().is_relative_to(target):
         raise InputError(f"{target} holds the working folder, so it cannot be replaced. Name a folder inside it.")
+    if os.path.ismount(target):
+        raise InputError(f"{target} is a mount point, so it cannot be replaced. Name a folder inside it.")
     if target.exists() and not target.is_dir():
         raise InputError(f"{target} is a file. Name a folder instead.")
     stage = Stage(target, *(target.with_name(f".{target.name}.hubtool-{role}") for role in ("new", "old")))

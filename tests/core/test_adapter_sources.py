@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from huggingface_hub import ModelCard, constants, snapshot_download
+from huggingface_hub import HfApi, ModelCard, constants, snapshot_download
 
 from tests.support.hubs import put, upload_folder
 from tests.support.plain import UNVERIFIED, edit_json, editing_tensors, flip_last_byte, hashes, read_json, write_adapter
@@ -37,12 +37,16 @@ def test_base_is_resolved_to_a_commit_and_only_needed_files_are_fetched(adapter,
 
 def test_offline_uses_what_another_program_cached(adapter, on_hub_base, repo, cli):
     assert "cache" in cli("convert", adapter, *UNVERIFIED, "--offline", code=3).err
-    snapshot_download(repo, ignore_patterns=["*.msgpack"])
+    snapshot_download(repo, ignore_patterns=["*.msgpack", "README.md"])
     cli("merge-lora", "--lora_model", adapter, "--local_files_only", "True", *UNVERIFIED)
-    assert Path("models", f"{repo.partition('/')[2]}-finetune", "model.safetensors").exists()
+    cli("reproduce", Path("models", f"{repo.partition('/')[2]}-finetune"), "--source", adapter)
 
 
-def test_corrupt_cached_source_is_fetched_again(adapter, on_hub_base, repo, cli):
+@pytest.mark.parametrize("hash_is_remembered", [False, True])
+def test_corrupt_cached_source_is_fetched_again(hash_is_remembered, adapter, on_hub_base, repo, cli, monkeypatch):
+    if hash_is_remembered:
+        monkeypatch.setattr("hubtool.hub.snapshot._LARGE_BYTES", 0)
+        monkeypatch.setattr("hubtool.hub.snapshot._COARSEST_CLOCK_SECONDS", -1)
     cli("convert", adapter, "--out", "first", *UNVERIFIED)
     for name in ("model.safetensors", "vocab.json"):
         flip_last_byte(
@@ -69,7 +73,7 @@ def test_base_from_another_machine(gone, adapter, cli):
 
 
 def test_trainer_folder(adapter, cli):
-    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth", "training_args.bin", "trainer_state.json"):
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth", "training_args.bin", "hf_token.json", "my_vocab.csv"):
         (adapter / name).write_bytes(b"private")
     (adapter / "vocab.json").write_bytes(b'{"own": 0}')
     output = adapter.parent / "输出 目录"
@@ -126,8 +130,8 @@ def test_cast_that_overflows_is_refused(adapter, cli):
 
 def test_the_source_is_never_the_destination(adapter, cli):
     before = hashes(adapter.parent)
-    for folder in (adapter, adapter.parent / "base"):
-        assert "source itself" in cli("convert", adapter, "--out", folder, "--force", *UNVERIFIED, code=2).err
+    for folder, reason in ((adapter, "holds an adapter"), (adapter.parent / "base", "source itself")):
+        assert reason in cli("convert", adapter, "--out", folder, "--force", *UNVERIFIED, code=2).err
     assert hashes(adapter.parent) == before
 
 
@@ -150,3 +154,28 @@ def test_lock_holds_the_base_at_its_commit(adapter, on_hub_base, repo, cli):
     cli("lock", "tuned")
     cli("convert", "tuned", "--locked", *UNVERIFIED)
     assert Path("dist/tuned/vocab.json").read_bytes() == b"{}"
+
+
+def test_lock_notices_another_revision_and_holds_from_another_folder(adapter, on_hub_base, repo, cli, monkeypatch):
+    HfApi().create_tag(repo, tag="v1")
+    cli("init", adapter, "--base", f"{repo}@v1", "--set", "name=tuned")
+    cli("lock")
+    put(repo, "vocab.json", b"{}")
+    recipe = Path("recipes/tuned.toml").absolute()
+    monkeypatch.chdir(adapter)
+    cli("convert", recipe, "--locked", "--out", "../out", *UNVERIFIED)
+    text = recipe.read_text()
+    recipe.write_text(text.replace('"v1"', f'"{on_hub_base}"'))
+    cli("convert", recipe, "--locked", "--out", "../out", *UNVERIFIED)
+    recipe.write_text(text.replace('"v1"', '"main"'))
+    assert "hubtool lock tuned" in cli("convert", recipe, *UNVERIFIED, code=1).err
+
+
+def test_diverged_adapter_is_refused_even_unverified(adapter, cli):
+    with editing_tensors(adapter / "adapter_model.safetensors") as tensors:
+        tensors[min(tensors)] = tensors[min(tensors)] * float("nan")
+    assert "NaN" in cli("convert", adapter, *UNVERIFIED, code=1).err
+
+
+def test_mistyped_path_is_not_blamed_on_the_token(adapter, cli):
+    assert "Did you mean 'adapter'" in cli("convert", "sources/adaptor", code=2).err

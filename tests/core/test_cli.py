@@ -171,3 +171,8 @@ def test_python_api(adapter, tmp_path, capfd):
     with pytest.raises(hubtool.InputError) as raised:
         hubtool.convert("nothing")
     assert raised.value.exit_code == 2
+
+
+def test_a_bug_is_not_reported_as_a_failed_check(cli, monkeypatch):
+    monkeypatch.setattr("hubtool.recipes.catalog.recipe_files", lambda: 1 / 0)
+    assert "ZeroDivisionError" in cli("list", "--json", code=70).json["error"]

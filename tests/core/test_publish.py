@@ -195,10 +195,17 @@ def test_folder_destination_keeps_what_people_put_there(cli, adapter):
 
     Path("out/.git").mkdir(parents=True)
     Path("out/.git/HEAD").write_text("mine")
-    assert "not a hubtool release" in to_folder(code=2).err
-    to_folder("--force", "--max-shard-size", "10KB")
+    to_folder("--dry-run")
+    for name in ("ggml-model.bin", "old.safetensors"):
+        Path("out", name).write_text("mine")
+    assert "That would remove old.safetensors." in to_folder(code=2).err
+    Path("out").chmod(0o700)
+    mode = Path("out").stat().st_mode
+    assert "old.safetensors" in to_folder("--force", "--max-shard-size", "10KB").err
     to_folder()
-    assert [name for name in hashes("out") if "model" in name] == ["model.safetensors"]
+    cli("pull", "out", "--out", "pulled")
+    assert [name for name in hashes("out") if "model" in name] == ["ggml-model.bin", "model.safetensors"]
+    assert Path("out").stat().st_mode == mode
     Path("out/README.md").write_text("edited")
     assert "README.md" in to_folder(*NEWER, code=2).err and Path("out/README.md").read_text() == "edited"
     to_folder("--force")
@@ -244,3 +251,8 @@ def test_refused_trusted_publishing_gives_the_hubs_reason(release, repo):
 @pytest.mark.parametrize("token", ["hf_" + "a" * 34, "hf_jwt_" + "b-c." * 9, "hf_oauth_" + "d_e" * 9])
 def test_token_typed_in_the_wrong_place_is_not_shown(token, cli):
     assert "'hf_***'" in cli("publish", token, code=2).err
+
+
+def test_release_of_a_later_format_is_not_taken_for_a_strangers(release, adapter, cli):
+    edit_json(release / "hubtool.json", format=2)
+    assert "Upgrade hubtool" in cli("convert", adapter, "--out", release, *UNVERIFIED, code=2).err

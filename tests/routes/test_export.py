@@ -8,7 +8,7 @@ import torch
 import transformers as T
 from bert4torch.models import build_transformer_model
 
-from tests.support.plain import DATA, UNVERIFIED, hashes
+from tests.support.plain import DATA, UNVERIFIED, hashes, tf_case
 from tests.support.vision_cases import saved
 
 
@@ -82,3 +82,10 @@ def test_torch_export_loads_in_transformers_and_bert4torch(cli, repo):
     for logits in (stock.logits, other.eval()([[ids], [decoder_ids]])[-1]):
         assert np.abs(logits.numpy() - arrays["logits_no_cross_bias"][:1]).max() < 1e-4
     assert "ResNets" in cli("export", repo, "--format", "text", "--out", "text", code=2).err
+
+
+def test_forced_export_leaves_no_other_model_to_load(cli, release, adapter):
+    flags = ("--format", "torch", "--force", "--out")
+    assert "model.safetensors" in cli("export", release, *flags, adapter.parent / "base", code=2).err
+    source = tf_case("mt5")
+    assert "source itself" in cli("export", source, *flags, source, code=2).err

@@ -7,9 +7,15 @@ from safetensors.numpy import save_file
 from tests.support.machines import built_everywhere
 from tests.support.plain import DATA, fixed_values
 
+# Of the manifest, which holds the hash of every other file.
+GOLDEN = {
+    "tensorflow": "9e0ca7e1a87b63bc93ac2b7598d13ed3ead3b8b9e3e10dc6851b80a71c2a693a",
+    "torchvision": "34004b1bfc2fbade49126114c03917f7db8b5a69d044a012403e27478ca54eff",
+}
+
 
 def test_tensorflow_release():
-    assert built_everywhere(DATA / "tf" / "mt5", ".")["hubtool.json"] == "GOLD_tf"
+    assert built_everywhere(DATA / "tf" / "mt5", ".")["hubtool.json"] == GOLDEN["tensorflow"]
 
 
 def test_torchvision_release(tmp_path):
@@ -19,4 +25,6 @@ def test_torchvision_release(tmp_path):
     }
     (tmp_path / "sources").mkdir()
     save_file(arrays, tmp_path / "sources" / "my.safetensors")
-    assert built_everywhere("sources", "my.safetensors", "--set", "arch=resnet18")["hubtool.json"] == "GOLD_vision"
+    assert (
+        built_everywhere("sources", "my.safetensors", "--set", "arch=resnet18")["hubtool.json"] == GOLDEN["torchvision"]
+    )

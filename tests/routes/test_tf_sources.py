@@ -225,3 +225,15 @@ def test_init_writes_a_recipe_that_builds(cli, clean):
     assert cli("init", "my model.zip", "--json").json["name"] == "my-model"
     cli("convert", "my-model", *UNVERIFIED)
     assert hashes("dist/my-model")["model.safetensors"] == clean["model.safetensors"]
+
+
+@pytest.mark.parametrize("binding", ["{}/DenseReluDense.activation = ", "{}/DenseReluDense.activation = \\\n    "])
+def test_scoped_activation_in_a_gin_file(binding, cli):
+    (source := tf_case("t5_1_1")).joinpath("config.json").unlink()
+    text = "".join(f"{binding.format(scope)}['swish', 'linear']\n" for scope in ("decoder", "encoder"))
+    (source / "operative_config.gin").write_text(text)
+    cli("convert", source, "--out", "out")
+    assert read_json("out/config.json")["dense_act_fn"] == "silu"
+    cli("reproduce", "out", "--source", source)
+    (source / "operative_config.gin").write_text(text.replace("swish", "gelu", 1))
+    assert "different activations" in cli("convert", source, code=2).err

@@ -97,6 +97,27 @@ def test_weight_set_brings_its_preprocessing_and_labels(cli):
     assert "0676ba61" in cli("convert", "resnet50", "--source", "file.pth", code=1).err
 
 
+def test_official_file_cannot_pass_for_another_weight_set(cli):
+    saved("my.pth", "resnet18")
+    sets = torchvision.models.ResNet18_Weights
+    other = sets.IMAGENET1K_V1.url.replace(sets.IMAGENET1K_V1.url.rpartition("/")[2], "other.pth")
+    Path("r.toml").write_text(f'arch = "resnet18"\nweights = "IMAGENET1K_V1"\n[source]\nurl = "{other}"')
+    assert sets.IMAGENET1K_V1.url in cli("convert", "r.toml", "--source", "my.pth", code=2).err
+
+
+@torch.no_grad()
+def test_googlenet_trained_from_scratch(cli):
+    original = classifier("googlenet", num_classes=3, init_weights=False)
+    torch.save({"model": original.state_dict(), "model_ema": dict(original.state_dict())}, "my.pth")
+    notes = cli("convert", "my.pth", "--set", "arch=googlenet", *UNVERIFIED).err
+    assert "transform_input=True" in notes and "model_ema" in notes
+    cli("convert", "my.pth", "--set", "arch=googlenet", "--set", "transform_input=false", "--out", "out")
+    [snippet] = run_snippets("out/README.md", "out")
+    pixels = snippet["prepare"](PICTURE)[None]
+    torch.testing.assert_close(snippet["model"](pixels), original(pixels))
+    cli("reproduce", "out", "--source", "my.pth")
+
+
 def test_recipe_with_only_a_weight_set_finds_its_url(cli):
     Path("r.toml").write_text('arch = "resnet18"\nweights = "IMAGENET1K_V1"\n')
     name = torchvision.models.ResNet18_Weights.IMAGENET1K_V1.url.rpartition("/")[2]
@@ -119,6 +140,7 @@ def test_refusals(cli):
         (("my.pth",), "--set arch="),
         (("my.pth", "--set", "arch=resnet34"), "is not torchvision's resnet34"),
         (("my.pth", "--set", "arch=resnet-18"), "Did you mean 'resnet18'"),
+        (("my.pth", *RESNET18, "--set", "transform_input=false"), "applies to googlenet"),
         (("my.pth", *RESNET18, "--set", "labels=a,b"), "3 classes"),
         (("my.pth", *RESNET18, "--set", "trained_with=bert4keras"), "does not apply"),
     ]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hubtool.families.adapter.methods import Update
+from hubtool.gate.stored import not_finite
 from hubtool.tensors.dtypes import FLOAT32
 from hubtool.tensors.exact import snap_factors, sum_of_squares
 from hubtool.tensors.lazy import Array, LazyTensor
@@ -39,6 +40,8 @@ def merged(weight: LazyTensor, update: Update, *, transposed: bool) -> LazyTenso
 
 def _float64_rows(weight: LazyTensor, update: Update, transposed: bool) -> Rows:
     up, down = update.factors()
+    if not (np.isfinite(up).all() and np.isfinite(down).all()):
+        raise not_finite(sorted(update.up.sources | update.down.sources))
     left, right = (down.T, up.T) if transposed else (up, down)
     if update.rank:
         left, right = snap_factors(left, right * update.scale)

@@ -1,6 +1,5 @@
-"""Finds an adapter's base model, and the files of both that the release carries."""
+"""Finds an adapter's base model."""
 
-import fnmatch
 import re
 from pathlib import Path
 from typing import Any
@@ -11,37 +10,6 @@ from hubtool.formats.tree import LocalTree, Tree
 from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revision
 from hubtool.recipes.schema import Source
 from hubtool.runtime.errors import InputError
-
-_CARRIED = (
-    "*token*.json",
-    "*vocab*",
-    "*merges*.txt",
-    "*.model",
-    "*.model.v?",
-    "*.spm",
-    "*.tiktoken",
-    "*.codes",
-    "dict*.txt",
-    "tekken.json",
-    "normalizer.json",
-    "*processor_config.json",
-    "generation_config.json",
-    "chat_template.*",
-    "LICENSE*",
-    "NOTICE*",
-    "USE_POLICY*",
-)
-_CARRIED_FOLDERS = ("additional_chat_templates/",)
-
-
-def carried_names(names: list[str]) -> list[str]:
-    """Tokenizer, processor, generation and licence files. Optimizer state and the like match nothing here."""
-    return [
-        name
-        for name in names
-        if name.startswith(_CARRIED_FOLDERS)
-        or ("/" not in name and any(fnmatch.fnmatchcase(name, p) for p in _CARRIED))
-    ]
 
 
 def locate_base(request: Request, config: AdapterConfig, adapter: Tree) -> tuple[Source, Path | None]:

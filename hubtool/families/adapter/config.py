@@ -87,6 +87,11 @@ class AdapterConfig(BaseModel):
     use_dora: bool | None = False
     lora_bias: bool | None = False
 
+    @property
+    def changes_base(self) -> bool:
+        """Whether peft alters the base's weights when it adds this adapter."""
+        return str(self.init_lora_weights).lower() in _REPEATABLE_CHANGE
+
     def switched_on(self) -> list[str]:
         return [key for key, value in (self.model_extra or {}).items() if value and key not in _WITHOUT_EFFECT]
 
@@ -139,7 +144,7 @@ def reason_for_peft(config: AdapterConfig, path: Path) -> str | None:
         )
     if unknown := [key for key in config.switched_on() if key not in _NEEDS_PEFT]:
         raise unknown_option(path, unknown[0])
-    if start in _REPEATABLE_CHANGE:
+    if config.changes_base:
         return f"init_lora_weights={config.init_lora_weights}"
     return next(iter(config.switched_on()), None)
 

@@ -49,7 +49,10 @@ def merged_config(
         for part in (config, text):
             if part is text or "vocab_size" in part:
                 part["vocab_size"] = size
-    if labels := _labels(base, layout, recipe, adapter_files):
+    beside = read_json(adapter_files["config.json"]) if "config.json" in adapter_files else {}
+    if beside.get("problem_type"):  # it decides between softmax and sigmoid, which logits do not show
+        config["problem_type"] = beside["problem_type"]
+    if labels := _labels(base, layout, recipe, beside.get("id2label")):
         config.pop("num_labels", None)
         config.pop("_num_labels", None)
         config["id2label"] = {str(index): label for index, label in enumerate(labels)}
@@ -65,16 +68,17 @@ def merged_config(
     return config
 
 
-def _labels(base: dict[str, Any], layout: Layout, recipe: Recipe, adapter_files: dict[str, Path]) -> list[str] | None:
+def _labels(base: dict[str, Any], layout: Layout, recipe: Recipe, beside: object) -> list[str] | None:
     """New label names, where there are any."""
     count = layout.config_changes.get("num_labels") or len(base.get("id2label") or ()) or base.get("num_labels", 2)
     if recipe.labels is not None:
+        if layout.class_name.endswith(("LM", "LMHeadModel", "ForConditionalGeneration")):
+            raise InputError(f"{layout.class_name} predicts tokens, and has no labels. Remove them.")
         if len(recipe.labels) != count:
             raise InputError(
                 f"There are {len(recipe.labels)} labels, but the model has {count} classes. Give one for each."
             )
         return recipe.labels
-    beside = read_json(adapter_files["config.json"]).get("id2label") if "config.json" in adapter_files else None
     if isinstance(beside, dict) and beside.keys() == set(map(str, range(count))):
         return [str(beside[str(index)]) for index in range(count)]
     return [f"LABEL_{index}" for index in range(count)] if "num_labels" in layout.config_changes else None

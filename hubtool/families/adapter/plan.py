@@ -5,7 +5,8 @@ from typing import Any
 
 from hubtool.families.adapter import describe
 from hubtool.families.adapter.ask_model import layout_from_model
-from hubtool.families.adapter.base_model import carried_names, refuse_quantized
+from hubtool.families.adapter.base_model import refuse_quantized
+from hubtool.families.adapter.carried import VOCABULARIES, carried_files
 from hubtool.families.adapter.config import CONFIG_NAME, AdapterConfig
 from hubtool.families.adapter.keys import AdapterTensors, sort_tensors
 from hubtool.families.adapter.layout import (
@@ -24,7 +25,7 @@ from hubtool.families.adapter.unmerged import Trained
 from hubtool.families.base import Plan, Request, main_dtype
 from hubtool.formats.weights import read_folder, read_tensor_file, read_weights
 from hubtool.gate.stock import StockClass
-from hubtool.gate.stored import counterparts
+from hubtool.gate.stored import counterparts, require_finite
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.sources import Taken
 from hubtool.release.manifest import Loader
@@ -67,6 +68,7 @@ class Planner:
         if any(not is_float(t.dtype) and name.endswith(("weight", "qweight")) for name, t in self.base.items()):
             refuse_quantized(self.base_id or str(self.base_files["config.json"].parent), {"quantization": True})
         self.adapter = sort_tensors(self.own, config.saves)
+        require_finite(self.adapter.saved | self.adapter.in_place | self.adapter.tokens)  # the merge checks the factors
 
     def streamed(self) -> Plan:
         config, method = self.config, METHODS[self.config.peft_type]
@@ -103,7 +105,7 @@ class Planner:
         }
         skipped = adapter.skipped | self._skipped(tensors, layout, adapter)
         reach = [token for indices, _ in merger.token_rows.values() for token in indices]
-        plan = self._plan(method.title(config), layout, tensors, {}, reach, untied=merge.untied, changes_base=False)
+        plan = self._plan(method.title(config), layout, tensors, {}, reach, untied=merge.untied)
         return replace(plan, source_tensors=[*self.base, *self.own], skipped=skipped, before=before)
 
     def through_peft(self, reason: str) -> Plan:
@@ -117,8 +119,7 @@ class Planner:
             config_changes, untied = TORCH.call(merge_in_memory, self._trained(layout), folder)
         tensors, config = read_folder(folder), self.config
         title = METHODS[config.peft_type].title(config) if config.peft_type in METHODS else config.peft_type
-        changes_base = reason.startswith("init_lora_weights")
-        plan = self._plan(title, layout, tensors, config_changes, [], untied=untied, changes_base=changes_base)
+        plan = self._plan(title, layout, tensors, config_changes, [], untied=untied)
         pairs = counterparts(tensors, self.base).items()
         before = {name: self.base[old] for name, old in pairs if self.base[old].shape == tensors[name].shape}
         # peft itself accounts for the tensors here: loading refuses any that is left over or missing.
@@ -204,12 +205,8 @@ class Planner:
         reach: list[int],
         *,
         untied: bool,
-        changes_base: bool,
     ) -> Plan:
-        code = [name for name in self.base_files if name.endswith(".py")]
-        paths = {name: self.base_files[name] for name in (*carried_names(list(self.base_files)), *code)}
-        paths |= {name: self.own_files[name] for name in carried_names(list(self.own_files))}
-        carried = {name: path.read_bytes() for name, path in paths.items()}
+        carried = carried_files(self.base_files, self.own_files)
         config = describe.merged_config(self.base_config, layout, self.request.recipe, self.own_files, untied=untied)
         config |= config_changes
         unchanged = read_text(self.base_files["config.json"]).encode()
@@ -223,18 +220,23 @@ class Planner:
         old_size = self.base_config.get("vocab_size") or 0
         added = range(old_size, layout.config_changes.get("vocab_size", 0)) if old_size else ()
         readmes = (self.base_files.get("README.md"), self.own_files.get("README.md"))
+        has_tokenizer = bool({"tokenizer.json", *VOCABULARIES} & self.own_files.keys())
         same_class = layout.class_name == stated_class(self.base_config)
         return Plan(
-            "adapter",
-            tensors,
-            dtypes,
-            files,
-            (),
-            {},
-            describe.card_facts(
+            family="adapter",
+            tensors=tensors,
+            dtypes=dtypes,
+            files=files,
+            source_tensors=(),
+            skipped={},
+            card=describe.card_facts(
                 method, layout, config, self.base_id, readmes, files, same_class=same_class, untied=untied
             ),
-            Loader(library="transformers", name=layout.stock.name, trust_remote_code=layout.stock.trust_remote_code),
-            AdapterProof(self._trained(layout), (*reach, *added), changes_base, carried),
+            loader=Loader(
+                library="transformers", name=layout.stock.name, trust_remote_code=layout.stock.trust_remote_code
+            ),
+            proof=AdapterProof(
+                self._trained(layout), (*reach, *added), self.config.changes_base, carried, has_tokenizer
+            ),
             inferred={"method": method, "class": layout.class_name},
         )

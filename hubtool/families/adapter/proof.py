@@ -11,6 +11,7 @@ import numpy as np
 
 from hubtool.families.adapter.inputs import inputs_for, undrivable
 from hubtool.families.adapter.probes import Probe, is_tuner, probe_layers, run_layer
+from hubtool.families.adapter.tokenizer_check import compare_tokenizers
 from hubtool.families.adapter.unmerged import Trained, load_base, load_unmerged
 from hubtool.families.base import Proof
 from hubtool.gate.judge import Measure, Mismatch, Outcome, Run, comparable, first_layer_off
@@ -41,9 +42,10 @@ class AdapterProof(Proof):
     reach: tuple[int, ...]
     """Tokens that the adapter added or trained."""
     changes_base: bool
-    """Whether peft alters the base's weights when it adds this adapter."""
     carried: Mapping[str, bytes]
     """The tokenizer's, processor's and generation's files."""
+    has_tokenizer: bool
+    """Whether one was saved with the adapter."""
 
     @cached_property
     def _reference(self) -> Future[_Reference]:
@@ -89,6 +91,9 @@ class AdapterProof(Proof):
             )
         if is_ours and (changed := [n for n, content in self.carried.items() if not _holds(folder / n, content)]):
             raise CheckFailed(f"{first_few(changed)} is not the source's file.")
+        own_folder = self.trained.config_file.parent
+        if is_ours and self.has_tokenizer and TORCH.call(compare_tokenizers, own_folder, folder, self.trained.stock):
+            checks.append("The tokenizer has the vocabulary, special tokens and chat template of the adapter's own.")
         return Outcome(TOLERANCE, checks, ["transformers"], measures)
 
 

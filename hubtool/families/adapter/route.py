@@ -1,6 +1,7 @@
 """The adapter route: fetches the adapter and its base, and nothing that the merge does not need."""
 
-from hubtool.families.adapter.base_model import carried_names, locate_base, refuse_quantized, short_name
+from hubtool.families.adapter import carried
+from hubtool.families.adapter.base_model import locate_base, refuse_quantized, short_name
 from hubtool.families.adapter.config import CONFIG_NAME, AdapterConfig, read_adapter_config, reason_for_peft
 from hubtool.families.adapter.files import adapter_folders, adapter_weights
 from hubtool.families.adapter.methods import METHODS
@@ -8,7 +9,7 @@ from hubtool.families.adapter.plan import FRAMEWORKS, Planner, require_peft_path
 from hubtool.families.base import WITHOUT_THE_GATE, Plan, Request, Route
 from hubtool.formats.tree import Tree, fetch_one
 from hubtool.formats.weights import weight_names
-from hubtool.recipes.sources import Opened
+from hubtool.recipes.sources import Opened, Taken
 from hubtool.release.manifest import Level
 from hubtool.runtime import extras
 from hubtool.runtime.errors import HubError, InputError
@@ -45,8 +46,8 @@ class AdapterRoute(Route):
         self._base_weights = weight_names(base.tree)
         code = [name for name in base.tree.names if name.endswith(".py") and "/" not in name]
         self.taken = {
-            "source": source.take(_used(tree, [CONFIG_NAME, self._weights])),
-            "base": base.take(_used(base.tree, self._base_weights + code * _names_code(base.tree))),
+            "source": _take(source, [CONFIG_NAME, self._weights], carried.of_adapter(tree.names, base.tree.names)),
+            "base": _take(base, self._base_weights + code * _names_code(base.tree), carried.of_base(base.tree.names)),
         }
 
     @staticmethod
@@ -78,6 +79,8 @@ def _names_code(tree: Tree) -> bool:
     return any("auto_map" in read_json(path) for path in tree.fetch(configs).values())
 
 
-def _used(tree: Tree, own: list[str]) -> dict[str, str]:
-    described_by = [name for name in ("config.json", "README.md") if name in tree.names]
-    return {name: name for name in (*own, *described_by, *carried_names(tree.names))}
+def _take(opened: Opened, needed: list[str], side_files: list[str]) -> Taken:
+    optional = [*side_files, *(name for name in ("config.json", "README.md") if name in opened.tree.names)]
+    if opened.fetcher.from_manifest:  # an offline build may have seen only some of them
+        optional = [name for name in optional if name in opened.source.files]
+    return opened.take({name: name for name in (*needed, *optional)})

@@ -13,7 +13,7 @@ from hubtool.families.torchvision.config import architecture_in, preprocessing_i
 from hubtool.families.torchvision.proof import ClassifierProof
 from hubtool.families.torchvision.runs import Original
 from hubtool.formats.weights import read_tensor_file
-from hubtool.recipes.schema import Recipe
+from hubtool.recipes.schema import Recipe, Source
 from hubtool.release.card import CardFacts
 from hubtool.release.manifest import Loader
 from hubtool.runtime.errors import InputError, first_few
@@ -23,9 +23,10 @@ from hubtool.runtime.workers import TORCH
 from hubtool.tensors.lazy import LazyTensor, from_array
 
 _STEPS = ("resize", "crop", "interpolation", "mean", "std")
+_OFFICIAL = "https://download.pytorch.org/"
 
 
-def plan_classifier(recipe: Recipe, weights: Path, timm_file: Path | None, hub_id: str | None) -> Plan:
+def plan_classifier(recipe: Recipe, weights: Path, timm_file: Path | None, origin: Source) -> Plan:
     source = read_tensor_file(weights)
     timm_config = read_json(timm_file) if timm_file else {}
     arch = recipe.arch or architecture_in(timm_config) or ""
@@ -34,6 +35,15 @@ def plan_classifier(recipe: Recipe, weights: Path, timm_file: Path | None, hub_i
     tensors = {_current_name(name): tensor for name, tensor in source.items()}
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     architecture = TORCH.call(describe_architecture, arch, recipe.weights, recipe.crop, shapes)
+    if recipe.weights and (origin.url or "").startswith(_OFFICIAL) and origin.url != architecture.weights_url:
+        raise InputError(
+            f"The source is {origin.url}, which is not {arch}'s {recipe.weights}. "
+            f"Add --set source.url={architecture.weights_url}, or correct `weights`."
+        )
+    if recipe.transform_input is not None:
+        if "transform_input" not in architecture.arguments:
+            raise InputError(f"transform_input applies to googlenet and inception_v3, and not to {arch}. Remove it.")
+        architecture.arguments["transform_input"] = recipe.transform_input
     for name in architecture.shapes:
         if name.endswith("num_batches_tracked"):  # older files lack this counter, and torch starts it at zero
             tensors.setdefault(name, from_array(np.array(0, np.int64)))
@@ -44,9 +54,10 @@ def plan_classifier(recipe: Recipe, weights: Path, timm_file: Path | None, hub_i
     steps = replace(steps, **overrides)
     if steps.resize < steps.crop:
         raise InputError(f"A crop of {steps.crop} does not fit in a resize of {steps.resize}. Set both.")
-    assumed = [] if timm_file or recipe.weights else [key for key in _STEPS if key not in overrides]
+    settings = asdict(steps) | {key: value for key, value in architecture.arguments.items() if key == "transform_input"}
+    assumed = [] if timm_file or recipe.weights else [key for key in settings if getattr(recipe, key) is None]
     if assumed:
-        log.warning(f"Assuming {', '.join(f'{key}={getattr(steps, key)}' for key in assumed)}. --set overrides each.")
+        log.warning(f"Assuming {', '.join(f'{key}={settings[key]}' for key in assumed)}. --set overrides each.")
     classes = architecture.arguments["num_classes"]
     labels = _labels(recipe, timm_config, architecture)
     if labels is not None and len(labels) != classes:
@@ -63,7 +74,7 @@ def plan_classifier(recipe: Recipe, weights: Path, timm_file: Path | None, hub_i
     metadata = {
         "library_name": "torchvision" if not in_timm else "timm" if size <= recipe.max_shard_size else "transformers",
         "pipeline_tag": "image-classification",
-        "base_model": hub_id,
+        "base_model": origin.hub,
     }
     values = asdict(steps) | {
         "arch": arch,
@@ -75,17 +86,17 @@ def plan_classifier(recipe: Recipe, weights: Path, timm_file: Path | None, hub_i
     }
     original = Original(weights, arch, architecture.arguments, recipe.weights, timm_file, overrides)
     return Plan(
-        "torchvision",
-        tensors,
-        {name: tensor.dtype for name, tensor in tensors.items()},
-        {"config.json": json_bytes(config)},
-        source,
-        {},
-        CardFacts("torchvision.md.jinja", f"{arch} image classifier", metadata, values),
-        Loader(library="transformers", name="AutoModelForImageClassification")
+        family="torchvision",
+        tensors=tensors,
+        dtypes={name: tensor.dtype for name, tensor in tensors.items()},
+        files={"config.json": json_bytes(config)},
+        source_tensors=source,
+        skipped={},
+        card=CardFacts("torchvision.md.jinja", f"{arch} image classifier", metadata, values),
+        loader=Loader(library="transformers", name="AutoModelForImageClassification")
         if in_timm
         else Loader(library="torchvision", name=arch),
-        ClassifierProof(original, architecture.shapes, labels),
+        proof=ClassifierProof(original, architecture.shapes, labels),
         inferred={"arch": arch, "assumed": assumed},
     )
 

@@ -20,7 +20,9 @@ class TorchvisionRoute(Route):
     families = ("torchvision",)
     description = "a torchvision classifier (a .pth or .safetensors file, or a timm repo)"
     extra = "vision"
-    recipe_keys = frozenset({"arch", "weights", "labels", "resize", "crop", "interpolation", "mean", "std"})
+    recipe_keys = frozenset(
+        {"arch", "weights", "labels", "resize", "crop", "interpolation", "mean", "std", "transform_input"}
+    )
 
     def __init__(self, request: Request, source: Opened) -> None:
         self._recipe, tree = request.recipe, source.tree
@@ -54,7 +56,7 @@ class TorchvisionRoute(Route):
 
     def plan(self) -> Plan:
         taken = self.taken["source"]
-        return plan_classifier(self._recipe, taken.paths["weights"], taken.paths.get("config.json"), taken.origin.hub)
+        return plan_classifier(self._recipe, taken.paths["weights"], taken.paths.get("config.json"), taken.origin)
 
 
 def _weight_files(tree: Tree) -> list[str]:

@@ -67,15 +67,15 @@ def plan_bert(source: TfSource, skipped: dict[str, str]) -> Plan:
     }
     metadata = {"library_name": "transformers", "pipeline_tag": "fill-mask" if masked_lm else "feature-extraction"}
     return Plan(
-        "bert",
-        tensors,
-        {name: tensor.dtype for name, tensor in tensors.items()},
-        files,
-        names,
-        skipped,
-        CardFacts("bert.md.jinja", "BERT model", metadata, values),
-        Loader(library="transformers", name=auto_class),
-        BertProof(source, ExpectedIds(tokens=vocabulary.tokens)),
+        family="bert",
+        tensors=tensors,
+        dtypes={name: tensor.dtype for name, tensor in tensors.items()},
+        files=files,
+        source_tensors=names,
+        skipped=skipped,
+        card=CardFacts("bert.md.jinja", "BERT model", metadata, values),
+        loader=Loader(library="transformers", name=auto_class),
+        proof=BertProof(source, ExpectedIds(tokens=vocabulary.tokens)),
         inferred={"lowercase": vocabulary.lowercase},
     )
 

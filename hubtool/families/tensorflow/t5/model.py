@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from hubtool.families.tensorflow.activations import known_activation
 from hubtool.families.tensorflow.source import TfSource
@@ -89,11 +90,19 @@ def _infer_library(source: TfSource) -> str:
     return library
 
 
+def _activation_in_gin(path: Path) -> list[str] | None:
+    """A binding may carry a scope, such as `decoder/`, and a long one goes on after a backslash."""
+    bindings = re.findall(r"^(?:\w+/)*[\w.]*DenseReluDense\.activation *=(?: *\\\n)?(.*)", read_text(path), re.M)
+    stated = {tuple(re.findall(r"\w+", value.partition("#")[0])) for value in bindings}
+    if len(stated) > 1:
+        raise InputError(f"{path} gives its layers different activations. transformers' T5 cannot compute that model.")
+    return list(stated.pop()) if stated else None
+
+
 def _activation(source: TfSource, gated: bool, trained_with: str) -> str:
     stated = source.config.get("hidden_act")
     if stated is None and source.gin_file:
-        line = re.search(r"^DenseReluDense\.activation *=(.*)", read_text(source.gin_file), re.M)
-        stated = re.findall(r"\w+", line[1]) if line else None
+        stated = _activation_in_gin(source.gin_file)
     if stated is None and "feed_forward_proj" in source.config:
         stated = str(source.config["feed_forward_proj"]).removeprefix("gated-")
     names = stated if isinstance(stated, list) and stated else [stated or ("gelu" if gated else "relu")]

@@ -66,15 +66,15 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
     }
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["text2text-generation"]}
     return Plan(
-        "t5",
-        tensors,
-        dtypes,
-        files,
-        source.checkpoint.variables,
-        skipped,
-        CardFacts("t5.md.jinja", f"{model.variant} model", metadata, values),
-        Loader(library="transformers", name="AutoModelForSeq2SeqLM", trust_remote_code=model.from_bert4keras),
-        T5Proof(source, model.trained_with, tokenizer.expected, tokenizer.token_ids),
+        family="t5",
+        tensors=tensors,
+        dtypes=dtypes,
+        files=files,
+        source_tensors=source.checkpoint.variables,
+        skipped=skipped,
+        card=CardFacts("t5.md.jinja", f"{model.variant} model", metadata, values),
+        loader=Loader(library="transformers", name="AutoModelForSeq2SeqLM", trust_remote_code=model.from_bert4keras),
+        proof=T5Proof(source, model.trained_with, tokenizer.expected, tokenizer.token_ids),
         inferred={"trained_with": model.trained_with},
     )
 

@@ -30,9 +30,8 @@ def run_t5(
 
 def _stated_activation(config_file: Path | None, gin_file: Path | None) -> str | None:
     config = read_json(config_file) if config_file else {}
-    gin = (
-        [line for line in read_text(gin_file).split("\n") if line.startswith("DenseReluDense.act")] if gin_file else []
-    )
+    lines = read_text(gin_file).replace("\\\n", "").split("\n") if gin_file else []
+    gin = [code for line in lines if "DenseReluDense.activation" in (code := line.partition("#")[0])][:1]
     text = str(config.get("hidden_act") or "".join(gin).partition("=")[2] or config.get("feed_forward_proj")).lower()
     return next((name for name in ("gelu_new", "gelu", "relu", "swish", "silu") if name in text), None)
 
