@@ -1,6 +1,7 @@
 """What a recipe may say. docs/recipes.md describes each key."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -41,6 +42,7 @@ Sha256 = Annotated[str, BeforeValidator(_lowered), _must(re.compile(r"[0-9a-f]{6
 License = Annotated[
     str, BeforeValidator(_lowered), _must(re.compile(r"[a-z0-9.+_-]+\Z").match, "a Hub licence id, such as apache-2.0")
 ]
+Prose = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", text))]
 Words = Annotated[list[str], BeforeValidator(_listed)]
 PerChannel = Annotated[
     list[Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(_listed), Field(min_length=3, max_length=3)
@@ -82,17 +84,17 @@ class Source(Table):
 
 
 class CardText(Table):
-    title: str | None = None
-    summary: str | None = None
-    authors: str | None = None
+    title: Prose | None = None
+    summary: Prose | None = None
+    authors: Prose | None = None
     homepage: Url | None = None
-    citation: str | None = None
-    limits: str | None = None
+    citation: Prose | None = None
+    limits: Prose | None = None
 
 
 class Recipe(Table):
     name: Name | None = None
-    family: str | None = None
+    family: Annotated[str, BeforeValidator(_lowered)] | None = None
     repo: RepoId | None = None
     source: Source = Source.model_construct()
     base: Source = Source.model_construct()
@@ -143,7 +145,7 @@ class Recipe(Table):
 
 def parse_recipe(values: dict[str, Any], origin: str) -> Recipe:
     values = dict(values)
-    if (version := values.pop("format", FORMAT)) != FORMAT:
+    if str(version := values.pop("format", FORMAT)) != str(FORMAT):
         raise InputError(f"{origin} has format {version!r}, and this hubtool reads {FORMAT}. Upgrade hubtool.")
     try:
         return Recipe.model_validate(values)

@@ -176,3 +176,14 @@ def test_python_api(adapter, tmp_path, capfd):
 def test_a_bug_is_not_reported_as_a_failed_check(cli, monkeypatch):
     monkeypatch.setattr("hubtool.recipes.catalog.recipe_files", lambda: 1 / 0)
     assert "ZeroDivisionError" in cli("list", "--json", code=70).json["error"]
+
+
+def test_other_spellings_of_a_recipe_give_the_same_release(adapter, cli):
+    releases = []
+    for text in (
+        'family = "adapter"\ncard.title = "Caf\u00e9"',
+        'format = "1"\nfamily = "Adapter"\ncard.title = "Cafe\u0301"',
+    ):
+        Path("tuned.toml").write_text(text, encoding="utf-8")
+        releases.append(cli("convert", "tuned.toml", "--source", adapter, *UNVERIFIED, "--json").json["files"])
+    assert releases[0] == releases[1]

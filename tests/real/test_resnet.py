@@ -1,6 +1,8 @@
 """The built-in recipe `resnet50-a1`, with its source on the real Hub and its release on loopback."""
 
 import json
+import shutil
+from pathlib import Path
 
 import timm
 import torch
@@ -17,7 +19,9 @@ SOURCE = ("timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef")
 
 
 @torch.no_grad()
-def test_published_loaded_pulled_and_reproduced(cli, hub, repo):
+def test_published_loaded_pulled_and_reproduced(cli, hub, repo, request):
+    in_real_cache = Path(with_real_sources()["HF_HUB_CACHE"], f"models--{repo.replace('/', '--')}")
+    request.addfinalizer(lambda: shutil.rmtree(in_real_cache, ignore_errors=True))
     original = timm.create_model(f"local-dir:{public_model(*SOURCE)}", pretrained=True).eval()
     expected = original(timm.data.create_transform(**timm.data.resolve_model_data_config(original))(PICTURE)[None])
 

@@ -9,7 +9,7 @@ from tests.support.plain import DATA, fixed_values
 
 # Of the manifest, which holds the hash of every other file.
 GOLDEN = {
-    "tensorflow": "9e0ca7e1a87b63bc93ac2b7598d13ed3ead3b8b9e3e10dc6851b80a71c2a693a",
+    "tensorflow": "1e01d8c7548886c394327e043725cefa239fbe8aa4f39ff2810bb264fa9ea6be",
     "torchvision": "34004b1bfc2fbade49126114c03917f7db8b5a69d044a012403e27478ca54eff",
 }
 

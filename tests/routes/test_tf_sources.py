@@ -138,6 +138,7 @@ BROKEN = {
     ),
     "another size": (stating(hidden_size=64), "hidden_size is 64"),
     "another depth": (stating(num_hidden_layers=3), "num_hidden_layers is 3"),
+    "NaN in the config": (stating(hidden_dropout_prob=float("nan")), "hidden_dropout_prob is nan"),
     "not gated": (stating(hidden_act="relu"), "gated"),
     "unknown activation": (stating(hidden_act=["mish", "linear"]), "mish"),
     "UTF-16 config": (writing("config.json", "{}".encode("utf-16")), "UTF-8"),

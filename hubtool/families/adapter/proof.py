@@ -25,6 +25,8 @@ from hubtool.tensors.lazy import Array, Tensors
 TOLERANCE = 1e-3
 # A smaller effect than this share of the output counts as this share, or float32's own noise would fail the check.
 _MODEL_FLOOR, _LAYER_FLOOR = 1e-2, 5e-4
+# Once each adapted layer has been judged alone, the whole model's run can leave more room for that noise.
+_MODEL_FLOOR_WITH_PROBES = 1e-1
 _NO_EFFECT = 1e-7
 
 
@@ -34,6 +36,7 @@ class _Reference:
     run: Run
     effects: dict[str, float]
     probes: dict[str, Probe]
+    model_floor: float
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class AdapterProof(Proof):
         measures = [
             Measure(
                 f"transformers {name}",
-                _error(values, run.outputs.get(name), reference.effects[name], _MODEL_FLOOR),
+                _error(values, run.outputs.get(name), reference.effects[name], reference.model_floor),
                 TOLERANCE,
             )
             for name, values in reference.run.outputs.items()
@@ -121,6 +124,8 @@ def _run_reference(trained: Trained, reach: tuple[int, ...], changes_base: bool)
     probes = probe_layers(model, reach)
     if getattr(model.config, "scale_decoder_outputs", False):
         probes.pop("lm_head", None)  # untying moves T5's scale into its head, which the logits judge
+    adapted = {name for name, module in model.named_modules() if is_tuner(module)}
+    floor = _MODEL_FLOOR_WITH_PROBES if adapted and adapted <= probes.keys() else _MODEL_FLOOR
 
     def effects_over(without: Run) -> dict[str, float]:
         pairs = {name: (values, without.outputs[name]) for name, values in run.outputs.items()}
@@ -139,7 +144,7 @@ def _run_reference(trained: Trained, reach: tuple[int, ...], changes_base: bool)
         probe.effect > _NO_EFFECT * _norm(probe.output) for probe in probes.values() if not changes_base
     ):
         raise InputError("The adapter has no effect on the model's outputs. Use a checkpoint from later in training.")
-    return _Reference(inputs, run, effects or dict.fromkeys(run.outputs, 0.0), probes)
+    return _Reference(inputs, run, effects or dict.fromkeys(run.outputs, 0.0), probes, floor)
 
 
 def _run_release(

@@ -1,5 +1,6 @@
 """A TensorFlow checkpoint with the files beside it, as a family sees it."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ class TfSource:
 
     def setting(self, key: str, default: float) -> float:
         value = self.config.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or value < 0:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise InputError(f"{self.config_file}: {key} is {value!r}. Make it a number, without quotes.")
         return value
 

@@ -36,6 +36,7 @@ class CrossBiasBlock(modeling_t5.T5Block):  # type: ignore[misc]
 
 
 class T5Bert4kerasForConditionalGeneration(T5ForConditionalGeneration):  # type: ignore[misc]
+    _auto_class = "AutoModelForSeq2SeqLM"  # makes transformers 4 save this file with the model
     _no_split_modules = ["T5Block", "CrossBiasBlock"]  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:
