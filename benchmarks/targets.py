@@ -36,9 +36,11 @@ def targets(results: Results) -> Iterator[Target]:
         if job in results:
             costs = results[job]
             yield Target(f"{job}: verified time, over the script's", ratio(job, "verified", "script"), 2.5, 1.5)
-            own = costs["hubtool"].seconds - (costs["import"].seconds if "import" in costs else 0)
-            less = " less TensorFlow's import" * ("import" in costs)
-            yield Target(f"{job}: time{less}, over the floor's", own / costs["floor"].seconds, aim=1.5)
+            if "import" in costs:
+                share = costs["hubtool"].seconds / (costs["import"].seconds + 1.5 * costs["floor"].seconds)
+                yield Target(f"{job}: time, over TensorFlow's import plus 1.5 floors", share, aim=1)
+            else:
+                yield Target(f"{job}: time, over the floor's", ratio(job, "hubtool", "floor"), aim=1.5)
     if {"llama-0.5", "llama-5"} <= results.keys():
         growth = results["llama-5"]["hubtool"].seconds / results["llama-0.5"]["hubtool"].seconds
         yield Target("llama: time for ten times the size, in multiples", growth, 12)

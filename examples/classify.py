@@ -3,7 +3,7 @@
 import sys
 
 from PIL import Image, ImageDraw
-from transformers import pipeline
+from transformers import logging, pipeline
 
 
 def traffic_light() -> Image.Image:
@@ -16,6 +16,8 @@ def traffic_light() -> Image.Image:
     return picture
 
 
+logging.set_verbosity_error()
+logging.disable_progress_bar()
 picture = Image.open(sys.argv[2]) if len(sys.argv) > 2 else traffic_light()
 best = pipeline("image-classification", model=sys.argv[1])(picture)[0]
 print(f"The picture shows: {best['label']} ({best['score']:.0%})")
