@@ -40,7 +40,9 @@ def publish(
         str | None, typer.Option(metavar="BRANCH", help="Commit to this branch, made if need be.")
     ] = None,
     create_pr: Annotated[bool, typer.Option("--create-pr", help="Open a pull request instead.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Build, and list what would change.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Build, and list what would change. The Hub still needs a token.")
+    ] = False,
     force: Force = False,
     endpoint: Endpoint = None,
     as_json: Json = False,

@@ -31,7 +31,9 @@ What = Annotated[
         autocompletion=_recipe_names,
     ),
 ]
-ReleaseName = Annotated[str, typer.Argument(metavar="RELEASE", help="A folder, or NS/NAME[@REVISION] on the Hub.")]
+ReleaseName = Annotated[
+    str, typer.Argument(metavar="RELEASE", help="A folder, or on the Hub NS/NAME or NS/NAME@REVISION.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that hubtool did not write, or that were edited.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Use no network.")]

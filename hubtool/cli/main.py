@@ -4,7 +4,7 @@ import gc
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,9 +14,11 @@ from hubtool.cli.output import fail
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.version import __version__
 
+_HELP_FLAGS = ["-h", "--help"]
+
 app = typer.Typer(
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": _HELP_FLAGS},
     epilog=examples("list", "publish resnet50-a1 --to ./release", "publish output/whisper-tiny/checkpoint-best"),
 )
 for group in (building, checking, recipes):
@@ -41,12 +43,24 @@ def _root(
     """
 
 
+def _command() -> Any:
+    """typer's help shows `<bool>` beside a switch, as if it took a value."""
+    root: Any = typer.main.get_command(app)
+    for command in (root, *root.commands.values()):
+        for parameter in command.get_params(typer.Context(command, help_option_names=_HELP_FLAGS)):
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+    return root
+
+
 def invoke(arguments: list[str]) -> int:
     try:
-        return int(app(arguments or ["--help"], prog_name="hubtool", standalone_mode=False) or 0)
+        return int(_command().main(arguments or ["--help"], prog_name="hubtool", standalone_mode=False) or 0)
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
-        message = f"{error.format_message()} See `{context.command_path if context else 'hubtool'} --help`."
+        problem = " ".join(error.format_message().replace("Value error, ", "").split())
+        problem += "" if problem.endswith((".", "?")) else "."
+        message = f"{problem} See `{context.command_path if context else 'hubtool'} --help`."
         return fail(message, InputError.exit_code, "--json" in arguments).exit_code
 
 

@@ -42,6 +42,7 @@ class Hub:
         if not self.offline:
             _give_requests_a_timeout()
         self._token = token
+        self.how_to_log_in = "run `hf auth login` or set HF_TOKEN" if endpoint == constants.ENDPOINT else "set HF_TOKEN"
         self.api = HfApi(endpoint=endpoint, token=token, library_name="hubtool")
 
     def has_token(self) -> bool:
@@ -76,11 +77,11 @@ class Hub:
         if isinstance(error, errors.GatedRepoError):
             return Refused(f"{failed} {IS_GATED}", status)
         if isinstance(error, errors.RepositoryNotFoundError):
-            return RepoNotFound(f"{failed} Check the name; for a private repo, run `hf auth login`.", status)
+            return RepoNotFound(f"{failed} Check the name; for a private repo, {self.how_to_log_in}.", status)
         if isinstance(error, errors.RevisionNotFoundError):
             return RevisionNotFound(f"{failed} Check the branch, tag or commit.", status)
         if status in (401, 403):
-            return Refused(f"{failed} Run `hf auth login`, or set HF_TOKEN, with a token that may do this.", status)
+            return Refused(f"{failed} Get a token that may do this, and {self.how_to_log_in}.", status)
         return Refused(failed, status)
 
 

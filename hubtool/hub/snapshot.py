@@ -13,7 +13,7 @@ from pydantic import BaseModel, TypeAdapter
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from hubtool.formats.tree import LocalTree
-from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, IS_GATED, Hub, RepoNotFound
+from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, IS_GATED, Hub, Refused, RevisionNotFound
 from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
 from hubtool.runtime.files import sha256_of, stays_inside
@@ -163,8 +163,11 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None) -> Snapshot:
 
 def _resolve(hub: Hub, repo: str, revision: str) -> str:
     try:
-        return str(hub.call(f"find {repo}", lambda: hub.api.model_info(repo, revision=revision)).sha)
-    except RepoNotFound:
+        wanted = repo if revision == constants.DEFAULT_REVISION else f"{repo}@{revision}"
+        return str(hub.call(f"find {wanted}", lambda: hub.api.model_info(repo, revision=revision)).sha)
+    except RevisionNotFound:
+        raise
+    except Refused:
         folder, slash, name = repo.partition("/")
         if slash and Path(folder).is_dir():  # more likely a mistyped path than a repo
             hint = did_you_mean(name, (path.name for path in Path(folder).iterdir()))

@@ -87,7 +87,7 @@ def build_in_place(
         job.require_extras()
         job.refuse_to_overwrite_sources(stage.target)
         if not rebuild and is_up_to_date(job, destination.holdings):
-            log.info(f"{target} is up to date")
+            log.info("The last build is up to date")
             return as_found(stage.target, destination.holdings.require_manifest()), []
         built = build(job, stage.folder)
         changes = destination.changes(built.release.files)

@@ -14,6 +14,7 @@ from hubtool.pipeline.options import Options
 from hubtool.recipes.catalog import PROJECT_FOLDER
 from hubtool.recipes.schema import Source
 from hubtool.runtime.errors import InputError
+from hubtool.runtime.progress import log
 
 # Shown as comments, unless the user has set the key.
 _HINTS = {
@@ -56,6 +57,8 @@ def init(checkpoint: str, out: Path | None, options: Options, *, force: bool) ->
     if path.exists() and not force:
         raise InputError(f"{path} exists. Pass --set name=OTHER, or --force to replace it.")
 
+    if "arch" in route.recipe_keys and not (job.recipe.arch or job.recipe.source.hub):
+        log.warning(f"Unless a timm config lies beside the weights, {path} needs its `arch` filled in.")
     values = {key: value for key, value in job.recipe.stated().items() if key != "name"}
     card = values.pop("card", {})
     shapes = {"shapes": values.pop("shapes")} if "shapes" in values else {}

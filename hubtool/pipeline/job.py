@@ -46,7 +46,9 @@ def recipe_for(what: str | Path, options: Options) -> Recipe:
         raise InputError(
             f"--source goes with a recipe, and {what} is not one.{did_you_mean(str(what), catalog.recipe_files())}"
         )
-    return catalog.with_overrides({"source": bare_source(what)}, overrides_in(options), "The options")
+    return catalog.with_overrides(
+        {"source": bare_source(what)}, overrides_in(options), "--set" if options.set else "The options"
+    )
 
 
 def bare_source(what: str | Path) -> dict[str, object]:

@@ -64,6 +64,7 @@ def publish(
         if not recipe_file(what) and is_release_folder(subject := Path(what).expanduser()):
             if overrides_in(options) or options.source or options.base:
                 raise InputError(f"{what} is a finished release, so build options cannot change it. Convert it again.")
+            log.info(f"{what} is a finished release, so its hashes are checked and it is not verified again")
         else:
             subject = Job(recipe_for(what, options), options, fetcher)
         if isinstance(to, Path) or (to and spelled_as_path(to)):
@@ -105,8 +106,8 @@ def _logged_in(endpoint: str | None, options: Options) -> "Hub":
         )
     if not hub.has_token():
         raise HubError(
-            f"There is no token for {hub.endpoint}. Run `hf auth login` or set HF_TOKEN (the only one that goes to an "
-            "--endpoint), or publish without an account: --to ./folder"
+            f"There is no token for {hub.endpoint}. Run `hf auth login` or set HF_TOKEN, or publish without an "
+            "account: --to ./folder" + (". An --endpoint gets only HF_TOKEN." if endpoint else "")
         )
     return hub
 
@@ -184,7 +185,8 @@ def _result(
     dry_run: bool,
 ) -> Published:
     _warn_of_gaps(manifest)
-    load = manifest.loader.line(destination.repo, revision=destination.target.revision)
+    proposed = f"refs/pr/{landed.pull_request.rpartition('/')[2]}" if landed and landed.pull_request else None
+    load = manifest.loader.line(destination.repo, revision=proposed or destination.target.revision)
     result = Published(
         destination.repo, destination.url, False, False, changes, report, load, dry_run, tag=destination.target.tag
     )

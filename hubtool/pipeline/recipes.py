@@ -74,6 +74,8 @@ def lock(names: list[str], options: Options) -> Locked:
             except HubError as error:  # one dead link must not keep the others unpinned
                 failures.append(f"{path.stem} is not locked. {error}")
                 continue
+            except InputError as error:
+                raise InputError(f"{path} cannot be locked. {error}") from None
             is_same = {role: pin.model_dump() for role, pin in pins.get(path.stem, {}).items()} == {
                 role: source.model_dump() for role, source in sources.items()
             }

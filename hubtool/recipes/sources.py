@@ -64,7 +64,12 @@ class Fetcher:
             return Opened(self, role, source, self.snapshot(source), is_copy=False)
         if source.url:
             return Opened(self, role, source, self._downloaded(source.url, source.sha256, role), is_copy=False)
-        raise InputError(f"The {role} is a local file or folder, or is not named. Pass it with --{role} PATH.")
+        if self.from_manifest:
+            raise InputError(
+                f"This release's {role} was a file or folder on its publisher's machine. Pass a copy with "
+                f"--{role} PATH. `hubtool verify --verify none` checks the hashes alone."
+            )
+        raise InputError(f"The recipe names no {role}. Add a [{role}] table, or pass --{role} PATH.")
 
     def snapshot(self, source: Source) -> "Snapshot":
         from hubtool.hub.snapshot import open_snapshot
@@ -122,6 +127,11 @@ class Opened:
         faults = [f"{name} is missing" for name in pins if name not in hashes]
         faults += [f"{name} is not pinned" for name in hashes if name not in pins]
         faults += [f"{name} has changed" for name in hashes if pins.get(name, hashes[name]) != hashes[name]]
+        if faults and self.fetcher.from_manifest:
+            raise CheckFailed(
+                f"{self.tree.label} is not the {self.role} that the release was built from, by its sha256: "
+                f"{first_few(faults)}. Pass the very same files."
+            )
         if faults:
             raise CheckFailed(
                 f"The {self.role} {self.tree.label} differs from its pin: {first_few(faults)}. "

@@ -61,7 +61,7 @@ class HubDestination:
         if not self.head.commit:
             account = self.hub.call("check the token", api.whoami)
             if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
-                raise HubError(f"This token may only read, so it cannot create {self.repo}. Run `hf auth login`.")
+                raise HubError(f"This token may only read. Get one that may write, and {self.hub.how_to_log_in}.")
             namespace = self.repo.partition("/")[0]
             if namespace.lower() not in [owner["name"].lower() for owner in (account, *account.get("orgs", []))]:
                 log.warning(f"{account['name']} is not known as a member of {namespace}, so the Hub may refuse.")

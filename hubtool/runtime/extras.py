@@ -18,12 +18,16 @@ def require(extra: str, modules: tuple[str, ...], purpose: str, alternative: str
 def _install_command(extra: str) -> str:
     """hubtool is not on PyPI, so the command names the place that this copy came from."""
     from importlib import metadata
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname
 
     recorded = next((d.read_text("direct_url.json") for d in metadata.distributions(name="hubtool")), None)
     if not recorded:
         return f'pip install ".[{extra}]" (in a clone of hubtool)'
     origin = json.loads(recorded)
     url = re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", origin["url"])
+    if origin.get("dir_info", {}).get("editable"):
+        return f'pip install --editable "{url2pathname(urlsplit(url).path)}[{extra}]"'
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     return f'pip install "hubtool[{extra}] @ {url}"'

@@ -187,3 +187,8 @@ def test_other_spellings_of_a_recipe_give_the_same_release(adapter, cli):
         Path("tuned.toml").write_text(text, encoding="utf-8")
         releases.append(cli("convert", "tuned.toml", "--source", adapter, *UNVERIFIED, "--json").json["files"])
     assert releases[0] == releases[1]
+
+
+def test_help_shows_no_value_for_a_switch(cli):
+    shown = cli("--help").out + cli("pull", "--help").out
+    assert "--offline" in shown and "bool" not in shown and "@REVISION" in shown

@@ -118,7 +118,8 @@ def test_edited_card_stops_a_publish(send, hub, repo):
         error = send(*flags, code=2).err
         assert "README.md" in error and "--force or --create-pr" in error and "Writing" not in error
     assert send("--create-pr", "--json").json["pull_request"].endswith("/discussions/1")
-    assert not send("--create-pr", "--json").json["changed"]
+    again = send("--create-pr", "--json").json
+    assert not again["changed"] and "revision='refs/pr/1'" in again["load"]
     assert commits(hub, repo) == 2 and len(pull_requests(hub, repo)) == 1
     send("--force")
     assert remote_hashes(hub, repo) == remote_hashes(hub, repo, "refs/pr/1")

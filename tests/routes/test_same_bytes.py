@@ -9,8 +9,8 @@ from tests.support.plain import DATA, fixed_values
 
 # Of the manifest, which holds the hash of every other file.
 GOLDEN = {
-    "tensorflow": "1e01d8c7548886c394327e043725cefa239fbe8aa4f39ff2810bb264fa9ea6be",
-    "torchvision": "34004b1bfc2fbade49126114c03917f7db8b5a69d044a012403e27478ca54eff",
+    "tensorflow": "359540daa32891277980decbb1aafd1c9e33268b68304cd34e35ea5a96845b26",
+    "torchvision": "5f0fda8823978248e3c2c012a2d341903beb4340f1dacd42bf0c58f7533f6276",
 }
 
 

@@ -60,8 +60,9 @@ def test_files_as_training_scripts_save_them(cli):
     torch.save({"model": {f"_orig_mod.module.{name}": value for name, value in state.items()}}, "b.pt")
     channels_last = {n: v.contiguous(memory_format=torch.channels_last) if v.ndim == 4 else v for n, v in state.items()}
     torch.save(channels_last, "c.pth", _use_new_zipfile_serialization=False)
+    torch.save({"state_dict": {f"net.model.{name}": value for name, value in state.items()}}, "d.ckpt")
     weights = set()
-    for file in ("bare.pth", "a.pth.tar", "b.pt", "c.pth"):
+    for file in ("bare.pth", "a.pth.tar", "b.pt", "c.pth", "d.ckpt"):
         weights.add(cli("convert", file, *RESNET18, "--json").json["files"]["model.safetensors"])
     assert len(weights) == 1
 

@@ -33,6 +33,9 @@ def plan_classifier(recipe: Recipe, weights: Path, timm_file: Path | None, origi
     if timm_file and (architecture_in(timm_config) != arch or timm_config.get("model_args")):
         raise InputError(f"{timm_file} describes another model than torchvision's {arch}. Correct or remove `arch`.")
     tensors = {_current_name(name): tensor for name, tensor in source.items()}
+    while len({name.partition(".")[0] for name in tensors}) == 1 and all("." in name for name in tensors):
+        # An attribute of a training wrapper, such as Lightning's `model.`: no classifier has a single child.
+        tensors = {_current_name(name.partition(".")[2]): tensor for name, tensor in tensors.items()}
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     architecture = TORCH.call(describe_architecture, arch, recipe.weights, recipe.crop, shapes)
     if recipe.weights and (origin.url or "").startswith(_OFFICIAL) and origin.url != architecture.weights_url:

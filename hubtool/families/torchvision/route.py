@@ -36,7 +36,10 @@ class TorchvisionRoute(Route):
         if found[0] in _USUAL_NAMES and "pretrained_cfg" in _config_of(tree):
             names["config.json"] = "config.json"
         elif not request.recipe.arch:
-            raise InputError(f"{tree.label} does not say which architecture it is. Pass it, as in --set arch=resnet18.")
+            raise InputError(
+                f"{tree.label} does not say which architecture it is. Give `arch` in the recipe, or as in "
+                "--set arch=resnet18."
+            )
         self.taken = {"source": source.take(names)}
 
     @staticmethod

@@ -1,5 +1,6 @@
 """In a worker: a classifier's outputs for seeded pictures, from the source and through each loader."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,9 +32,10 @@ def run_original(original: Original) -> Run:
     state = {}
     for name, tensor in load_any(original.weights_file).items():
         parts = [part for part in name.split(".") if part not in ("module", "_orig_mod")]
-        state[
-            re.sub(r"\.(norm|conv)\.(\d)\.", r".\1\2.", ".".join(parts)) if "denselayer" in name else ".".join(parts)
-        ] = tensor
+        plain = ".".join(parts)
+        state[re.sub(r"\.(norm|conv)\.(\d)\.", r".\1\2.", plain) if "denselayer" in name else plain] = tensor
+    wrapper = re.sub(r"[^.]*$", "", os.path.commonprefix(list(state)))  # noqa: RUF071
+    state = {name.removeprefix(wrapper): tensor for name, tensor in state.items()}
     return _run(_torchvision_model(original, state), _own_preprocessing(original))
 
 
