@@ -27,6 +27,7 @@ def hook(kind, args):
         if len(seen) == int(count):
             os._exit(9) if name == "kill" else signal.raise_signal(getattr(signal, name))
 sys.addaudithook(hook)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # as on a terminal; a background job inherits it ignored
 main()
 """
 POINTS = {

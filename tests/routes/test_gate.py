@@ -225,7 +225,7 @@ def test_verify_checks_hashes_then_the_source(right, cli):
     source, release = right["lora"]
     assert cli("verify", release, "--source", source, "--json").json["hashes_checked"] == 4
     assert "--source" in cli("verify", release, code=2).err
-    assert "differs from its pin" in cli("verify", release, "--source", right["faint lora"][0], code=1).err
+    assert "that the release was built from" in cli("verify", release, "--source", right["faint lora"][0], code=1).err
     flip_last_byte(shutil.copytree(release, "copy") + "/model.safetensors")
     assert "model.safetensors does not match" in cli("verify", "copy", "--source", source, code=1).err
 
