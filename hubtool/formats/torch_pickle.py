@@ -54,9 +54,9 @@ def _load_state_dict(path: Path) -> tuple[dict[str, Any], list[str]]:
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
         raise _unreadable(path, error) from None
-    if isinstance(content, Mapping) and not content:
-        return {}, []
     if isinstance(content, Mapping):
+        if not content:
+            return {}, []
         for candidate in (content, *(content.get(key) for key in _WRAPPER_KEYS)):
             if _is_state_dict(candidate):
                 others = [str(k) for k, value in content.items() if _is_state_dict(value) and value is not candidate]

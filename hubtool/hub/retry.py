@@ -63,9 +63,9 @@ def is_transient(error: BaseException) -> bool:
 def cause_in_words(error: BaseException) -> str:
     """Without URLs, which can carry signed credentials."""
     response = response_of(error)
-    if response is None and (status := status_of(error)):
-        return f"HTTP {status}"
     if response is None:
+        if status := status_of(error):
+            return f"HTTP {status}"
         return type(list(causes(error))[-1] if isinstance(error, RuntimeError) else error).__name__
     return f"HTTP {response.status_code} {response.headers.get('X-Error-Message', response.reason_phrase)}".strip()
 

@@ -28,7 +28,6 @@ class Architecture:
     preprocessing: Preprocessing
     """Of the stated weight set, or else of the first."""
     imagenet_labels: list[str]
-    weights_url: str
     timm_layers: dict[str, str] | None
     """Its first convolution and its classifier, if timm has a model with the same name and the same tensors."""
 
@@ -69,9 +68,7 @@ def describe_architecture(arch: str, weights: str | None, crop: int | None, stor
     arguments["num_classes"] = (stored.get(last_bias) or (1000,))[0]
     shapes = _shapes(build(arch, arguments))
     labels = list(chosen.meta["categories"])
-    return Architecture(
-        arch, arguments, shapes, preprocessing, labels, chosen.url, _timm_layers(arch, arguments, shapes)
-    )
+    return Architecture(arch, arguments, shapes, preprocessing, labels, _timm_layers(arch, arguments, shapes))
 
 
 def _shapes(model: Any) -> dict[str, Shape]:

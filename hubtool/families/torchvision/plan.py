@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hubtool.families.base import Plan
-from hubtool.families.torchvision.catalog import Architecture, describe_architecture
+from hubtool.families.torchvision.catalog import Architecture, describe_architecture, weights_url
 from hubtool.families.torchvision.config import architecture_in, preprocessing_in, release_config
 from hubtool.families.torchvision.proof import ClassifierProof
 from hubtool.families.torchvision.runs import Original
@@ -38,11 +38,13 @@ def plan_classifier(recipe: Recipe, weights: Path, timm_file: Path | None, origi
         tensors = {_current_name(name.partition(".")[2]): tensor for name, tensor in tensors.items()}
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     architecture = TORCH.call(describe_architecture, arch, recipe.weights, recipe.crop, shapes)
-    if recipe.weights and (origin.url or "").startswith(_OFFICIAL) and origin.url != architecture.weights_url:
-        raise InputError(
-            f"The source is {origin.url}, which is not {arch}'s {recipe.weights}. "
-            f"Add --set source.url={architecture.weights_url}, or correct `weights`."
-        )
+    if recipe.weights and origin.url and origin.url.startswith(_OFFICIAL):
+        official = TORCH.call(weights_url, arch, recipe.weights)
+        if origin.url != official:
+            raise InputError(
+                f"The source is {origin.url}, which is not {arch}'s {recipe.weights}. "
+                f"Add --set source.url={official}, or correct `weights`."
+            )
     if recipe.transform_input is not None:
         if "transform_input" not in architecture.arguments:
             raise InputError(f"transform_input applies to googlenet and inception_v3, and not to {arch}. Remove it.")
