@@ -1,10 +1,12 @@
 """Inputs of real size. They are made once, and kept."""
 
+import math
 import shutil
 import subprocess
 import sys
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import ml_dtypes
@@ -15,7 +17,7 @@ from safetensors.numpy import save_file
 
 import hubtool
 from hubtool.formats.safetensors_writer import write_weights
-from hubtool.tensors.lazy import LazyTensor
+from hubtool.tensors.lazy import LazyTensor, Rows
 from tests.support.plain import write_json
 from tests.support.tf_files import pegasus_stand_in
 
@@ -103,14 +105,18 @@ def llama(size: str) -> tuple[Path, Path]:
     return _kept(name, lambda folder: _write_lora(folder, base, str(base), targets, task_type="CAUSAL_LM")), base
 
 
-def _random(name: str, shape: tuple[int, ...]) -> LazyTensor:
-    generator = np.random.default_rng(zlib.crc32(name.encode()))
+@dataclass(frozen=True)
+class _Noise(Rows):
+    seed: int
+    width: int
 
-    def read_rows(start: int, stop: int) -> np.ndarray:
-        values = generator.random((stop - start, int(np.prod(shape[1:]))), np.float32)
+    def read(self, start: int, stop: int) -> np.ndarray:
+        values = np.random.default_rng([self.seed, start]).random((stop - start, self.width), np.float32)
         return ((values - 0.5) / 16).astype(ml_dtypes.bfloat16)
 
-    return LazyTensor(shape, np.dtype(ml_dtypes.bfloat16), read_rows)
+
+def _random(name: str, shape: tuple[int, ...]) -> LazyTensor:
+    return LazyTensor(shape, np.dtype(ml_dtypes.bfloat16), _Noise(zlib.crc32(name.encode()), math.prod(shape[1:])))
 
 
 def mergekit() -> Path | None:

@@ -1,1 +1,1 @@
-"""File formats: TensorFlow checkpoints, torch pickles, safetensors, vocabularies, archives and layer text."""
+"""How a plan becomes the files of a release or an export."""

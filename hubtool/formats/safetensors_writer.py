@@ -5,7 +5,6 @@ The header is written by hand because the library can neither stream nor order i
 
 import hashlib
 import json
-import re
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +14,7 @@ import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from hubtool.runtime.files import json_bytes
+from hubtool.runtime.ordering import natural_order
 from hubtool.runtime.progress import Advance
 from hubtool.tensors.dtypes import SAFETENSORS_CODES
 from hubtool.tensors.lazy import Tensors, raw_bytes
@@ -33,11 +33,6 @@ def assign_shards(tensors: Tensors, max_shard_bytes: int) -> dict[str, list[str]
         max_shard_size=max_shard_bytes,
     )
     return dict(split.filename_to_tensors)
-
-
-def natural_order(name: str) -> tuple[str, str]:
-    """A sort key that puts layer 2 before layer 10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name
 
 
 def write_weights(folder: Path, tensors: Tensors, max_shard_bytes: int, advance: Advance) -> dict[str, str]:

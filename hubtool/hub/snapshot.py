@@ -12,7 +12,7 @@ from huggingface_hub import RepoFile, constants, snapshot_download, try_to_load_
 from pydantic import BaseModel, TypeAdapter
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from hubtool.formats.tree import LocalTree
+from hubtool.checkpoints.tree import LocalTree
 from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, IS_GATED, Hub, Refused, RevisionNotFound
 from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean

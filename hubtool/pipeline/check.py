@@ -5,12 +5,12 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hubtool.families.base import Plan
+from hubtool.checkpoints.weights import is_loaded_as_weights, read_weights, weight_paths
 from hubtool.formats.safetensors_writer import write_weights
-from hubtool.formats.weights import is_loaded_as_weights, read_weights, weight_paths
 from hubtool.gate import stored as stored_checks
 from hubtool.gate.judge import Measure, Mismatch
 from hubtool.release.manifest import Level, Verification
+from hubtool.routes.base import Plan
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log, step

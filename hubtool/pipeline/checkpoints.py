@@ -1,25 +1,28 @@
 """Opens any checkpoint that hubtool reads as plain tensors and configs, whatever model it holds."""
 
+import threading
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hubtool.families.adapter.files import adapter_folders, adapter_weights
-from hubtool.formats import tf_locate
-from hubtool.formats.tf_checkpoint import TfCheckpoint
-from hubtool.formats.tree import Tree
-from hubtool.formats.weights import MODEL_FILES, TENSOR_SUFFIXES, read_tensor_file, read_weights, weight_names
+from hubtool.checkpoints import tf_locate
+from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
+from hubtool.checkpoints.tree import Tree
+from hubtool.checkpoints.weights import MODEL_FILES, TENSOR_SUFFIXES, read_tensor_file, read_weights, weight_names
 from hubtool.hub.names import as_hub_id
 from hubtool.recipes.schema import Source
 from hubtool.recipes.sources import Fetcher
+from hubtool.routes.adapter.files import adapter_folders, adapter_weights
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_json
 from hubtool.tensors.dtypes import NAMES_BY_CODE, named
-from hubtool.tensors.lazy import Array, LazyTensor
+from hubtool.tensors.lazy import Array, LazyTensor, Rows
 
 if TYPE_CHECKING:
     from hubtool.hub.snapshot import Snapshot
+
+_ONE_DOWNLOAD_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -64,20 +67,31 @@ def _weight_files(tree: Tree, has_weights: bool) -> list[str]:
     return found
 
 
+@dataclass(frozen=True)
+class _OnHub(Rows):
+    snapshot: "Snapshot"
+    file: str
+    name: str
+
+    @cached_property
+    def _downloaded(self) -> LazyTensor:
+        return read_tensor_file(self.snapshot.fetch([self.file])[self.file])[self.name]
+
+    def read(self, start: int, stop: int) -> Array:
+        with _ONE_DOWNLOAD_AT_A_TIME:
+            tensor = self._downloaded
+        return tensor.read_rows(start, stop)
+
+
 def _from_headers(snapshot: "Snapshot", names: list[str]) -> dict[str, LazyTensor]:
     """Shapes come from ranged requests. A file is downloaded only when its values are read."""
     hub, tensors = snapshot.hub, {}
-    downloaded = cache(lambda file: read_tensor_file(snapshot.fetch([file])[file]))
-
-    def read_rows(file: str, name: str, start: int, stop: int) -> Array:
-        return downloaded(file)[name].read_rows(start, stop)
-
     for file in (name for name in names if name.endswith(".safetensors")):
         ask = partial(hub.api.parse_safetensors_file_metadata, snapshot.repo, file, revision=snapshot.commit)
         for name, info in hub.call(f"read the header of {file}", ask).tensors.items():
             if info.dtype not in NAMES_BY_CODE:
                 raise InputError(f"{file}: {name} has the type {info.dtype}, which hubtool does not read.")
             tensors[name] = LazyTensor(
-                tuple(info.shape), named(NAMES_BY_CODE[info.dtype]), partial(read_rows, file, name)
+                tuple(info.shape), named(NAMES_BY_CODE[info.dtype]), _OnHub(snapshot, file, name)
             )
     return tensors

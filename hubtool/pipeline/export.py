@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from hubtool.families.torchvision.resnet_layers import text_files
+from hubtool.checkpoints.torch_pickle import save_as_pickle
+from hubtool.checkpoints.weights import is_loaded_as_weights, read_folder
 from hubtool.formats import layer_text
-from hubtool.formats.torch_pickle import save_as_pickle
-from hubtool.formats.weights import is_loaded_as_weights, read_folder
 from hubtool.hub.names import as_hub_id
 from hubtool.pipeline.build import build
 from hubtool.pipeline.job import Job, recipe_file, recipe_for, workspace
@@ -20,6 +19,7 @@ from hubtool.recipes.sources import Fetcher
 from hubtool.release.finished import Release, is_release_folder
 from hubtool.release.holdings import of_folder, raise_faults
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
+from hubtool.routes.image.resnet_layers import text_files
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.progress import step

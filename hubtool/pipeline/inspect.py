@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from hubtool.formats.safetensors_writer import natural_order
 from hubtool.pipeline.checkpoints import open_checkpoint
 from hubtool.pipeline.job import workspace
 from hubtool.pipeline.options import Options
+from hubtool.runtime.ordering import natural_order
 
 
 @dataclass(frozen=True)

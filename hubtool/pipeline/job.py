@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from hubtool.families.base import Request, Route
-from hubtool.families.routes import recognised_route, refuse_foreign_keys, stated_route
 from hubtool.hub.names import as_hub_id, exists_here, is_name
 from hubtool.pipeline.options import Options, overrides_in
 from hubtool.recipes import catalog, lockfile
@@ -18,6 +16,8 @@ from hubtool.recipes.sources import Fetcher, Opened
 from hubtool.recipes.urls import file_name
 from hubtool.release.finished import is_release_folder
 from hubtool.release.manifest import Manifest
+from hubtool.routes.base import Request, Route
+from hubtool.routes.table import recognised_route, refuse_foreign_keys, stated_route
 from hubtool.runtime.cache import scratch_folder
 from hubtool.runtime.errors import InputError, did_you_mean
 from hubtool.runtime.version import __version__

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hubtool.families.routes import stated_route
 from hubtool.pipeline.job import Job, recipe_file, workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.urls import public_url
+from hubtool.routes.table import stated_route
 from hubtool.runtime.cache import exclusive
 from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
 

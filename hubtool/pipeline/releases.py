@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from hubtool.formats.tree import LocalTree, Tree
+from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.hub.names import as_hub_id
 from hubtool.release.holdings import Holdings, of_folder, of_snapshot
 from hubtool.runtime.errors import InputError

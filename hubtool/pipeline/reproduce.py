@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hubtool.formats.weights import is_loaded_as_weights, read_folder
+from hubtool.checkpoints.weights import is_loaded_as_weights, read_folder
 from hubtool.pipeline.build import build
 from hubtool.pipeline.diff import tensor_differences
 from hubtool.pipeline.job import Job, workspace

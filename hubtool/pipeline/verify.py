@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hubtool.families.torchvision.config import architecture_in
-from hubtool.formats.weights import is_loaded_as_weights, weight_names
+from hubtool.checkpoints.weights import is_loaded_as_weights, weight_names
 from hubtool.pipeline.check import Report, prepare_gate, run_gate
 from hubtool.pipeline.job import Job, recipe_for, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
@@ -13,6 +12,7 @@ from hubtool.recipes.catalog import with_overrides
 from hubtool.recipes.schema import Recipe
 from hubtool.release.holdings import raise_faults
 from hubtool.release.manifest import MANIFEST_NAME, Manifest
+from hubtool.routes.image.config import architecture_in
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import step

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hubtool.formats.archive import CorruptArchive, is_archive, unpack
-from hubtool.formats.tree import LocalTree, Tree
+from hubtool.checkpoints.archive import CorruptArchive, is_archive, unpack
+from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.recipes.schema import Source
 from hubtool.recipes.urls import file_name, hash_in_name, public_url
 from hubtool.runtime.errors import CheckFailed, InputError, first_few

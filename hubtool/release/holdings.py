@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from hubtool.formats.weights import is_loaded_as_weights
+from hubtool.checkpoints.weights import is_loaded_as_weights
 from hubtool.release.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRecord, LaterFormat, Manifest, read_manifest
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import sha256_of

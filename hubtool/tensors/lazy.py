@@ -1,13 +1,15 @@
 """A tensor whose shape is known at once and whose values are read in blocks of rows."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hubtool.runtime.cores import on_every_core
 from hubtool.tensors.dtypes import DType
 
 Array = NDArray[Any]
@@ -17,12 +19,22 @@ Shape = tuple[int, ...]
 BLOCK_ELEMENTS = 1 << 18
 
 
+class Rows(ABC):
+    """Where a tensor's values come from: a place in a file, or an operation on other lazy tensors.
+
+    Each kind is a dataclass, so that a worker can be sent one and read it itself. Several threads may read at once.
+    """
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Array:
+        """Rows `start` to `stop`, as a C-ordered [rows, width] matrix. A scalar is one row of one value."""
+
+
 @dataclass(frozen=True)
 class LazyTensor:
     shape: Shape
     dtype: DType
-    read_rows: Callable[[int, int], Array]
-    """Rows `start` to `stop`, as a C-ordered [rows, width] matrix. A scalar is one row of one value."""
+    origin: Rows
     sources: frozenset[str] = frozenset()
     """The checkpoint's tensors that this one is computed from."""
 
@@ -42,14 +54,18 @@ class LazyTensor:
     def width(self) -> int:
         return math.prod(self.shape[1:])
 
-    def spans(self) -> Iterator[tuple[int, int]]:
-        if self.size:
-            height = max(1, BLOCK_ELEMENTS // self.width)
-            for start in range(0, self.rows, height):
-                yield start, min(start + height, self.rows)
+    def read_rows(self, start: int, stop: int) -> Array:
+        return self.origin.read(start, stop)
+
+    def spans(self, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
+        """The blocks that cover these rows, by default all."""
+        if not self.size:
+            return []
+        stop, height = self.rows if stop is None else stop, max(1, BLOCK_ELEMENTS // self.width)
+        return [(first, min(first + height, stop)) for first in range(start, stop, height)]
 
     def blocks(self) -> Iterator[Array]:
-        return (self.read_rows(start, stop) for start, stop in self.spans())
+        return on_every_core(lambda span: self.read_rows(*span), self.spans())
 
     def whole(self) -> Array:
         """All of it in memory, for tensors that are small by nature."""
@@ -59,9 +75,17 @@ class LazyTensor:
 Tensors = Mapping[str, LazyTensor]
 
 
+@dataclass(frozen=True, eq=False)
+class InMemory(Rows):
+    matrix: Array
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.matrix[start:stop]
+
+
 def from_array(array: Array) -> LazyTensor:
     matrix = np.ascontiguousarray(array).reshape(len(array) if array.ndim else 1, math.prod(array.shape[1:]))
-    return LazyTensor(array.shape, array.dtype, lambda start, stop: matrix[start:stop])
+    return LazyTensor(array.shape, array.dtype, InMemory(matrix))
 
 
 def raw_bytes(block: Array) -> memoryview:

@@ -1,34 +1,38 @@
 """Operations on lazy tensors. Arithmetic is done in float64 and rounded once, to float32."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hubtool.runtime.errors import InputError
 from hubtool.tensors.dtypes import FLOAT32, DType
-from hubtool.tensors.lazy import Array, LazyTensor
+from hubtool.tensors.lazy import Array, LazyTensor, Rows
 
 
-def cast(tensor: LazyTensor, dtype: DType, name: str) -> LazyTensor:
-    """Rounds to `dtype`, and refuses a value that would become infinite."""
-    if tensor.dtype == dtype:
-        return tensor
+@dataclass(frozen=True)
+class _Cast(Rows):
+    tensor: LazyTensor
+    dtype: DType
+    name: str
 
-    def read_rows(start: int, stop: int) -> Array:
-        block = tensor.read_rows(start, stop)
+    def read(self, start: int, stop: int) -> Array:
+        block, dtype = self.tensor.read_rows(start, stop), self.dtype
         with np.errstate(over="ignore", invalid="ignore"):
             result = block.astype(dtype)
             if dtype.itemsize <= block.itemsize and not all_finite(result):
                 overflowed = np.isinf(result) & np.isfinite(block)
                 if overflowed.any():
                     raise InputError(
-                        f"{name} holds {float(block[overflowed][0]):.6g}, which overflows {dtype.name}. "
+                        f"{self.name} holds {float(block[overflowed][0]):.6g}, which overflows {dtype.name}. "
                         "Use --dtype float32" + (", or bfloat16." if dtype.name == "float16" else ".")
                     )
         return result
 
-    return replace(tensor, dtype=dtype, read_rows=read_rows)
+
+def cast(tensor: LazyTensor, dtype: DType, name: str) -> LazyTensor:
+    """Rounds to `dtype`, and refuses a value that would become infinite."""
+    return tensor if tensor.dtype == dtype else replace(tensor, dtype=dtype, origin=_Cast(tensor, dtype, name))
 
 
 def all_finite(block: Array) -> bool:
@@ -38,35 +42,52 @@ def all_finite(block: Array) -> bool:
     return bool(np.isfinite(block).all())
 
 
+@dataclass(frozen=True)
+class _Scaled(Rows):
+    tensor: LazyTensor
+    factor: float
+
+    def read(self, start: int, stop: int) -> Array:
+        return (self.tensor.read_rows(start, stop).astype(np.float64) * self.factor).astype(FLOAT32)
+
+
 def scaled(tensor: LazyTensor, factor: float) -> LazyTensor:
-    def read_rows(start: int, stop: int) -> Array:
-        return (tensor.read_rows(start, stop).astype(np.float64) * factor).astype(FLOAT32)
-
-    return replace(tensor, dtype=FLOAT32, read_rows=read_rows)
+    return replace(tensor, dtype=FLOAT32, origin=_Scaled(tensor, factor))
 
 
-def plus(tensor: LazyTensor, addend: Array) -> LazyTensor:
-    """Adds an array of the same shape."""
-    matrix = addend.reshape(tensor.rows, tensor.width)
+@dataclass(frozen=True)
+class _Sum(Rows):
+    tensor: LazyTensor
+    addend: LazyTensor
+    factor: float
 
-    def read_rows(start: int, stop: int) -> Array:
-        return np.asarray(tensor.read_rows(start, stop).astype(np.float64) + matrix[start:stop], FLOAT32)
+    def read(self, start: int, stop: int) -> Array:
+        first, second = (part.read_rows(start, stop).astype(np.float64) for part in (self.tensor, self.addend))
+        return np.asarray(first + second * self.factor, FLOAT32)
 
-    return replace(tensor, dtype=FLOAT32, read_rows=read_rows)
+
+def plus(tensor: LazyTensor, addend: LazyTensor, factor: float) -> LazyTensor:
+    """Adds `factor` times a tensor of the same shape."""
+    return LazyTensor(tensor.shape, FLOAT32, _Sum(tensor, addend, factor), tensor.sources | addend.sources)
 
 
 def first_rows(tensor: LazyTensor, count: int) -> LazyTensor:
     return replace(tensor, shape=(count, *tensor.shape[1:]))
 
 
-def with_rows(tensor: LazyTensor, indices: Sequence[int], values: LazyTensor) -> LazyTensor:
-    """Row `indices[i]` becomes row `i` of `values`."""
-    positions, rows = np.array(indices), values.whole()
+@dataclass(frozen=True)
+class _WithRows(Rows):
+    tensor: LazyTensor
+    indices: tuple[int, ...]
+    values: LazyTensor
 
-    def read_rows(start: int, stop: int) -> Array:
-        block = tensor.read_rows(start, stop).astype(FLOAT32)
-        inside = (positions >= start) & (positions < stop)
-        block[positions[inside] - start] = rows[inside]
+    def read(self, start: int, stop: int) -> Array:
+        block, positions = self.tensor.read_rows(start, stop).astype(FLOAT32), np.array(self.indices)
+        if (inside := (positions >= start) & (positions < stop)).any():
+            block[positions[inside] - start] = self.values.whole()[inside]
         return block
 
-    return LazyTensor(tensor.shape, FLOAT32, read_rows, tensor.sources | values.sources)
+
+def with_rows(tensor: LazyTensor, indices: Sequence[int], values: LazyTensor) -> LazyTensor:
+    """Row `indices[i]` becomes row `i` of `values`."""
+    return LazyTensor(tensor.shape, FLOAT32, _WithRows(tensor, tuple(indices), values), tensor.sources | values.sources)

@@ -7,9 +7,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from hubtool import InputError
+from hubtool.checkpoints.weights import read_folder
 from hubtool.formats.safetensors_writer import write_weights
-from hubtool.formats.weights import read_folder
-from hubtool.tensors.lazy import LazyTensor, from_array
+from hubtool.tensors.lazy import LazyTensor, Rows, from_array
 from tests.support.plain import UNVERIFIED, edit_json, fixed_values, hashes, read_json, write_adapter
 
 ARRAYS = {
@@ -48,8 +48,13 @@ def peak_while(action):
         tracemalloc.stop()
 
 
+class Ones(Rows):
+    def read(self, start, stop):
+        return np.ones((stop - start, 1000), "f4")
+
+
 def test_a_tensor_is_never_held_whole(tmp_path, cli):
-    large = LazyTensor((50_000, 1000), np.dtype("f4"), lambda start, stop: np.ones((stop - start, 1000), "f4"))
+    large = LazyTensor((50_000, 1000), np.dtype("f4"), Ones())
     assert peak_while(lambda: write_weights(tmp_path, {"large": large}, 10**9, int)) < large.nbytes / 5
     assert peak_while(lambda: cli("diff", tmp_path, tmp_path)) < large.nbytes / 5
 

@@ -14,8 +14,8 @@ import transformers as T
 from safetensors.numpy import load_file
 
 import hubtool
-from hubtool.families.adapter import methods
-from hubtool.families.tensorflow.t5 import table
+from hubtool.routes.adapter import methods
+from hubtool.routes.tensorflow.t5 import table
 from tests.support.hubs import commits
 from tests.support.peft_cases import lora, make_case
 from tests.support.plain import DATA, edit_json, editing_tensors, flip_last_byte, hashes, read_json

@@ -36,7 +36,7 @@ def save_checkpoint(prefix, variables, data_files=1):
 
 
 def case_variables(case):
-    from hubtool.formats.tf_checkpoint import TfCheckpoint
+    from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
 
     variables = TfCheckpoint(sorted((DATA / "tf" / case).glob("*.index"))).variables
     return {name: variable.whole() for name, variable in variables.items()}

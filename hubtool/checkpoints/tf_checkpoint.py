@@ -1,0 +1,125 @@
+"""Reads a TensorFlow checkpoint through TensorFlow, in a worker that holds one variable at a time."""
+
+import math
+import threading
+from contextlib import chdir
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hubtool.runtime import extras
+from hubtool.runtime.errors import InputError, summary_of
+from hubtool.runtime.files import refuse_lfs_pointer
+from hubtool.runtime.frameworks import tf
+from hubtool.runtime.workers import TENSORFLOW
+from hubtool.tensors.dtypes import is_known, named
+from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
+
+_STRIP_ROWS = 64
+_ONE_TRIP_BYTES = 8 << 20  # a variable this small comes whole, because each trip to the worker takes time
+_ONE_FETCH_AT_A_TIME = threading.Lock()
+
+
+class TfCheckpoint:
+    def __init__(self, files: list[Path]) -> None:
+        """`files` are the index, then the data files."""
+        for path in files:
+            refuse_lfs_pointer(path)
+        extras.require("tf", ("tensorflow",), "Reading a TensorFlow checkpoint")
+        self.prefix = files[0].with_suffix("")
+        self.variables = {}
+        for name, (shape, dtype_name) in sorted(TENSORFLOW.call(_list_variables, self.prefix).items()):
+            dtype = named(dtype_name)
+            is_small = math.prod(shape) * dtype.itemsize <= _ONE_TRIP_BYTES
+            self.variables[name] = LazyTensor(shape, dtype, _Variable(self.prefix, name, is_small), frozenset({name}))
+
+    def transposed(self, name: str) -> LazyTensor:
+        variable = self.variables[name]
+        assert isinstance(variable.origin, _Variable)
+        return replace(variable, shape=variable.shape[::-1], origin=replace(variable.origin, transposed=True))
+
+
+@dataclass(frozen=True, eq=False)
+class _Variable(Rows):
+    prefix: Path
+    name: str
+    is_small: bool
+    transposed: bool = False
+
+    def read(self, start: int, stop: int) -> Array:
+        if not self.is_small:
+            return TENSORFLOW.call(_read_rows, self.prefix, self.name, self.transposed, slice(start, stop))
+        with _ONE_FETCH_AT_A_TIME:
+            return _fetched_whole(self)[start:stop]
+
+
+@lru_cache(maxsize=1)
+def _fetched_whole(variable: _Variable) -> Array:
+    return TENSORFLOW.call(_read_rows, variable.prefix, variable.name, variable.transposed, slice(None))
+
+
+class Reader:
+    """In a worker: TensorFlow's reader, which checks a checksum on every variable."""
+
+    def __init__(self, prefix: Path) -> None:
+        self.prefix = prefix
+        if set(prefix.name) & set("[*?"):
+            raise InputError(f"TensorFlow reads [, * and ? in {prefix.name} as a pattern. Rename the checkpoint.")
+        try:
+            with chdir(prefix.parent):  # the same goes for the folder's name, so that stays out of the path
+                self._reader = tf.compat.v1.train.NewCheckpointReader(f"./{prefix.name}")
+                self.shapes: dict[str, list[int]] = self._reader.get_variable_to_shape_map()
+                self.dtypes: dict[str, Any] = self._reader.get_variable_to_dtype_map()
+        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+            raise InputError(f"{prefix}.index is truncated or corrupt ({summary_of(error)}). Fetch it again.") from None
+
+    def value(self, name: str) -> Array:
+        try:
+            with chdir(self.prefix.parent):
+                return np.asarray(self._reader.get_tensor(name))
+        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+            files = " or ".join(sorted(str(p) for p in self.prefix.parent.iterdir() if self._is_data_file(p)))
+            raise InputError(
+                f"{files} is truncated or corrupt: {name} cannot be read ({summary_of(error, 160)}). Fetch it again."
+            ) from None
+
+    def _is_data_file(self, path: Path) -> bool:
+        return path.name.startswith(f"{self.prefix.name}.data-")
+
+
+_reader: list[Reader] = []
+_held: dict[str, Array] = {}
+
+
+def _open(prefix: Path) -> Reader:
+    _held.clear()
+    _reader[:] = [Reader(prefix)]
+    return _reader[0]
+
+
+def _list_variables(prefix: Path) -> dict[str, tuple[Shape, str]]:
+    reader = _open(prefix)
+    numeric = {name: dtype.name for name, dtype in reader.dtypes.items() if is_known(dtype.name)}
+    return {name: (tuple(reader.shapes[name]), dtype) for name, dtype in numeric.items()}
+
+
+def _read_rows(prefix: Path, name: str, transposed: bool, rows: slice) -> Array:
+    reader = _reader[0] if _reader and _reader[0].prefix == prefix else _open(prefix)
+    if name not in _held:
+        _held.clear()
+        _held[name] = reader.value(name)
+    if transposed:
+        return _transposed(_held[name][:, rows])
+    value = np.atleast_1d(_held[name])
+    return value.reshape(len(value), math.prod(value.shape[1:]))[rows]
+
+
+def _transposed(matrix: Array) -> Array:
+    """In strips that stay in the processor's cache, which is twice as fast as one strided copy."""
+    result = np.empty(matrix.shape[::-1], matrix.dtype)
+    for start in range(0, len(matrix), _STRIP_ROWS):
+        result[:, start : start + _STRIP_ROWS] = matrix[start : start + _STRIP_ROWS].T
+    return result

@@ -1,0 +1,190 @@
+"""Works out every tensor of the merged model, as lazy tensors over the base's and the adapter's files."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hubtool.routes.adapter.arithmetic import fits, merged
+from hubtool.routes.adapter.config import KEEP_AS_ADAPTER, AdapterConfig
+from hubtool.routes.adapter.keys import AdapterTensors
+from hubtool.routes.adapter.layout import Layout
+from hubtool.routes.adapter.methods import Update
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.tensors import ops
+from hubtool.tensors.compare import same_values
+from hubtool.tensors.lazy import LazyTensor, Tensors, from_array
+
+WRONG_BASE = "It was trained on another model: name that one with --base."
+
+
+@dataclass
+class Merge:
+    """By the model's names: what differs from the base's files, or is not in them."""
+
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)
+    untied: bool = False
+    rescaled: str | None = None
+    """The head, if untying moved the class's scale into it."""
+
+
+class Merger:
+    def __init__(
+        self, config: AdapterConfig, adapter: AdapterTensors, updates: dict[str, Update], layout: Layout, base: Tensors
+    ) -> None:
+        self.config, self.adapter, self.updates, self.layout = config, adapter, updates, layout
+        self.base = {name: base[disk_name] for name, disk_name in layout.on_disk.items()}
+        self.token_rows = {f"{module}.weight": self._token_rows(module) for module in adapter.tokens}
+
+    def run(self) -> Merge:
+        layout, result = self.layout, Merge()
+        self._refuse_strangers()
+        touched = self.adapter.weight_names() | {f"{module}.bias" for module, u in self.updates.items() if u.bias}
+        resized = {name for name, tensor in self.base.items() if tensor.shape != layout.shapes[name]}
+        tied = {name for group in layout.ties for name in group}
+        groups = [*layout.ties, *([name] for name in layout.shapes if name not in tied)]
+        self._refuse_unsaved([group for group in groups if not set(group) & (layout.fused | layout.optional)])
+        changed: dict[str, LazyTensor] = {}
+        for group in groups:
+            if set(group) & (touched | resized):
+                for members in self._really_tied(group):
+                    values = {name: self._value(name, members) for name in members}
+                    changed |= values
+                    first = values[members[0]]
+                    result.untied |= not all(value is first or same_values(value, first) for value in values.values())
+                    kept = [name for name in members if name in self.base] or members[:1]
+                    result.tensors |= {name: values[name] for name in kept}
+        if result.untied:
+            self._untie(result, changed)
+        return result
+
+    def is_untrained(self) -> bool:
+        """A new head does not count as training, because it starts out random."""
+        replaced = (self.adapter.saved | self.adapter.in_place).items()
+        originals = {name: self._stored(self._group_of(name)) for name in (*self.token_rows, *dict(replaced))}
+        rewritten = [
+            (name, ops.with_rows(originals[name] or rows, ids, rows)) for name, (ids, rows) in self.token_rows.items()
+        ]
+        return all(update.is_at_its_start() for update in self.updates.values()) and all(
+            same_values(original, tensor)
+            for name, tensor in (*replaced, *rewritten)
+            if (original := originals[name]) and original.shape == tensor.shape
+        )
+
+    def _group_of(self, name: str) -> list[str]:
+        return [name, *next((group for group in self.layout.ties if name in group), [])]
+
+    def _stored(self, names: list[str]) -> LazyTensor | None:
+        return next((self.base[name] for name in names if name in self.base), None)
+
+    def _really_tied(self, group: list[str]) -> list[list[str]]:
+        """transformers leaves a weight untied if the files hold another value for it, as flan-t5's do for its head."""
+        first = self._stored(group)
+        apart = [
+            n for n in group if first and self.base.get(n, first) is not first and not same_values(self.base[n], first)
+        ]
+        return [[name for name in group if name not in apart], *([name] for name in apart)]
+
+    def _value(self, name: str, members: list[str]) -> LazyTensor:
+        """Replacements come first, then trained rows, then the low-rank update."""
+        saved = [
+            self.adapter.saved[n]
+            for n in (name, *members * bool(self.config.ensure_weight_tying))
+            if n in self.adapter.saved
+        ]
+        tensor = saved[0] if saved else self._original(name, members)
+        if tensor.shape != self.layout.shapes[name]:
+            raise self._misfit(name, f"is {list(tensor.shape)}")
+        if not saved and (rows := next((self.token_rows[n] for n in (name, *members) if n in self.token_rows), None)):
+            tensor = ops.with_rows(tensor, *rows)
+        module, _, leaf = name.rpartition(".")
+        update = self.updates.get(module)
+        if update and leaf == "weight":
+            transposed = update.is_embedding or module in self.layout.conv1d
+            if not fits(tensor, update, transposed=transposed):
+                raise self._misfit(name, f"has the factors {list(update.up.shape)} and {list(update.down.shape)}")
+            return merged(tensor, update, transposed=transposed)
+        if update and update.bias and leaf == "bias" and update.bias.shape == tensor.shape:
+            return ops.plus(tensor, update.bias, update.scale)
+        return tensor
+
+    def _original(self, name: str, members: list[str]) -> LazyTensor:
+        if in_place := [self.adapter.in_place[n] for n in (name, *members) if n in self.adapter.in_place]:
+            return in_place[0]
+        stored, shape = self._stored(members), self.layout.shapes[name]
+        if stored and stored.shape == shape:
+            return stored
+        if stored and "vocab_size" in self.layout.config_changes:
+            if stored.shape[1:] == shape[1:] and stored.rows > shape[0]:
+                return ops.first_rows(stored, shape[0])
+            if stored.rows == 1 and not stored.whole().any():  # a row of zero biases, which grows with zeros
+                return replace(from_array(np.zeros(shape, stored.dtype)), sources=stored.sources)
+            raise InputError(
+                f"The vocabulary grew to {self.layout.config_changes['vocab_size']}, but the new rows of {name} are "
+                "in neither the adapter nor the base. Save the adapter with save_embedding_layers=True, or save the "
+                "resized base and pass it with --base."
+            )
+        raise self._unsaved([name])
+
+    def _untie(self, result: Merge, changed: dict[str, LazyTensor]) -> None:
+        """The config has one flag for all ties, so every tied weight now needs a copy of its own."""
+        for name in (name for group in self.layout.ties for name in group):
+            if tensor := changed.get(name) or self._stored(self._group_of(name)):
+                result.tensors[name] = tensor
+        head, scale = self.layout.head, self.layout.tied_head_scale
+        if scale is None:
+            raise InputError(
+                f"The adapter makes tied weights differ, and {self.layout.class_name} computes something else once "
+                f"they are untied. {KEEP_AS_ADAPTER}"
+            )
+        if head and scale != 1:
+            result.tensors[head], result.rescaled = ops.scaled(result.tensors[head], scale), head
+
+    def _token_rows(self, module: str) -> tuple[list[int], LazyTensor]:
+        indices, rows = self.config.trainable_token_indices, self.adapter.tokens[module]
+        if isinstance(indices, dict):
+            owners = [name.removesuffix(".weight") for name in self._group_of(f"{module}.weight")]
+            indices = next((ids for owner in owners for key, ids in indices.items() if owner.endswith(key)), None)
+        shape = self.layout.shapes.get(f"{module}.weight", rows.shape)
+        if not indices or rows.shape != (len(indices), *shape[1:]) or min(indices) < 0:
+            raise InputError(
+                f"The trained rows of {module} do not fit trainable_token_indices or the base. {WRONG_BASE}"
+            )
+        if max(indices) >= shape[0]:
+            raise InputError(
+                f"The adapter trains token {max(indices)}, but {module} has {shape[0]} rows, and the resized "
+                "embedding is in neither folder. Save the resized base and pass it with --base."
+            )
+        return indices, rows
+
+    def _refuse_strangers(self) -> None:
+        if strangers := sorted(self.adapter.weight_names() - self.layout.shapes.keys()):
+            raise InputError(
+                f"The adapter changes {first_few(strangers)}, which {self.layout.class_name} lacks. {WRONG_BASE}"
+            )
+        if slotless := [
+            m for m, update in self.updates.items() if update.bias and f"{m}.bias" not in self.layout.shapes
+        ]:
+            raise InputError(
+                f"lora_bias trained a bias for {first_few(slotless, 2)}, but the base's layer has none to add it to. "
+                f"{KEEP_AS_ADAPTER}"
+            )
+
+    def _refuse_unsaved(self, groups: list[list[str]]) -> None:
+        supplied = {*self.base, *self.adapter.saved, *self.adapter.in_place}
+        if unsaved := [group[0] for group in groups if not supplied & set(group)]:
+            raise self._unsaved(unsaved)
+
+    def _unsaved(self, names: list[str]) -> InputError:
+        return unsaved_weights(names, self.layout.class_name)
+
+    def _misfit(self, name: str, what: str) -> InputError:
+        return InputError(
+            f"In the adapter {name} {what}, but the base has {list(self.layout.shapes[name])}. {WRONG_BASE}"
+        )
+
+
+def unsaved_weights(names: list[str], class_name: str) -> InputError:
+    return InputError(
+        f"{class_name} needs {first_few(names)}, which is in neither the adapter nor the base: it was random in "
+        "training. Train with it in modules_to_save, or save the base as it was trained on and pass that with --base."
+    )

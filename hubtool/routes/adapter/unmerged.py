@@ -1,0 +1,94 @@
+"""In a worker: the base with the adapter on it, as peft runs it. This is the truth that a merge is held to."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hubtool.checkpoints.torch_pickle import load_any
+from hubtool.gate.skeleton import read_config
+from hubtool.gate.stock import StockClass, load_reporting
+from hubtool.routes.adapter.config import unknown_option
+from hubtool.routes.adapter.keys import PEFT_PREFIX, bare_key
+from hubtool.routes.adapter.merge import WRONG_BASE, unsaved_weights
+from hubtool.routes.adapter.old_names import in_current_names
+from hubtool.runtime.errors import InputError, first_few, summary_of
+from hubtool.runtime.files import read_json
+from hubtool.runtime.frameworks import peft, torch
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What it takes to load the model as it was trained."""
+
+    base: Path
+    stock: StockClass
+    config_changes: dict[str, int]
+    config_file: Path
+    weights_file: Path
+    switched_on: tuple[str, ...]
+
+
+def load_base(trained: Trained) -> tuple[Any, list[str]]:
+    """Also returns the weights that the base's files lack."""
+    changes = dict(trained.config_changes)
+    vocab_size = changes.pop("vocab_size", None)
+    config = read_config(trained.base, trained.stock, changes)
+    model, absent = load_reporting(trained.base, trained.stock, config=config, ignore_mismatched_sizes=bool(changes))
+    if vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return model, absent
+
+
+def load_unmerged(trained: Trained) -> Any:
+    base, absent = load_base(trained)
+    state = {_peft_key(key): tensor for key, tensor in load_any(trained.weights_file).items()}
+    for key in [key for key in state if ".modules_to_save." in key]:
+        state.setdefault(re.sub(r"\.modules_to_save(\.default)?", "", key), state.pop(key))
+    values = read_json(trained.config_file)
+    state, changes = in_current_names(state, values, base, trained.stock)
+    supplied = {key.removeprefix(PEFT_PREFIX).replace(".base_layer", "") for key in state}
+    if unsaved := [name for name in absent if name not in supplied]:
+        raise unsaved_weights(unsaved, type(base).__name__)
+
+    config = _peft_config(values | changes, trained)
+    try:
+        model = peft.get_peft_model(base, config)
+        report = peft.set_peft_model_state_dict(model, state)
+    except (RuntimeError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"peft cannot load the adapter onto its base ({summary_of(error)}). {WRONG_BASE}") from None
+    # peft saves a copy of the trained tokens for a tied head, and then takes them from the embedding.
+    spare = re.compile(r"\.ranknum|\.token_adapter\.")
+    if unused := [key for key in report.unexpected_keys if not spare.search(key)]:
+        raise InputError(f"peft has no place for {first_few(unused)} of the adapter. {WRONG_BASE}")
+    trainable = {name for name, weight in model.named_parameters() if weight.requires_grad and ".default" in name}
+    if lacking := sorted(trainable.intersection(report.missing_keys)):
+        raise InputError(f"The adapter is partial: it lacks {first_few(lacking)}. Save it again, whole.")
+    for module in model.modules():
+        if isinstance(getattr(module, "base_layer", None), torch.nn.Conv1d):
+            module.stride = module.base_layer.stride  # Whisper reads it off the layer, which is now peft's wrapper
+    return model.eval()
+
+
+def _peft_key(key: str) -> str:
+    """As today's peft saves it."""
+    name = re.sub(r"(\.lora_\w+)\.default", r"\1", bare_key(key))
+    return PEFT_PREFIX + name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+
+
+def _peft_config(values: dict[str, Any], trained: Trained) -> Any:
+    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(values["peft_type"])
+    if config_class is None:
+        raise InputError(f"peft {peft.__version__} has no method {values['peft_type']}. Upgrade peft.")
+    known = {field.name for field in dataclasses.fields(config_class) if field.init}
+    if unknown := [key for key in trained.switched_on if key not in known]:
+        raise unknown_option(trained.config_file, unknown[0])
+    # The task's wrapper is not needed, and would pass Whisper arguments that it does not take.
+    values = {key: value for key, value in values.items() if key in known} | {"task_type": None}
+    values["inference_mode"] = False  # so that what was trained can be told from what was not
+    if "total_step" in known:  # AdaLoRA's schedule matters only in training, and older configs lack it
+        values |= {"tinit": 0, "tfinal": 0, "total_step": 1}
+    if values.get("init_lora_weights") == "eva":
+        values |= {"init_lora_weights": True, "eva_config": None}
+    return config_class(**values)

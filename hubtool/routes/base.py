@@ -1,0 +1,127 @@
+"""What a family of checkpoints gives the pipeline. docs/adding-a-family.md walks through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from hubtool.checkpoints.tree import Tree
+from hubtool.gate.judge import Outcome
+from hubtool.recipes.lockfile import Role
+from hubtool.recipes.schema import Recipe, Source
+from hubtool.recipes.sources import Fetcher, Opened, Taken
+from hubtool.release.card import CardFacts
+from hubtool.release.manifest import Level, Loader
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.tensors.dtypes import FLOAT32, DType, is_float, named
+from hubtool.tensors.lazy import LazyTensor, Tensors
+from hubtool.tensors.ops import cast
+
+WITHOUT_THE_GATE = "Or pass --verify none, and the release will say that it is unverified."
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Recipe
+    fetcher: Fetcher
+    level: Level
+    base: str | None = None
+    """`--base`, as typed."""
+    trust_remote_code: bool = False
+
+
+class Proof(ABC):
+    """Judges a folder against the source. Both checks raise CheckFailed."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Starts work that can run while the release is being written."""
+
+    @abstractmethod
+    def check_load(self, folder: Path, stored: Tensors) -> None:
+        """Names and shapes against the stock class, with no weights loaded."""
+
+    @abstractmethod
+    def check_forward(self, folder: Path, *, is_ours: bool) -> Outcome:
+        """Outputs against the source's. Another tool's folder need only be right in what it has."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Everything about a release that is known before any data moves."""
+
+    family: str
+    tensors: dict[str, LazyTensor]
+    """Before rounding: computed ones are float32."""
+    dtypes: dict[str, DType]
+    """The source's type for each, which is the default for storing it."""
+    files: dict[str, bytes]
+    source_tensors: Collection[str]
+    skipped: dict[str, str]
+    """Source tensors that are left out, each with the name of its rule."""
+    card: CardFacts
+    loader: Loader
+    proof: Proof
+    inferred: dict[str, object] = field(default_factory=dict)
+    before: dict[str, LazyTensor] = field(default_factory=dict)
+    """The base's version of each tensor that an adapter changes."""
+    reproducible: bool = True
+
+    def __post_init__(self) -> None:
+        used = {source for tensor in self.tensors.values() for source in tensor.sources}
+        if left_over := sorted(set(self.source_tensors) - used - self.skipped.keys()):
+            raise InputError(
+                f"The {self.family} family has no place for {first_few(left_over)}. Leaving a tensor out could give "
+                "a wrong model, so remove it from the checkpoint if it is of no use."
+            )
+
+    def stored(self, dtype: str | None) -> dict[str, LazyTensor]:
+        return {
+            name: cast(tensor, named(dtype) if dtype and is_float(tensor.dtype) else self.dtypes[name], name)
+            for name, tensor in self.tensors.items()
+        }
+
+
+class Route(ABC):
+    """One kind of source, with its files fetched. Only `plan` may start a framework."""
+
+    families: ClassVar[tuple[str, ...]]
+    description: ClassVar[str]
+    extra: ClassVar[str]
+    recipe_keys: ClassVar[frozenset[str]]
+    """The keys that only this route reads."""
+
+    taken: dict[Role, Taken]
+
+    @abstractmethod
+    def __init__(self, request: Request, source: Opened) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def recognises(tree: Tree) -> bool: ...
+
+    @staticmethod
+    @abstractmethod
+    def require_extras(level: Level) -> None: ...
+
+    @staticmethod
+    def implied_source(recipe: Recipe) -> Source | None:
+        """For a recipe that names its weights without saying where they are."""
+        return None
+
+    @staticmethod
+    def release_name(request: Request, tree: Tree) -> tuple[str, bool] | None:
+        """A better name than the source's own, and whether it is free of local paths, so that it may be stored."""
+        return None
+
+    @abstractmethod
+    def plan(self) -> Plan: ...
+
+
+def main_dtype(tensors: Tensors) -> DType:
+    """The float type that holds most of the values."""
+    counts: dict[DType, int] = {FLOAT32: 0}
+    for tensor in tensors.values():
+        if is_float(tensor.dtype):
+            counts[tensor.dtype] = counts.get(tensor.dtype, 0) + tensor.size
+    return max(counts, key=lambda dtype: counts[dtype])

@@ -1,0 +1,39 @@
+"""The table of routes, and picking one."""
+
+from hubtool.checkpoints.tree import Tree
+from hubtool.recipes.schema import Recipe
+from hubtool.routes.adapter.route import AdapterRoute
+from hubtool.routes.base import Route
+from hubtool.routes.image.route import TorchvisionRoute
+from hubtool.routes.tensorflow.route import TensorFlowRoute
+from hubtool.runtime.errors import InputError, did_you_mean, first_few
+
+ROUTES: tuple[type[Route], ...] = (AdapterRoute, TensorFlowRoute, TorchvisionRoute)
+
+
+def stated_route(recipe: Recipe) -> type[Route] | None:
+    """The route that the recipe names, or that its keys leave as the only one."""
+    by_family = {family: route for route in ROUTES for family in route.families}
+    if recipe.family is None:
+        return TorchvisionRoute if recipe.weights and not recipe.source.place else None
+    if recipe.family not in by_family:
+        hint = did_you_mean(recipe.family, by_family)
+        raise InputError(f"There is no family '{recipe.family}'.{hint} The families are {', '.join(by_family)}.")
+    return by_family[recipe.family]
+
+
+def recognised_route(tree: Tree) -> type[Route]:
+    for route in ROUTES:
+        if route.recognises(tree):
+            return route
+    holds = "" if tree.chosen else f" It holds {first_few(tree.names) or 'no files'}."
+    kinds = "; ".join(route.description for route in ROUTES)
+    raise InputError(f"{tree.label} is not a checkpoint that hubtool converts.{holds} Pass one of these: {kinds}.")
+
+
+def refuse_foreign_keys(recipe: Recipe, route: type[Route]) -> None:
+    """A key that does nothing would let its writer believe that it did."""
+    others = frozenset().union(*(other.recipe_keys for other in ROUTES)) - route.recipe_keys
+    stated = {*recipe.stated(), *(["base"] if recipe.base.place else [])}
+    if idle := sorted(stated & others):
+        raise InputError(f"{first_few(idle)} does not apply to {route.description}. Remove it.")

@@ -1,0 +1,103 @@
+"""A TensorFlow checkpoint with the files beside it, as a family sees it."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
+from hubtool.recipes.schema import Recipe
+from hubtool.runtime.errors import InputError, did_you_mean, first_few
+from hubtool.runtime.files import read_json
+from hubtool.tensors.dtypes import is_float
+from hubtool.tensors.lazy import LazyTensor, Shape
+
+
+class Row(NamedTuple):
+    """One line of a family's table."""
+
+    variable: str
+    tensor: str
+    shape: tuple[str, ...]
+    """The variable's dimensions, by their names in the family's sizes."""
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class TfSource:
+    checkpoint: TfCheckpoint
+    recipe: Recipe
+    trust_remote_code: bool
+    config_file: Path | None
+    gin_file: Path | None
+    vocab_file: Path | None
+    sentencepiece_file: Path | None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.config_file) if self.config_file else {}
+
+    def has(self, variable: str) -> bool:
+        return variable in self.checkpoint.variables
+
+    def matrix_shape(self, variable: str) -> Shape:
+        self._require([variable])
+        if len(shape := self.checkpoint.variables[variable].shape) != 2 or not all(shape):
+            raise InputError(
+                f"{variable} in {self.checkpoint.prefix} has the shape {list(shape)}; it must be a matrix."
+            )
+        return shape
+
+    def count(self, prefix: str) -> int:
+        """How many blocks there are, given a prefix such as `encoder/block_`. A gap shows later, as missing."""
+        numbered = re.compile(rf"{re.escape(prefix)}(\d{{1,4}})/")
+        return (
+            max((int(found[1]) for name in self.checkpoint.variables if (found := numbered.match(name))), default=0) + 1
+        )
+
+    def setting(self, key: str, default: float) -> float:
+        value = self.config.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise InputError(f"{self.config_file}: {key} is {value!r}. Make it a number, without quotes.")
+        return value
+
+    def agree(self, sizes: Mapping[str, int], aliases: Mapping[str, str]) -> None:
+        """Refuses a recipe or a config that contradicts the tensors."""
+        for key, stated in self.recipe.shapes.items():
+            if key not in sizes:
+                raise InputError(f"Unknown key 'shapes.{key}'.{did_you_mean(key, sizes)} Use {', '.join(sizes)}.")
+            if stated != sizes[key]:
+                raise InputError(
+                    f"{self.checkpoint.prefix} has {key} {sizes[key]}, and the recipe expects {stated}. It is another "
+                    "model: use the recipe's own source, or pass this checkpoint in place of the recipe's name."
+                )
+        for key, stated in self.config.items():
+            size = sizes.get(aliases.get(key, key))
+            if size is not None and stated is not None and self.setting(key, size) != size:
+                raise InputError(
+                    f"{self.config_file} says that {key} is {stated}, but the checkpoint's tensors say {size}. "
+                    "Use the config that came with this checkpoint."
+                )
+
+    def mapped(self, rows: Iterable[Row], sizes: Mapping[str, int]) -> dict[str, LazyTensor]:
+        rows = list(rows)
+        self._require(row.variable for row in rows)
+        tensors = {}
+        for row in rows:
+            variable, expected = self.checkpoint.variables[row.variable], [sizes[size] for size in row.shape]
+            if list(variable.shape) != expected or not is_float(variable.dtype):
+                raise InputError(
+                    f"{row.variable} in {self.checkpoint.prefix} is {variable.dtype.name}{list(variable.shape)}, "
+                    f"where the other variables call for floats of {expected}. hubtool does not know this variant."
+                )
+            tensors[row.tensor] = self.checkpoint.transposed(row.variable) if row.transposed else variable
+        return tensors
+
+    def _require(self, variables: Iterable[str]) -> None:
+        if missing := [variable for variable in variables if not self.has(variable)]:
+            raise InputError(
+                f"{self.checkpoint.prefix} lacks {first_few(missing)}. Use a checkpoint of the whole model."
+            )

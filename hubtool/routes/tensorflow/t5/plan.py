@@ -1,0 +1,159 @@
+"""The plan of a T5 release: weights, three configs and a tokenizer."""
+
+import math
+from dataclasses import dataclass
+
+from hubtool.release.card import CardFacts
+from hubtool.release.manifest import Loader
+from hubtool.routes.base import Plan, main_dtype
+from hubtool.routes.tensorflow.shipped_code import packaged
+from hubtool.routes.tensorflow.source import TfSource
+from hubtool.routes.tensorflow.spiece import read_sentencepiece
+from hubtool.routes.tensorflow.t5 import table
+from hubtool.routes.tensorflow.t5.model import T5Model, identify
+from hubtool.routes.tensorflow.t5.proof import T5Proof
+from hubtool.routes.tensorflow.tokenizer_check import ExpectedIds
+from hubtool.routes.tensorflow.wordpiece import read_vocabulary
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import json_bytes
+from hubtool.runtime.progress import log
+from hubtool.tensors.ops import scaled
+
+EXACT_MODEL = "modeling_t5_bert4keras.T5Bert4kerasForConditionalGeneration"
+JIEBA_TOKENIZER = "tokenization_t5_pegasus.T5PegasusTokenizer"
+
+
+@dataclass(frozen=True)
+class _Tokenizer:
+    kind: str | None
+    files: dict[str, bytes]
+    token_ids: dict[str, int]
+    expected: ExpectedIds
+
+
+def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
+    model = identify(source)
+    blocks = {"encoder": model.sizes["num_hidden_layers"], "decoder": model.sizes["num_decoder_layers"]}
+    rows = table.rows(blocks, gated=model.gated, tied=model.tied, mt5_names=model.mt5_names)
+    tensors = source.mapped(rows, model.sizes)
+    dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+    dtype = source.recipe.dtype or main_dtype(tensors).name
+    if model.from_bert4keras and not model.tied:  # it scales every head; other libraries scale only a tied one
+        tensors["lm_head.weight"] = scaled(tensors["lm_head.weight"], 1 / math.sqrt(model.sizes["hidden_size"]))
+    if source.has(table.UNUSED_CROSS_BIAS):
+        skipped = skipped | {table.UNUSED_CROSS_BIAS: "cross-attention bias that no loader reads"}
+
+    tokenizer = _tokenizer(source, model)
+    files = tokenizer.files | {
+        "config.json": json_bytes(_transformers_config(model, dtype) | tokenizer.token_ids),
+        "generation_config.json": json_bytes(tokenizer.token_ids),
+    }
+    if model.from_bert4keras:
+        files |= packaged(EXACT_MODEL)
+    if fits_bert4torch := blocks["encoder"] == blocks["decoder"]:
+        files["bert4torch_config.json"] = json_bytes(_bert4torch_config(model, tokenizer.token_ids))
+    else:
+        log.warning("bert4torch needs as many decoder layers as encoder layers, so the release has no config for it.")
+
+    values = {
+        "variant": model.variant,
+        "trained_with": model.trained_with,
+        "cross_bias": model.from_bert4keras,
+        "tied": model.tied,
+        "tokenizer": tokenizer.kind,
+        "bert4torch": fits_bert4torch,
+        "sample": "今天天气很好，我们一起去北京大学。" if tokenizer.kind == "jieba" else "The weather is fine today.",
+    }
+    metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["text2text-generation"]}
+    return Plan(
+        family="t5",
+        tensors=tensors,
+        dtypes=dtypes,
+        files=files,
+        source_tensors=source.checkpoint.variables,
+        skipped=skipped,
+        card=CardFacts("t5.md.jinja", f"{model.variant} model", metadata, values),
+        loader=Loader(library="transformers", name="AutoModelForSeq2SeqLM", trust_remote_code=model.from_bert4keras),
+        proof=T5Proof(source, model.trained_with, tokenizer.expected, tokenizer.token_ids),
+        inferred={"trained_with": model.trained_with},
+    )
+
+
+def _tokenizer(source: TfSource, model: T5Model) -> _Tokenizer:
+    rows = model.sizes["vocab_size"]
+    if source.vocab_file:
+        vocabulary = read_vocabulary(source.vocab_file, rows, source.recipe.lowercase)
+        files = packaged(JIEBA_TOKENIZER) | vocabulary.files(
+            # With its own class named, loading without trust fails instead of giving other ids.
+            tokenizer_class=JIEBA_TOKENIZER.partition(".")[2],
+            auto_map={"AutoTokenizer": [JIEBA_TOKENIZER, None]},
+            eos_token="[SEP]",
+        )
+        ids = _token_ids(*map(vocabulary.id, ("[PAD]", "[CLS]", "[SEP]")))
+        return _Tokenizer("jieba", files, ids, ExpectedIds(tokens=vocabulary.tokens))
+    if source.sentencepiece_file:
+        pieces = read_sentencepiece(source.sentencepiece_file, rows)
+        ids = _token_ids(pieces.pad_id, pieces.pad_id, pieces.eos_id)
+        return _Tokenizer("sentencepiece", pieces.files, ids, ExpectedIds(sample=pieces.sample))
+    absent = f"There is no vocab.txt or spiece.model beside {source.checkpoint.prefix}"
+    if model.from_bert4keras:
+        raise InputError(f"{absent}, so the tokens that start and end decoding are unknown. Put it there.")
+    log.warning(f"{absent}, so the release has no tokenizer.")
+    return _Tokenizer(None, {}, _token_ids(0, 0, 1), ExpectedIds())
+
+
+def _token_ids(pad: int, start: int, end: int) -> dict[str, int]:
+    return {"pad_token_id": pad, "decoder_start_token_id": start, "eos_token_id": end}
+
+
+def _transformers_config(model: T5Model, dtype: str) -> dict[str, object]:
+    """Written directly, because a config that transformers 5 saves loads wrongly in 4."""
+    sizes = model.sizes
+    named = "gelu" if model.gated and model.activation == "gelu_new" else model.activation
+    return {
+        "architectures": ["T5ForConditionalGeneration"],
+        "model_type": "t5",
+        "is_encoder_decoder": True,
+        "vocab_size": sizes["vocab_size"],
+        "d_model": sizes["hidden_size"],
+        "d_ff": sizes["intermediate_size"],
+        "d_kv": sizes["attention_head_size"],
+        "num_heads": sizes["num_attention_heads"],
+        "num_layers": sizes["num_hidden_layers"],
+        "num_decoder_layers": sizes["num_decoder_layers"],
+        "relative_attention_num_buckets": sizes["relative_attention_num_buckets"],
+        "relative_attention_max_distance": 128,
+        "feed_forward_proj": f"gated-{named}" if model.gated else named,
+        "dense_act_fn": model.activation,
+        "layer_norm_epsilon": 1e-6,
+        "dropout_rate": model.dropout,
+        "tie_word_embeddings": model.tied,
+        "dtype": dtype,
+        **({"auto_map": {"AutoModelForSeq2SeqLM": EXACT_MODEL}} if model.from_bert4keras else {}),
+    }
+
+
+def _bert4torch_config(model: T5Model, token_ids: dict[str, int]) -> dict[str, object]:
+    """Without layer_type, logit_scale or the layer_norm keys, bert4torch gives wrong logits and no error."""
+    sizes = {key: size for key, size in model.sizes.items() if key not in ("attention_size", "num_decoder_layers")}
+    return sizes | {
+        "model": "t5.1.0" if not model.gated else "mt5.1.1" if model.mt5_names else "t5.1.1",
+        "hidden_act": model.activation,
+        "layer_type": "T5Layer",
+        "pos_emb_type": "t5_relative",
+        "layer_norm_mode": "rmsnorm",
+        "layer_norm_eps": 1e-6,
+        "use_bias": False,
+        "segment_vocab_size": 0,
+        "logit_scale": model.tied,
+        "tie_word_embeddings": model.tied,
+        "pad_token_id": token_ids["pad_token_id"],
+        "hidden_dropout_prob": model.dropout,
+        "initializer_range": 0.02,
+        "attention_scale": False,
+        "is_dropout": True,
+        "generation_config": {
+            "bos_token_id": token_ids["decoder_start_token_id"],
+            "eos_token_id": token_ids["eos_token_id"],
+        },
+    }
