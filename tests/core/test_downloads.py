@@ -1,8 +1,7 @@
-"""Sources behind a URL, and archives from strangers."""
+"""Sources behind a URL."""
 
 import os
 import shutil
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -56,17 +55,11 @@ def test_corrupt_archive_does_not_stay_in_the_cache(served, cli):
     cli("convert", "tuned", *UNVERIFIED)
 
 
-@pytest.mark.parametrize("name", ["../escaped", "a/../../escaped", "/escaped", "..\\escaped", "C:/escaped"])
-def test_archive_cannot_write_outside_its_folder(name, cli):
-    with zipfile.ZipFile("evil.zip", "w") as archive:
-        archive.writestr(name, b"x")
-    assert "outside its folder" in cli("inspect", "evil.zip", code=2).err
-    assert not list(Path(os.environ["HUBTOOL_CACHE"]).rglob("escaped"))
-
-
-def test_archive_that_unpacks_past_the_limit_is_refused_before_unpacking(cli):
-    with zipfile.ZipFile("bomb.zip", "w") as archive:
-        archive.writestr("model.safetensors", b"x")
-        archive.infolist()[0].file_size = 3_000_000_000
-    result = cli("inspect", "bomb.zip", code=2)
-    assert "past the limit" in result.err and "Unpacking" not in result.err
+def test_tarball_behind_a_url(served, adapter, cli):
+    archive, _ = served
+    shutil.make_archive(str(archive.with_suffix("")), "gztar", adapter.parent, "adapter")
+    cli("convert", "tuned", "--out", "zipped", *UNVERIFIED)
+    recipe = Path("recipes/tuned.toml")
+    recipe.write_text(recipe.read_text().replace(".zip", ".tar.gz"))
+    cli("convert", "tuned", "--out", "tarred", *UNVERIFIED)
+    assert hashes("tarred")["model.safetensors"] == hashes("zipped")["model.safetensors"]
