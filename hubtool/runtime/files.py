@@ -3,10 +3,13 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from hubtool.runtime.errors import InputError
+from hubtool.runtime.memory import memory_for
 from hubtool.runtime.sizes import format_size
 
 MAX_TEXT_BYTES = 100_000_000
@@ -28,20 +31,34 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repo.")
 
 
-def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """The file's text, with any kind of line end read as a newline."""
+def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    """A file that is held whole, such as a vocabulary."""
+    with _reading(path, limit):
+        return path.read_bytes()
+
+
+@contextmanager
+def _reading(path: Path, limit: int) -> Iterator[None]:
     if path.stat().st_size > limit:
         raise InputError(f"{path} is over the limit of {format_size(limit)} for such a file. Check that it is right.")
     refuse_lfs_pointer(path)
+    with memory_for(f"reading {path}"):
+        yield
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """The file's text, with any kind of line end read as a newline."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with _reading(path, limit):
+            return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.") from None
 
 
 def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path, limit))
+        with memory_for(f"reading {path}"):
+            value = json.loads(read_text(path, limit))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}. Mend it, or fetch it again.") from None
     if not isinstance(value, dict):
