@@ -9,6 +9,7 @@ from hubtool.recipes.catalog import PROJECT_FOLDER, read_toml
 from hubtool.recipes.schema import Recipe, Source, Table, first_problem
 from hubtool.recipes.urls import public_url
 from hubtool.runtime.errors import CheckFailed, InputError
+from hubtool.runtime.staging import replace_file
 
 LOCK_FILE = Path("hubtool.lock")
 FORMAT = 1
@@ -65,12 +66,7 @@ def write_lock(recipes: dict[str, Entry]) -> None:
 
     lock = _Lock(format=FORMAT, recipes=recipes).model_dump(mode="json", exclude_defaults=True)
     text = "# Written by `hubtool lock`. Commit this file.\n" + tomlkit.dumps(lock, sort_keys=True)
-    partial = LOCK_FILE.with_name(f".{LOCK_FILE.name}.new")
-    try:
-        partial.write_bytes(text.encode())
-        partial.replace(LOCK_FILE)
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(LOCK_FILE, text.encode())
 
 
 def pinned(recipe: Recipe, pins: Entry, name: str) -> Recipe:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from hubtool.runtime.progress import log
 
@@ -26,15 +26,39 @@ def cache_key(text: str) -> str:
 
 @contextmanager
 def exclusive(subject: str) -> Iterator[None]:
-    """Waits until no other hubtool works on `subject`. The system frees the lock of a killed process."""
-    lock = FileLock(cache_folder("locks") / cache_key(subject), is_singleton=True)
+    """Waits until no other hubtool with this cache works on `subject`."""
+    with _holding(cache_folder("locks") / cache_key(subject), subject):
+        yield
+
+
+@contextmanager
+def exclusive_beside(path: Path) -> Iterator[None]:
+    """Waits until no other hubtool works on `path`, whatever its cache, by a lock file beside it."""
+    lock_file = path.with_name(f".{path.name}.hubtool-lock")
+    with _holding(lock_file, str(path)) as lock:
+        try:
+            yield
+        finally:
+            # Removed while it is held: filelock tries again if the file that it wins has no name any more.
+            # Windows cannot remove an open file, and there filelock does it on release.
+            if lock.lock_counter == 1:
+                with suppress(OSError):
+                    lock_file.unlink()
+
+
+@contextmanager
+def _holding(lock_file: Path, subject: str) -> Iterator[BaseFileLock]:
+    """The system frees the lock of a killed process."""
+    lock = FileLock(lock_file, is_singleton=True)
     try:
         lock.acquire(timeout=0)
     except Timeout:
         log.info(f"Waiting for another hubtool that is working on {subject}")
-        lock.acquire()
+        while not lock.is_locked:
+            with suppress(FileNotFoundError):  # the other run failed, and took away the folders that it had made
+                lock.acquire()
     try:
-        yield
+        yield lock
     finally:
         lock.release()
 

@@ -1,4 +1,4 @@
-"""Replaces a folder in one step, so that it is always the old one or the new one."""
+"""Replaces a folder or a file in one step, so that it is always the old one or the new one."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hubtool.runtime.cache import exclusive
+from hubtool.runtime.cache import exclusive_beside
 from hubtool.runtime.errors import InputError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -62,17 +62,42 @@ def staged(target: Path) -> Iterator[Stage]:
     if target.exists() and not target.is_dir():
         raise InputError(f"{target} is a file. Name a folder instead.")
     stage = Stage(target, *(target.with_name(f".{target.name}.hubtool-{role}") for role in ("new", "old")))
-    new_parents = [parent for parent in target.parents if not parent.exists()]
-    with exclusive(str(target)):
+    with _parents_if_used(target), exclusive_beside(target):
         stage.tidy()
         try:
-            stage.folder.mkdir(parents=True)
+            stage.folder.mkdir()
             yield stage
         finally:
             stage.tidy()
-            for parent in new_parents:
-                with suppress(OSError):
-                    parent.rmdir()  # only when nothing came of the run
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Writes a file whole or not at all. A link to it and its permissions are kept."""
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.hubtool-new")
+    with _parents_if_used(path), exclusive_beside(path):
+        try:
+            partial.write_bytes(content)
+            if path.exists():
+                shutil.copymode(path, partial)
+            partial.replace(path)
+        except OSError as error:  # a failed write names no file
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _parents_if_used(path: Path) -> Iterator[None]:
+    """Makes the folders above `path`, and takes them away again if nothing came of the run."""
+    new_parents = [parent for parent in path.parents if not parent.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for parent in new_parents:
+            with suppress(OSError):
+                parent.rmdir()
 
 
 def _link_or_copy(old: Path, new: Path) -> None:

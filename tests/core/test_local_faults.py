@@ -30,6 +30,14 @@ sys.addaudithook(hook)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # as on a terminal; a background job inherits it ignored
 main()
 """
+_COUNTING = """
+from pathlib import Path
+from hubtool.runtime.cache import exclusive_beside
+count = Path("count").absolute()
+for _ in range(300):
+    with exclusive_beside(count):
+        count.write_text(str(int(count.read_text()) + 1))
+"""
 POINTS = {
     "reading the sources": ("open", "adapter_model", 1, "yes"),
     "before the weights": ("open", "hubtool-new/model-00001", 1, "yes"),
@@ -104,15 +112,35 @@ def test_full_disk_is_refused_before_writing(rebuild, cli, monkeypatch):
     assert "1.0 kB free" in result.err and "Writing" not in result.err and hashes("release") == old
 
 
-def test_builds_at_once_take_turns(rebuild, adapter):
+def started_with_cache(cache, *arguments):
+    environment = os.environ | {"HUBTOOL_CACHE": cache}
+    return subprocess.Popen(command(*arguments), env=environment, stderr=subprocess.PIPE, text=True)
+
+
+def test_builds_at_once_take_turns_whatever_their_caches(rebuild, adapter):
     arguments, old, new = rebuild
     both = [arguments, ("convert", adapter, *UNVERIFIED, "--out", "release")] * 2
-    processes = [
-        subprocess.Popen(command(*each), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for each in both
-    ]
-    assert [process.wait() for process in processes] == [0] * 4
+    with staging.staged(Path("release")):  # so that all four set off together
+        processes = [started_with_cache(f"cache{index}", *each) for index, each in enumerate(both)]
+        assert all("Waiting for another hubtool" in process.stderr.readline() for process in processes)
+        assert hashes("release") == old
+    assert [process.communicate() and process.returncode for process in processes] == [0] * 4
     assert hashes("release") in (old, new)
     assert_no_litter()
+
+
+def test_waiting_build_outlives_the_folders_of_a_failed_one(adapter):
+    with staging.staged(Path("new/folders/release")):
+        process = started_with_cache("cache", "convert", adapter, *UNVERIFIED, "--out", "new/folders/release")
+        assert "Waiting for another hubtool" in process.stderr.readline()
+    assert process.communicate() and process.returncode == 0 and not list(Path("new").rglob(".*"))
+
+
+def test_lock_admits_one_holder_though_each_removes_its_file():
+    Path("count").write_text("0")
+    processes = [subprocess.Popen([sys.executable, "-c", _COUNTING]) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0] * 3
+    assert Path("count").read_text() == "900" and list(Path().iterdir()) == [Path("count")]
 
 
 def test_swap_without_an_atomic_exchange(rebuild, cli, monkeypatch):
