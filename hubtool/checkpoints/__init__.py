@@ -1,1 +1,1 @@
-"""How tensors lie in files: safetensors, torch pickles and TensorFlow checkpoints, in folders or archives."""
+"""How tensors lie in files: safetensors, torch pickles, DCP, ZeRO and TensorFlow, in folders or archives."""

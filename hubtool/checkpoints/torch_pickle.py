@@ -1,137 +1,124 @@
-"""Reads and writes torch's own files, through torch in a worker. Only tensors and plain data are unpickled."""
+"""In a worker: torch's and safetensors' own readers, which share no offset or stride with hubtool's."""
 
-import argparse
 import math
-import pickle
+import threading
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
-import numpy as np
-
-from hubtool.runtime import extras
+from hubtool.checkpoints.pickle_reader import unpickle
+from hubtool.checkpoints.stand_ins import stand_in_for
+from hubtool.checkpoints.state_dicts import Keys, find_state_dicts
 from hubtool.runtime.errors import InputError, first_few, summary_of
-from hubtool.runtime.files import refuse_lfs_pointer
 from hubtool.runtime.frameworks import torch
-from hubtool.runtime.progress import log
-from hubtool.runtime.workers import TORCH
-from hubtool.tensors.dtypes import is_known, named
-from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
+from hubtool.tensors.dtypes import named
+from hubtool.tensors.lazy import Array, LazyTensor, Rows
 
-SUFFIXES = (".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
-_WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "net")
 # Pages of a mapped file count as our memory until it is closed, so it is opened afresh after this many bytes.
-_REMAP_AFTER_BYTES = 128 << 20
+_REMAP_AFTER_BYTES = 256 << 20
 
 
-def read_torch_pickle(path: Path) -> dict[str, LazyTensor]:
-    refuse_lfs_pointer(path)
-    extras.require("torch", ("torch",), f"Reading the torch pickle {path.name}")
-    listing, passed_over = TORCH.call(_list_tensors, path)
-    if passed_over:
-        log.warning(f"{path.name} also holds weights under {first_few(passed_over)}. To use those, save them alone.")
-    return {
-        name: LazyTensor(shape, named(dtype), _InPickle(path, name), frozenset({name}))
-        for name, (shape, dtype) in listing.items()
-    }
-
-
-@dataclass(frozen=True)
-class _InPickle(Rows):
-    path: Path
-    name: str
-
-    def read(self, start: int, stop: int) -> Array:
-        return TORCH.call(_read_rows, self.path, self.name, start, stop)
-
-
-def _load_state_dict(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """In a worker: the file's tensors, from its top or from under a usual key, and the keys of other sets of them."""
-    # Training scripts store their arguments and numpy scores beside the weights. Rebuilding these runs no code.
-    numpy_scalar = np.float64(0).__reduce__()[0]
-    harmless = [argparse.Namespace, np.dtype, numpy_scalar, (numpy_scalar, "numpy.core.multiarray.scalar")]
-    harmless += [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
+def torch_load(path: Path) -> Any:
+    saved = unpickle(path)
+    if saved.foreign:
+        raise InputError(f"{path} names {first_few(saved.foreign)}, and loading that runs code. Do not use it.")
     try:
-        with torch.serialization.safe_globals(harmless):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        with torch.serialization.safe_globals([(stand_in_for(name), name) for name in saved.stood_in]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
-        raise _unreadable(path, error) from None
-    if isinstance(content, Mapping):
-        if not content:
-            return {}, []
-        for candidate in (content, *(content.get(key) for key in _WRAPPER_KEYS)):
-            if _is_state_dict(candidate):
-                others = [str(k) for k, value in content.items() if _is_state_dict(value) and value is not candidate]
-                return {str(name): tensor.detach() for name, tensor in candidate.items()}, others
-    raise InputError(
-        f"{path} holds no state dict, at its top or under {', '.join(_WRAPPER_KEYS)}. "
-        'Save one with: torch.save(model.state_dict(), "weights.pth")'
-    )
-
-
-def _is_state_dict(value: Any) -> TypeGuard[Mapping[object, Any]]:
-    return isinstance(value, Mapping) and bool(value) and all(map(torch.is_tensor, value.values()))
-
-
-def _unreadable(path: Path, error: Exception) -> InputError:
-    if (isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)) or "TorchScript" in str(error):
-        return InputError(
-            f"{path} holds a whole pickled model or other objects, and loading those runs code. If you trust it, "
-            f'resave its weights: torch.save(torch.load({str(path)!r}, weights_only=False).state_dict(), "weights.pth")'
-        )
-    cause = "not a torch file" if isinstance(error, pickle.UnpicklingError) else summary_of(error, 100)
-    return InputError(f"{path} is truncated or corrupt ({cause}). Fetch or save it again.")
-
-
-@dataclass
-class _OpenFile:
-    path: Path
-    tensors: dict[str, Any]
-    passed_over: list[str]
-    mapped: bool
-    bytes_read: int = 0
-
-
-_open: list[_OpenFile] = []
-
-
-def _reopen(path: Path) -> _OpenFile:
-    _open.clear()
-    _open.append(_OpenFile(path, *_load_state_dict(path), zipfile.is_zipfile(path)))
-    return _open[0]
-
-
-def _list_tensors(path: Path) -> tuple[dict[str, tuple[Shape, str]], list[str]]:
-    listing, opened = {}, _reopen(path)
-    for name, tensor in opened.tensors.items():
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        if not is_known(dtype) or tensor.layout != torch.strided:
-            raise InputError(f"{path}: {name} is quantized, sparse or complex ({dtype}). Save it as plain floats.")
-        listing[name] = (tuple(tensor.shape), dtype)
-    return listing, opened.passed_over
-
-
-def _read_rows(path: Path, name: str, start: int, stop: int) -> Array:
-    if not _open or _open[0].path != path or (_open[0].mapped and _open[0].bytes_read > _REMAP_AFTER_BYTES):
-        _reopen(path)
-    tensor = torch.atleast_1d(_open[0].tensors[name])
-    rows = tensor[start:stop].clone(memory_format=torch.contiguous_format).reshape(-1)
-    _open[0].bytes_read += rows.nbytes
-    block = rows.view(torch.uint8).numpy().view(named(str(tensor.dtype).removeprefix("torch.")))
-    return np.asarray(block.reshape(stop - start, math.prod(tensor.shape[1:])))
+        raise InputError(
+            f"torch's safe reader cannot open {path} ({summary_of(error.__context__ or error, 160)}). "
+            'Save the weights alone: torch.save(model.state_dict(), "weights.pth")'
+        ) from None
 
 
 def load_any(path: Path) -> dict[str, Any]:
-    """In a worker: the tensors of one file, through the library that owns its format."""
+    """The tensors of one file, through the library that owns its format."""
     if path.suffix == ".safetensors":
         from safetensors.torch import load_file
 
         return dict(load_file(path))
-    return _load_state_dict(path)[0]
+    keys = find_state_dicts(unpickle(path), path).usual
+    return {str(name): value.detach() for name, value in _at(torch_load(path), keys).items() if torch.is_tensor(value)}
 
 
 def save_as_pickle(shards: list[Path], target: Path) -> None:
-    """In a worker: writes the tensors of all `shards` as one state dict."""
+    """Writes the tensors of all `shards` as one state dict."""
     torch.save({name: tensor for shard in shards for name, tensor in load_any(shard).items()}, target)
+
+
+def as_rows(tensor: Any) -> Array:
+    """A copy of a torch tensor, as a matrix with its first axis as rows."""
+    tensor = torch.atleast_1d(tensor.detach())
+    values = tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy()
+    matrix: Array = values.view(named(str(tensor.dtype).removeprefix("torch.")))
+    return matrix.reshape(len(tensor), math.prod(tensor.shape[1:]))
+
+
+def through_torch(path: Path, content: Any, keys: Keys = ()) -> Any:
+    """The content of a pickle, in which each tensor now gets its values from `torch.load`."""
+    if isinstance(content, LazyTensor):
+        return replace(content, origin=_ThroughTorch(path, keys))
+    if isinstance(content, dict):
+        return {key: through_torch(path, value, (*keys, key)) for key, value in content.items()}
+    if isinstance(content, list):
+        return [through_torch(path, value, (*keys, index)) for index, value in enumerate(content)]
+    return content
+
+
+def through_safetensors(path: Path, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    return {name: replace(tensor, origin=_ThroughSafetensors(path, name)) for name, tensor in tensors.items()}
+
+
+@dataclass(frozen=True)
+class _ThroughSafetensors(Rows):
+    path: Path
+    name: str
+
+    def read(self, start: int, stop: int) -> Array:
+        from safetensors import safe_open
+
+        with safe_open(self.path, "pt") as file:
+            view = file.get_slice(self.name)
+            return as_rows(view[start:stop] if view.get_shape() else file.get_tensor(self.name))
+
+
+class _OpenFiles:
+    def __init__(self) -> None:
+        self._contents: dict[Path, Any] = {}
+        self._bytes_held = 0
+        self._lock = threading.Lock()
+
+    def rows(self, path: Path, keys: Keys, start: int, stop: int) -> Array:
+        with self._lock:
+            is_mapped = zipfile.is_zipfile(path)  # torch reads its old format whole, so one such file is open at most
+            if self._bytes_held > _REMAP_AFTER_BYTES if is_mapped else path not in self._contents:
+                self.close()
+            if path not in self._contents:
+                self._contents[path] = torch_load(path)
+            rows = as_rows(torch.atleast_1d(_at(self._contents[path], keys))[start:stop])
+            self._bytes_held += rows.nbytes
+            return rows
+
+    def close(self) -> None:
+        self._contents.clear()
+        self._bytes_held = 0
+
+
+OPEN_FILES = _OpenFiles()
+
+
+@dataclass(frozen=True)
+class _ThroughTorch(Rows):
+    path: Path
+    keys: Keys
+
+    def read(self, start: int, stop: int) -> Array:
+        return OPEN_FILES.rows(self.path, self.keys, start, stop)
+
+
+def _at(content: Any, keys: Keys) -> Any:
+    for key in keys:
+        content = content[key]
+    return content

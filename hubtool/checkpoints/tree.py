@@ -8,6 +8,7 @@ from hubtool.runtime.errors import InputError
 
 # Deep enough for a zip's inner folder that holds a Trainer's checkpoint folders.
 _DEPTH = 3
+DCP_METADATA = ".metadata"  # the one hidden file that is part of a checkpoint
 
 
 class Tree(Protocol):
@@ -47,7 +48,7 @@ def fetch_one(tree: Tree, name: str) -> Path:
 
 def _list_files(folder: Path, depth: int) -> Iterable[str]:
     for path in folder.iterdir():
-        if path.name.startswith(".") or path.name == "__MACOSX":
+        if (path.name.startswith(".") and path.name != DCP_METADATA) or path.name == "__MACOSX":
             continue
         if path.is_file():
             yield path.name

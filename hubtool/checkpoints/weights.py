@@ -1,20 +1,28 @@
 """Finds and opens the weights of a folder in the Hub's layout: one file, or shards with an index."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from hubtool.checkpoints import torch_pickle
+from hubtool.checkpoints import pickle_reader
+from hubtool.checkpoints.checkpoint import Checkpoint, Witness
 from hubtool.checkpoints.safetensors_reader import read_safetensors
+from hubtool.checkpoints.state_dicts import Keys, StateDicts, dotted, find_state_dicts, tensors_at
+from hubtool.checkpoints.torch_pickle import through_safetensors, through_torch
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_json
+from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import LazyTensor
 
 # In transformers' order of preference.
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-TENSOR_SUFFIXES = (".safetensors", *torch_pickle.SUFFIXES)
+TENSOR_SUFFIXES = (".safetensors", *pickle_reader.SUFFIXES)
+_TRAINING_STATE = re.compile(r"(.*/)?(optimizer|scheduler|scaler|rng_state|training_args)(_\d+)?\.(pt|pth|bin)")
+_SHARD = re.compile(r".*-\d{5}-of-\d{5}\.\w+")
+_CLAIM = "Every tensor of the source, as hubtool reads it, equals what {} reads."
 
 
 def is_loaded_as_weights(name: str) -> bool:
@@ -39,25 +47,87 @@ def weight_names(tree: Tree, choices: tuple[str, ...] = MODEL_FILES) -> list[str
     return [first, *shards]
 
 
-def read_tensor_file(path: Path) -> dict[str, LazyTensor]:
-    return read_safetensors(path) if path.suffix == ".safetensors" else torch_pickle.read_torch_pickle(path)
+def locate_model(tree: Tree) -> list[str]:
+    if tree.chosen:
+        return weight_names(tree, (tree.chosen,)) if tree.chosen.endswith(".index.json") else []
+    return weight_names(tree) if any(name in tree.names for name in MODEL_FILES) else []
 
 
-def read_weights(paths: Iterable[Path]) -> dict[str, LazyTensor]:
-    """The tensors of the files that `weight_names` listed."""
+def locate_lone_file(tree: Tree) -> list[str]:
+    if tree.chosen:
+        return [tree.chosen] if tree.chosen.endswith(TENSOR_SUFFIXES) else []
+    found = [name for name in tree.names if name.endswith(TENSOR_SUFFIXES) and not _TRAINING_STATE.fullmatch(name)]
+    found = [name for name in found if "/" not in name] or found
+    if any(_SHARD.fullmatch(name) for name in found):
+        raise InputError(f"{tree.label} holds shards, but not their index.json. Copy or fetch the whole model again.")
+    if len(found) > 1:
+        raise InputError(f"{tree.label} holds {first_few(found)}. Pass the path of one file of weights.")
+    return found
+
+
+def open_tensor_file(path: Path) -> Checkpoint:
+    if path.suffix == ".safetensors":
+        tensors = read_safetensors(path)
+        witness = Witness(_CLAIM.format("the safetensors library"), through_safetensors(path, tensors))
+        return Checkpoint(format="safetensors", tensors=tensors, witnesses=[witness])
+    saved = pickle_reader.unpickle(path)
+
+    def checkpoint_at(keys: Keys) -> Checkpoint:
+        tensors = tensors_at(saved.content, keys)
+        witness = Witness(_CLAIM.format("`torch.load`"), through_torch(path, tensors, keys))
+        return Checkpoint(format="torch", tensors=tensors, witnesses=[witness], saved=saved.content)
+
+    return with_twin(find_state_dicts(saved, path), checkpoint_at)
+
+
+def with_twin(found: StateDicts, checkpoint_at: Callable[[Keys], Checkpoint]) -> Checkpoint:
+    """The usual set of weights, which leads to the other if there are both trained and averaged ones."""
+    usual = replace(checkpoint_at(found.usual), key=dotted(found.usual), others=found.others)
+    if found.averaged is None:
+        return usual
+    is_averaged = found.usual == found.averaged
+    keys = found.trained if is_averaged else found.averaged
+    twin = replace(checkpoint_at(keys), key=dotted(keys))
+    return replace(usual, is_averaged=is_averaged, twin=replace(twin, is_averaged=not is_averaged, others=found.others))
+
+
+def open_weights(paths: Iterable[Path]) -> Checkpoint:
+    """One file, or the files that `weight_names` listed."""
     tensors: dict[str, LazyTensor] = {}
     indexed: dict[str, Path] = {}
+    shards = []
     for path in paths:
         if path.suffix == ".json":
             indexed = dict.fromkeys(read_json(path)["weight_map"], path)
             continue
-        found = read_tensor_file(path)
-        if repeated := sorted(found.keys() & tensors.keys()):
+        shards.append(shard := open_tensor_file(path))
+        if repeated := sorted(shard.tensors.keys() & tensors.keys()):
             raise InputError(f"{path} repeats {first_few(repeated)} from another shard. Fetch the whole model again.")
-        tensors |= found
+        tensors |= shard.tensors
     if absent := sorted(indexed.keys() - tensors.keys()):
         raise InputError(f"{indexed[absent[0]]} lists {first_few(absent)}, but no shard has it. Fetch the model again.")
-    return tensors
+    if len(shards) == 1:
+        return shards[0]
+    second = {name: tensor for shard in shards for name, tensor in shard.witnesses[0].tensors.items()}
+    witness = replace(shards[0].witnesses[0], tensors=second)
+    return Checkpoint(format=shards[0].format, tensors=tensors, witnesses=[witness])
+
+
+def read_tensor_file(path: Path) -> dict[str, LazyTensor]:
+    return read_weights([path])
+
+
+def read_weights(paths: Iterable[Path]) -> dict[str, LazyTensor]:
+    """The tensors alone, for a caller that has no use for a second set."""
+    listed = list(paths)
+    checkpoint = open_weights(listed)
+    warn_of_other_weights(checkpoint, listed[0].name)
+    return checkpoint.tensors
+
+
+def warn_of_other_weights(checkpoint: Checkpoint, file: str) -> None:
+    if passed_over := [*checkpoint.others, *([checkpoint.twin.key] if checkpoint.twin else [])]:
+        log.warning(f"{file} also holds weights under {first_few(passed_over)}. To use those, save them alone.")
 
 
 def weight_paths(folder: Path) -> list[Path]:

@@ -6,15 +6,19 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hubtool.checkpoints import tf_locate
-from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
+from hubtool.checkpoints.checkpoint import Checkpoint
+from hubtool.checkpoints.readers import LONE_FILE, MODEL_FOLDER, TENSORFLOW, Located, require_located
 from hubtool.checkpoints.tree import Tree
-from hubtool.checkpoints.weights import MODEL_FILES, TENSOR_SUFFIXES, read_tensor_file, read_weights, weight_names
+from hubtool.checkpoints.weights import (
+    locate_model,
+    read_tensor_file,
+    warn_of_other_weights,
+)
 from hubtool.hub.names import as_hub_id
 from hubtool.recipes.schema import Source
 from hubtool.recipes.sources import Fetcher
 from hubtool.routes.adapter.files import adapter_folders, adapter_weights
-from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
 from hubtool.tensors.dtypes import NAMES_BY_CODE, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows
@@ -26,45 +30,28 @@ _ONE_DOWNLOAD_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Contents:
     format: str
     tensors: dict[str, LazyTensor]
     configs: dict[str, dict[str, Any]]
 
 
-def open_checkpoint(what: str | Path, fetcher: Fetcher, role: str) -> Checkpoint:
+def open_checkpoint(what: str | Path, fetcher: Fetcher, role: str) -> Contents:
     hub_id = as_hub_id(what)
     snapshot = fetcher.snapshot(Source(hub=hub_id[0], revision=hub_id[1])) if hub_id else None
     tree: Tree = snapshot or fetcher.local_tree(Path(what).expanduser(), role)
-    has_weights = not tree.chosen and any(name in tree.names for name in MODEL_FILES)
-    if is_tensorflow := not has_weights and tf_locate.holds_checkpoint(tree):
-        kind, tensors = (
-            "tensorflow",
-            TfCheckpoint(list(tree.fetch(tf_locate.checkpoint_names(tree)).values())).variables,
-        )
+    is_adapter = bool(adapter_folders(tree)) and not locate_model(tree)
+    located = Located(LONE_FILE, [adapter_weights(tree)]) if is_adapter else require_located(tree)
+    is_plain = located.reader in (MODEL_FOLDER, LONE_FILE) and located.names[-1].endswith(".safetensors")
+    if snapshot and is_plain and not snapshot.hub.offline:
+        checkpoint = Checkpoint(format="safetensors", tensors=_from_headers(snapshot, located.names))
     else:
-        names = _weight_files(tree, has_weights)
-        kind = "safetensors" if names[-1].endswith(".safetensors") else "torch"
-        is_remote = snapshot is not None and kind == "safetensors" and not snapshot.hub.offline
-        tensors = _from_headers(snapshot, names) if snapshot and is_remote else read_weights(tree.fetch(names).values())
-        kind = "adapter" if names[0].startswith("adapter_model.") else kind
+        checkpoint = located.reader.read(tree.fetch(located.names))
+        warn_of_other_weights(checkpoint, located.names[0])
     configs = [name for name in tree.names if name.endswith("config.json") and "/" not in name]
-    beside = tree.fetch(configs) if is_tensorflow or not tree.chosen else {}
-    return Checkpoint(kind, tensors, {name: read_json(path) for name, path in beside.items()})
-
-
-def _weight_files(tree: Tree, has_weights: bool) -> list[str]:
-    if has_weights or (tree.chosen or "").endswith(".index.json"):
-        return weight_names(tree, (tree.chosen,) if tree.chosen else MODEL_FILES)
-    if adapter_folders(tree):
-        return [adapter_weights(tree)]
-    found = [name for name in ([tree.chosen] if tree.chosen else tree.names) if name.endswith(TENSOR_SUFFIXES)]
-    if len(found) != 1:
-        raise InputError(
-            f"{tree.label} holds {first_few(found) or 'no weights that hubtool reads'}. Pass one TensorFlow "
-            f"checkpoint, model folder, adapter, or file ending in {', '.join(TENSOR_SUFFIXES)}."
-        )
-    return found
+    beside = tree.fetch(configs) if located.reader is TENSORFLOW or not tree.chosen else {}
+    kind = "adapter" if is_adapter else checkpoint.format
+    return Contents(kind, checkpoint.tensors, {name: read_json(path) for name, path in beside.items()})
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Inspected:
 
 
 def inspect(path: str | Path, *, offline: bool = False) -> Inspected:
-    """Reads a TensorFlow checkpoint, a torch pickle, safetensors, an adapter, a zip of one, or a Hub repo."""
+    """Reads safetensors, a torch pickle, an FSDP, ZeRO or TensorFlow checkpoint or an adapter, on disk or the Hub."""
     with workspace(Options(offline=offline)) as fetcher:
         checkpoint = open_checkpoint(path, fetcher, "source")
     tensors = checkpoint.tensors

@@ -1,0 +1,81 @@
+"""In a worker: rows of a tensor through torch.distributed.checkpoint's own reader.
+
+That reader unpickles `.metadata` with no guard, so it is handed one that was read with a list of names. The list has
+torch's private `_StorageInfo`, `_MEM_FORMAT_ENCODING` and `_get_layout`.
+"""
+
+import importlib
+import pickle
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from hubtool.checkpoints.stand_ins import stand_in_for
+from hubtool.checkpoints.torch_pickle import as_rows
+from hubtool.runtime.frameworks import torch
+from hubtool.tensors.dtypes import SAFETENSORS_CODES
+from hubtool.tensors.lazy import Array, Rows
+
+_DCP = "torch.distributed.checkpoint"
+_REAL = {
+    f"{_DCP}.metadata": (
+        "Metadata",
+        "MetadataIndex",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
+    ),
+    f"{_DCP}.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "torch": ("Size", *SAFETENSORS_CODES),
+}
+
+
+@dataclass(frozen=True)
+class ThroughDcp(Rows):
+    metadata_file: Path
+    name: str
+
+    def read(self, start: int, stop: int) -> Array:
+        dcp, helpers = importlib.import_module(_DCP), importlib.import_module(f"{_DCP}.planner_helpers")
+        metadata = _metadata(self.metadata_file, self.metadata_file.stat().st_mtime_ns)
+        entry = metadata.state_dict_metadata[self.name]
+        corner, sizes = [0] * len(entry.size), list(entry.size)
+        if sizes:
+            corner[0], sizes[0] = start, stop - start
+        wanted = dcp.ChunkStorageMetadata(torch.Size(corner), torch.Size(sizes))
+        target = _Target(torch.empty(sizes, dtype=entry.properties.dtype))
+        reader = dcp.FileSystemReader(self.metadata_file.parent)
+        reader.set_up_storage_reader(metadata, True)
+        items = helpers.create_read_items_for_chunk_list(self.name, entry, [wanted])
+        reader.read_data(dcp.LoadPlan(items), target).wait()
+        return as_rows(target.rows)
+
+
+@dataclass(frozen=True)
+class _Target:
+    """The part of a load planner that the reader asks where to put each chunk."""
+
+    rows: Any
+
+    def resolve_tensor(self, item: Any) -> Any:
+        sides = zip(item.dest_offsets, item.lengths, strict=True)
+        return self.rows[tuple(slice(first, first + length) for first, length in sides)]
+
+    def commit_tensor(self, item: Any, tensor: Any) -> None:
+        pass
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name in _REAL.get(module, ()):
+            return getattr(importlib.import_module(module), name)
+        return stand_in_for(f"{module}.{name}")
+
+
+@lru_cache(maxsize=1)
+def _metadata(path: Path, changed_at: int) -> Any:
+    with path.open("rb") as file:
+        return _MetadataUnpickler(file).load()

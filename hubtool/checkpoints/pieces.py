@@ -1,0 +1,75 @@
+"""Tensors that a distributed trainer saved in pieces."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hubtool.tensors.dtypes import DType
+from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Values `start` to `stop` of a flat tensor."""
+
+    flat: LazyTensor
+    start: int
+    stop: int
+
+
+def cut(stretches: Sequence[Stretch], start: int, stop: int) -> list[Stretch]:
+    """Values `start` to `stop` of the stretches laid end to end."""
+    kept, position = [], 0
+    for stretch in stretches:
+        length = stretch.stop - stretch.start
+        first, last = max(start - position, 0), min(stop - position, length)
+        if first < last:
+            kept.append(Stretch(stretch.flat, stretch.start + first, stretch.start + last))
+        position += length
+    return kept
+
+
+@dataclass(frozen=True)
+class EndToEnd(Rows):
+    stretches: tuple[Stretch, ...]
+    width: int
+
+    def read(self, start: int, stop: int) -> Array:
+        wanted = cut(self.stretches, start * self.width, stop * self.width)
+        parts = [stretch.flat.read_rows(stretch.start, stretch.stop) for stretch in wanted]
+        return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(stop - start, self.width)
+
+
+@dataclass(frozen=True)
+class Tile:
+    corner: Shape
+    tensor: LazyTensor
+
+    def overlaps(self, other: "Tile") -> bool:
+        sides = zip(self.corner, self.tensor.shape, other.corner, other.tensor.shape, strict=True)
+        return all(mine < theirs + their_size and theirs < mine + size for mine, size, theirs, their_size in sides)
+
+
+@dataclass(frozen=True)
+class Tiled(Rows):
+    """Boxes that cover a tensor, cut along any of its axes."""
+
+    tiles: tuple[Tile, ...]
+    shape: Shape
+    dtype: DType
+
+    def read(self, start: int, stop: int) -> Array:
+        block = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        for tile in self.tiles:
+            (top, *corner), (height, *sizes) = tile.corner, tile.tensor.shape
+            first, last = max(start, top), min(stop, top + height)
+            if first >= last:
+                continue
+            rows = tile.tensor.read_rows(first - top, last - top)
+            if rows.size == block.size:
+                return rows
+            box = [slice(side, side + size) for side, size in zip(corner, sizes, strict=True)]
+            block[(slice(first - start, last - start), *box)] = rows.reshape(last - first, *sizes)
+        return block.reshape(stop - start, math.prod(self.shape[1:]))

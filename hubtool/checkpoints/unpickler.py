@@ -1,0 +1,144 @@
+"""An unpickler that builds only plain data: each tensor becomes a place in a file, and each object a stand-in."""
+
+import math
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from hubtool.checkpoints.safetensors_reader import InFile
+from hubtool.checkpoints.stand_ins import is_harmless, stand_in_for
+from hubtool.tensors.dtypes import DType, is_known, named
+from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
+
+_STORAGE_TYPES = {
+    "torch.DoubleStorage": "float64",
+    "torch.FloatStorage": "float32",
+    "torch.HalfStorage": "float16",
+    "torch.BFloat16Storage": "bfloat16",
+    "torch.LongStorage": "int64",
+    "torch.IntStorage": "int32",
+    "torch.ShortStorage": "int16",
+    "torch.CharStorage": "int8",
+    "torch.ByteStorage": "uint8",
+    "torch.BoolStorage": "bool",
+    "torch.storage.UntypedStorage": "uint8",
+}
+_NOT_PLAIN = ("qtensor", "sparse", "Complex", "QInt", "QUInt", "_rebuild_wrapper_subclass", "_rebuild_meta_tensor")
+
+
+@dataclass(frozen=True)
+class Unpickled:
+    content: Any
+    """Plain data, with a LazyTensor for each tensor and a StandIn for each other object."""
+    stood_in: frozenset[str]
+
+    @property
+    def foreign(self) -> list[str]:
+        """The names that are not known to be harmless."""
+        return sorted(name for name in self.stood_in if not is_harmless(name))
+
+
+class Storage(NamedTuple):
+    """A tuple, so that the pickle which is handed one cannot point it at another file."""
+
+    path: Path
+    offset: int
+    size: int
+    dtype: DType
+
+
+class DataUnpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], locate: Callable[[str, DType, int], Storage] | None = None) -> None:
+        super().__init__(file, encoding="utf-8", errors="replace")
+        self._locate = locate
+        self._stood_in: set[str] = set()
+
+    def read(self) -> Unpickled:
+        return Unpickled(self.load(), frozenset(self._stood_in))
+
+    def find_class(self, module: str, name: str) -> Any:
+        # torch writes the pickle protocol of Python 2, and with it that version's names.
+        module = {"__builtin__": "builtins", "torch.cuda": "torch"}.get(module, module)
+        if module == "builtins":
+            name = {"long": "int", "unicode": "str", "xrange": "range"}.get(name, name)
+        full_name = f"{module}.{name}"
+        if full_name in _BUILDERS:
+            return _BUILDERS[full_name]
+        if full_name in _STORAGE_TYPES:
+            return _STORAGE_TYPES[full_name]
+        if module == "torch" and is_known(name):
+            return name
+        if module.partition(".")[0] == "torch" and any(mark in name for mark in _NOT_PLAIN):
+            raise NotPlain
+        self._stood_in.add(full_name)
+        return stand_in_for(full_name)
+
+    def persistent_load(self, identity: Any) -> Any:
+        if identity[0] == "module":  # the old format keeps a pickled model's source code this way
+            return identity[1]
+        _, type_name, key, _, count, *view = identity
+        if self._locate is None or any(view):
+            raise pickle.UnpicklingError
+        dtype = named(type_name)
+        return self._locate(key, dtype, count * dtype.itemsize)
+
+
+class NotPlain(Exception):
+    """A tensor is not a dense array of real numbers."""
+
+
+@dataclass(frozen=True)
+class _Strided(Rows):
+    """A view whose values are not in row order, such as a transposed or channels-last weight."""
+
+    path: Path
+    offset: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+
+    def read(self, start: int, stop: int) -> Array:
+        mapped = np.memmap(self.path, np.uint8, "r")
+        view: Array = np.ndarray(self.shape, self.dtype, mapped, self.offset, self.strides)
+        return np.array(view[start:stop], order="C").reshape(stop - start, -1)
+
+
+def _tensor(storage: Storage, first: int, shape: Shape, steps: Shape, *rest: Any) -> LazyTensor:
+    """`rest` is whether it needs gradients, its hooks, and marks such as lazy negation."""
+    if not isinstance(storage, Storage) or not all(type(n) is int and n >= 0 for n in (first, *shape, *steps)):
+        raise pickle.UnpicklingError
+    if any(rest[2:]):
+        raise NotPlain
+    shape, dtype = tuple(shape), storage.dtype
+    last = first + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+    if all(shape) and (last + 1) * dtype.itemsize > storage.size:
+        raise EOFError("a tensor reaches past its storage")
+    offset = storage.offset + first * dtype.itemsize
+    if all(size == 1 or steps[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)):
+        return LazyTensor(shape, dtype, InFile(storage.path, offset, dtype, math.prod(shape[1:])))
+    strides = tuple(step * dtype.itemsize for step in steps)
+    return LazyTensor(shape, dtype, _Strided(storage.path, offset, dtype, shape, strides))
+
+
+def _typed_tensor(storage: Storage, first: int, shape: Shape, steps: Shape, *rest: Any) -> LazyTensor:
+    needs_gradients, hooks, type_name, *marks = rest
+    if not is_known(type_name):
+        raise NotPlain
+    return _tensor(storage._replace(dtype=named(type_name)), first, shape, steps, needs_gradients, hooks, *marks)
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": OrderedDict,
+    "torch.Size": tuple,
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _typed_tensor,
+    "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
+    "torch._tensor._rebuild_from_type_v2": lambda build, kind, arguments, state: build(*arguments),
+}

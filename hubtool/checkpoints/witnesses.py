@@ -1,0 +1,58 @@
+"""In a worker: holds hubtool's reading of a checkpoint to a second one."""
+
+import numpy as np
+
+from hubtool.checkpoints.checkpoint import Witness
+from hubtool.checkpoints.torch_pickle import OPEN_FILES
+from hubtool.runtime.errors import CheckFailed
+from hubtool.tensors.dtypes import is_half
+from hubtool.tensors.lazy import Array, LazyTensor, Tensors
+
+# Long, because some readers load a whole stored piece to give any row of it.
+_RUN_ELEMENTS = 1 << 23
+
+
+def confirm(tensors: Tensors, witnesses: list[Witness]) -> None:
+    try:
+        for witness in witnesses:
+            for name, second in witness.tensors.items():
+                if name not in tensors or not _agree(tensors[name], second, is_rounded=witness.is_rounded):
+                    raise CheckFailed(_disagreement(name, witness))
+    finally:
+        OPEN_FILES.close()
+
+
+def _disagreement(name: str, witness: Witness) -> str:
+    if witness.is_rounded:
+        return (
+            f"{name}, joined from the ranks' float32 files, is not what the checkpoint's own copy of the model holds. "
+            "The files may come from different steps or runs: copy the checkpoint again. To publish that copy, "
+            "pass the path of its file."
+        )
+    return f"hubtool and the format's own reader get different values for {name}. Save the checkpoint again."
+
+
+def _agree(first: LazyTensor, second: LazyTensor, *, is_rounded: bool) -> bool:
+    if first.shape != second.shape:
+        return False
+    if not first.size:
+        return True
+    height = max(1, _RUN_ELEMENTS // first.width)
+    for start in range(0, first.rows, height):
+        stop = min(start + height, first.rows)
+        ours, theirs = first.read_rows(start, stop), second.read_rows(start, stop)
+        rounded = ours.astype(theirs.dtype) if is_rounded else ours
+        if rounded.dtype != theirs.dtype:
+            return False
+        if not np.array_equal(rounded.view(np.uint8), theirs.view(np.uint8)) and not (
+            is_rounded and _are_neighbours(rounded, theirs)
+        ):
+            return False
+    return True
+
+
+def _are_neighbours(first: Array, second: Array) -> bool:
+    """Within one step of a 16-bit type, as an optimizer's own kernel may round the other way."""
+    if not is_half(first.dtype):
+        return False
+    return bool(np.abs(first.view(np.uint16).astype(np.int32) - second.view(np.uint16)).max() <= 1)

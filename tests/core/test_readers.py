@@ -1,0 +1,185 @@
+"""Checkpoints as hubtool reads them, against the tensors that torch saved."""
+
+import argparse
+import collections
+import datetime
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from hubtool.checkpoints.readers import require_located
+from hubtool.checkpoints.tree import LocalTree
+from hubtool.checkpoints.witnesses import confirm
+from hubtool.runtime.errors import CheckFailed
+from hubtool.tensors.ops import scaled
+from tests.support import two_ranks
+
+ZERO = Path(__file__).parents[1] / "data" / "zero"
+
+
+def opened(path):
+    tree = LocalTree(Path(path))
+    located = require_located(tree)
+    return located.reader.read(tree.fetch(located.names))
+
+
+def assert_reads_as(path, state):
+    checkpoint = pickle.loads(pickle.dumps(replace(opened(path), saved={})))  # as a worker gets it
+    assert checkpoint.tensors.keys() == state.keys()
+    for name, tensor in checkpoint.tensors.items():
+        assert (tensor.shape, f"torch.{tensor.dtype.name}") == (state[name].shape, str(state[name].dtype))
+        expected = state[name].detach().double().numpy()
+        np.testing.assert_array_equal(tensor.whole().astype(np.float64), expected)
+        if tensor.rows > 2:
+            np.testing.assert_array_equal(tensor.read_rows(1, 3).astype(np.float64).ravel(), expected[1:3].ravel())
+    confirm(checkpoint.tensors, checkpoint.witnesses)
+    name = next(iter(state))
+    with pytest.raises(CheckFailed, match=name):
+        confirm(checkpoint.tensors | {name: scaled(checkpoint.tensors[name], 1.001)}, checkpoint.witnesses)
+
+
+def awkward_tensors():
+    flat = torch.randn(100)
+    return {
+        "a.plain": torch.randn(5, 3),
+        "a.o_proj": torch.randn(4, 5),
+        "a.transposed": torch.randn(3, 5).T,
+        "a.channels_last": torch.randn(4, 3, 2, 2).contiguous(memory_format=torch.channels_last),
+        "a.view": flat[7:31].view(6, 4),
+        "a.every_other": flat[::2],
+        "a.expanded": torch.arange(4).expand(3, 4),
+        "a.one_row": torch.randn(1, 4).bfloat16(),
+        "a.scalar": torch.tensor(3),
+    }
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_pickles_with_what_training_scripts_put_in_them(is_zip):
+    state = awkward_tensors() | {"a.empty": torch.ones(0, 3), "a.parameter": torch.nn.Parameter(torch.ones(2).half())}
+    if is_zip:
+        state["a.float8"] = torch.randn(4).to(torch.float8_e4m3fn)
+    beside = {
+        "args": argparse.Namespace(out=Path("runs"), device=torch.device("cpu"), dtype=torch.bfloat16, tags={"a"}),
+        "scores": [np.arange(3.0), np.float32(1), np.random.get_state(), torch.tensor(0.5)],
+        "history": collections.defaultdict(list, loss=collections.deque([1.0], 5)),
+        "milestones": collections.Counter([3, 5]),
+        "started": datetime.datetime(2020, 1, 2),
+        "criterion": torch.nn.CrossEntropyLoss(torch.ones(3)) if is_zip else None,
+        "best": torch.tensor(0.5),
+    }
+    torch.save({"model": state, **beside}, "my.pt", _use_new_zipfile_serialization=is_zip)
+    assert_reads_as("my.pt", state)
+
+
+def test_reading_a_pickle_imports_no_framework():
+    torch.save(awkward_tensors(), "my.pt")
+    script = "import hubtool, sys; assert hubtool.diff('my.pt', 'my.pt').identical; assert 'torch' not in sys.modules"
+    root = str(Path(__file__).parents[2])
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": root})
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, (str(Path("ran").absolute()),)
+
+
+class Settings:
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["model", "model in a dict", "own class", "TorchScript"])
+def test_the_resave_line_works(kind, cli):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3))
+    if kind == "TorchScript":
+        torch.jit.trace(model, torch.ones(2)).save("my.pt")
+    else:
+        with_settings = {"net": model.state_dict(), "settings": Settings()}
+        torch.save({"model": model, "model in a dict": {"model": model}, "own class": with_settings}[kind], "my.pt")
+    message = " ".join(cli("inspect", "my.pt", code=2).err.split())
+    assert "runs code" in message
+    exec(message.partition("resave its weights: ")[2])
+    assert_reads_as("weights.pth", model.state_dict())
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_bad_pickles(is_zip, cli):
+    def refusal(content, keep=None):
+        torch.save(content, "my.pt", _use_new_zipfile_serialization=is_zip)
+        Path("my.pt").write_bytes(Path("my.pt").read_bytes()[:keep])
+        return cli("inspect", "my.pt", code=2).err
+
+    state = awkward_tensors()
+    assert "mkdir" in refusal({"model": state, "trap": Trap()})
+    assert not Path("ran").exists()
+    for keep in (0, 1, 200, -30):
+        assert "my.pt is truncated" in refusal(state, keep)
+    assert "sparse" in refusal({"a.b": torch.eye(2).to_sparse()})
+    assert "student, teacher" in refusal({"student": state, "teacher": state})
+
+
+@pytest.fixture(scope="module")
+def dcp(tmp_path_factory):
+    folder, state = tmp_path_factory.mktemp("dcp"), {name: t.contiguous() for name, t in awkward_tensors().items()}
+    torch.save(state, folder / "state.pt")
+    subprocess.run([sys.executable, two_ranks.__file__, folder / "state.pt", folder / "step"], check=True)
+    return folder / "step", state
+
+
+def test_dcp_with_uneven_empty_and_column_chunks(dcp, cli):
+    folder, state = dcp
+    assert_reads_as(folder, state)
+    assert cli("inspect", folder, "--json").json["format"] == "dcp"
+    cli("diff", folder, folder.with_name("state.pt"))
+
+
+def test_broken_dcp(dcp, cli):
+    shutil.copytree(dcp[0], "step")
+    os.truncate("step/__1_0.distcp", 2000)
+    assert "__1_0.distcp is truncated" in cli("inspect", "step", code=2).err
+    Path("step/__1_0.distcp").unlink()
+    assert "lacks __1_0.distcp" in cli("inspect", "step", code=2).err
+    Path("step/.metadata").write_bytes(pickle.dumps(Trap()))
+    assert "runs code" in cli("inspect", "step", code=2).err
+    assert not Path("ran").exists()
+    Path("step/.metadata").unlink()
+    assert "hidden file" in cli("inspect", "step", code=2).err
+
+
+@pytest.mark.parametrize(("case", "witnesses"), [("zero2", 2), ("zero3", 1), ("zero3_frozen", 1)])
+def test_zero_agrees_with_its_witnesses(case, witnesses):
+    checkpoint = opened(ZERO / case / "ckpt")
+    assert len(checkpoint.witnesses) == witnesses
+    assert ("compared with nothing" in checkpoint.witnesses[0].claim) == (witnesses == 1)
+    confirm(checkpoint.tensors, checkpoint.witnesses)
+
+
+def test_zero_with_its_ranks_swapped_differs_from_its_own_copy():
+    shutil.copytree(ZERO / "zero2/ckpt/global_step4", "step")
+    first, second = sorted(Path("step").glob("*optim_states.pt"))
+    contents = first.read_bytes(), second.read_bytes()
+    first.write_bytes(contents[1])
+    second.write_bytes(contents[0])
+    checkpoint = opened("step")
+    with pytest.raises(CheckFailed, match="own copy"):
+        confirm(checkpoint.tensors, checkpoint.witnesses)
+
+
+@pytest.mark.parametrize("case", ["zero2", "zero3"])
+def test_each_missing_or_cut_zero_file_is_named(case, cli):
+    shutil.copytree(ZERO / case / "ckpt", "ckpt")
+    for path in sorted(Path("ckpt/global_step4").iterdir()):
+        content = path.read_bytes()
+        path.write_bytes(content[:-100])
+        assert f"{path.name} is truncated" in cli("inspect", "ckpt", code=2).err
+        path.unlink()
+        assert f"lacks {path.name}" in cli("inspect", "ckpt", code=2).err
+        path.write_bytes(content)
