@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from hubtool.checkpoints.readers import require_located
 from hubtool.checkpoints.tree import LocalTree
@@ -183,3 +184,9 @@ def test_each_missing_or_cut_zero_file_is_named(case, cli):
         path.unlink()
         assert f"lacks {path.name}" in cli("inspect", "ckpt", code=2).err
         path.write_bytes(content)
+
+
+@pytest.mark.parametrize("stage", ["stage1", "stage3"])
+def test_zero_on_three_ranks_gives_the_training_processes_weights(stage):
+    state = load_file(ZERO / "three_ranks" / f"{stage}.safetensors")
+    assert_reads_as(ZERO / "three_ranks" / stage, {"0.weight": None} | state)

@@ -1,5 +1,6 @@
 """Run as a script: two processes save a state dict with torch.distributed.checkpoint, each with its own shards."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 
 def save(rank, state_file, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", init_method=f"file://{folder}.rendezvous", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     state = {}

@@ -1,0 +1,117 @@
+"""A Llama of 1.1B parameters with Adam's state, as ZeRO-3, as DCP and as `.bin` files, and the jobs that convert it."""
+
+import math
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks.inputs import FOLDER, _kept
+from benchmarks.measure import Command
+from benchmarks.targets import Results, Target
+
+_SIZES = {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "vocab_size": 32_000,
+}
+_RANKS = 2
+_TITLES = {"zero3": "ZeRO-3 on two ranks", "dcp": "DCP", "bin": "`.bin`"}
+
+
+def _random_weights(folder: Path, dtype: str) -> dict:
+    """Also writes the config."""
+    import torch
+    import transformers
+
+    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype=dtype, **_SIZES)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = transformers.LlamaForCausalLM(config).state_dict()
+    torch.manual_seed(0)
+    return {name: torch.rand(tensor.shape).sub_(0.5).div_(16) for name, tensor in shapes.items()}
+
+
+def _moments(weights: dict) -> dict:
+    import torch
+
+    return {name: {key: torch.zeros(t.shape) for key in ("exp_avg", "exp_avg_sq")} for name, t in weights.items()}
+
+
+def _write_zero3(folder: Path) -> None:
+    """In DeepSpeed's layout, which its own script must then accept. Training this model would take a cluster."""
+    import torch
+
+    weights, step = _random_weights(folder, "bfloat16"), folder / "global_step1"
+    step.mkdir()
+    (folder / "latest").write_text(step.name)
+    assert all(math.prod(tensor.shape) % _RANKS == 0 for tensor in weights.values())
+    for rank in range(_RANKS):
+        flat = torch.cat([tensor.flatten().chunk(_RANKS)[rank] for tensor in weights.values()])
+        optimizer = {"zero_stage": 3, "partition_count": _RANKS, "fp32_flat_groups": [flat]}
+        optimizer["optimizer_state_dict"] = {"state": _moments({0: flat})}
+        torch.save({"optimizer_state_dict": optimizer}, step / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+        model = {
+            "module": {name: torch.empty(0, dtype=torch.bfloat16) for name in weights},
+            "param_shapes": [{name: tensor.shape for name, tensor in weights.items()}],
+            "buffer_names": [],
+            "shared_params": {},
+        }
+        torch.save(model, step / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
+
+
+def _write_dcp(folder: Path) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    weights = _random_weights(folder, "bfloat16")
+    dcp.save({"model": weights}, checkpoint_id=folder / "pytorch_model_fsdp_0", no_dist=True)
+    dcp.save({"optimizer": {"state": _moments(weights)}}, checkpoint_id=folder / "optimizer_0", no_dist=True)
+
+
+def _write_bin(folder: Path) -> None:
+    import torch
+
+    weights = _random_weights(folder, "float32")
+    torch.save(weights, folder / "pytorch_model.bin")
+    with torch.serialization.skip_data():  # no contender reads it, so its values are holes in the file
+        torch.save({"state": _moments(weights)}, folder / "optimizer.pt")
+    # The floor copies a whole folder, and must not be charged for the optimizer.
+    (folder.with_name("full-bin-weights")).mkdir(exist_ok=True)
+    (link := folder.with_name("full-bin-weights") / "pytorch_model.bin").unlink(missing_ok=True)
+    link.hardlink_to(folder / "pytorch_model.bin")
+
+
+def _install_deepspeed(folder: Path) -> None:
+    packages = ["deepspeed", "einops", "hjson", "msgpack", "py-cpuinfo"]  # it finds torch in this environment
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, *packages], check=True
+    )
+
+
+def _commands(kind: str) -> dict[str, Command]:
+    from benchmarks.jobs import _converting, _script
+
+    source = _kept(f"full-{kind}", {"zero3": _write_zero3, "dcp": _write_dcp, "bin": _write_bin}[kind])
+    weights = {"zero3": source / "global_step1", "dcp": source / "pytorch_model_fsdp_0"}
+    tools = _kept("deepspeed", _install_deepspeed) if kind == "zero3" else FOLDER
+    return _converting(source) | {
+        "script": _script("usual/full", kind, source, tools),
+        "floor": _script("floor", weights.get(kind, FOLDER / "full-bin-weights")),
+    }
+
+
+JOBS = {kind: (f"Llama of 1.1B, from {title}", partial(_commands, kind)) for kind, title in _TITLES.items()}
+
+
+def targets(results: Results) -> Iterator[Target]:
+    for job in (job for job in JOBS if job in results):
+        costs = results[job]
+        speed = costs["script"].seconds / costs["hubtool"].seconds
+        yield Target(f"{job}: speed, in multiples of the script's", speed, must=2, at_least=True)
+        yield Target(f"{job}: memory, MiB", costs["hubtool"].mebibytes, must=1000)
+        yield Target(f"{job}: verified memory, MiB", costs["verified"].mebibytes, must=2000)
+        yield Target(f"{job}: time, over the floor's", costs["hubtool"].seconds / costs["floor"].seconds, aim=1.5)
