@@ -30,9 +30,13 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
 
 
 @contextmanager
-def memory_for(doing: str) -> Iterator[None]:
-    """Names the true cause, also where the code inside took it for a fault of the input."""
+def memory_for(doing: str, *, at_least: int = 0) -> Iterator[None]:
+    """Names the true cause, also where the code inside took it for a fault of the input.
+
+    Rust ends the whole process when it gets no memory, so before calling it, state what it may need as `at_least`.
+    """
     try:
+        bytes(at_least)  # reserved, never touched, and given back
         yield
     except OutOfMemory:
         raise
