@@ -56,6 +56,14 @@ def hub():
     _HUB.faults.clear()
 
 
+@pytest.fixture(params=["lfs", "xet"])
+def transport(request, hub):
+    from tests.support.hubs import through
+
+    with through(request.param, hub):
+        yield request.param
+
+
 @pytest.fixture
 def repo():
     return f"tester/m{uuid.uuid4().hex[:10]}"

@@ -19,7 +19,7 @@ def send(cli, adapter, repo):
 NEWER = ("--set", "license=apache-2.0")
 
 
-def test_one_commit_then_none_and_no_rebuild(send, cli, hub, repo):
+def test_one_commit_then_none_and_no_rebuild(transport, send, cli, hub, repo):
     first = send("--json").json
     assert (first["changed"], first["built"], first["commit"]) == (True, True, hub.repos[repo].at("main").id)
     hub.log.clear()
@@ -37,7 +37,7 @@ def test_summary_gives_the_url_and_the_loading_line(send, hub, repo):
     assert f"{hub.url}/{repo}" in out and f"LlamaForCausalLM.from_pretrained('{repo}')" in out
 
 
-def test_old_files_go_and_peoples_files_stay(send, hub, repo):
+def test_old_files_go_and_peoples_files_stay(transport, send, hub, repo):
     send("--max-shard-size", "10KB")
     put(repo, "notes/eval.md", b"mine")
     planned = send("--dry-run", "--json").json["changes"]
@@ -64,7 +64,7 @@ def test_dry_run_creates_nothing(send, hub, repo, cli, adapter):
     assert repo not in hub.repos and not Path("a").exists()
 
 
-def test_new_card_does_not_upload_the_weights_again(send, hub):
+def test_new_card_does_not_upload_the_weights_again(transport, send, hub):
     send()
     send(*NEWER)
     assert len(uploads(hub)) == 1
@@ -76,7 +76,7 @@ def test_default_destination(cli, adapter, hub, repo):
     assert commits(hub, repo) == commits(hub, f"{repo}-stated") == 1
 
 
-def test_finished_release_goes_unchanged(release, cli, hub, repo):
+def test_finished_release_goes_unchanged(transport, release, cli, hub, repo):
     expected = hashes(release)
     (release / "notes.txt").write_text("not in the manifest")
     cli("publish", release, "--to", repo)
@@ -111,7 +111,7 @@ def test_token_is_checked_before_any_work(token, exists, send, hub, repo, monkey
     assert token != "none" or "--to ./folder" in error
 
 
-def test_edited_card_stops_a_publish(send, hub, repo):
+def test_edited_card_stops_a_publish(transport, send, hub, repo):
     send()
     put(repo, "README.md", b"# Edited on the Hub")
     for flags in ((), NEWER):
@@ -148,7 +148,7 @@ def test_concurrent_writer(force, send, hub, repo, monkeypatch):
     assert force or "Someone else wrote" in result.err
 
 
-def test_private(send, hub, repo):
+def test_private(transport, send, hub, repo):
     send("--private")
     assert hub.repos[repo].private
     hub.repos[repo].private = False
@@ -166,14 +166,14 @@ def test_tag_never_moves_silently(send, hub, repo):
     assert "git name" in send("--tag", "a b", code=2).err
 
 
-def test_branch(send, cli, hub, repo):
+def test_branch(transport, send, cli, hub, repo):
     send("--revision", "next/try", "--tag", "v1")
     assert (commits(hub, repo), commits(hub, repo, "next/try")) == (0, 1)
     cli("pull", f"{repo}@next/try", "--out", "pulled")
     assert "Name a branch" in send("--revision", "v1", code=2).err
 
 
-def test_token_goes_only_to_its_hub(adapter, cli, hub, repo, tmp_path, monkeypatch):
+def test_token_goes_only_to_its_hub(transport, adapter, cli, hub, repo, tmp_path, monkeypatch):
     upload_folder(repo, adapter.parent / "base")
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=repo)
     with LoopbackHub(tmp_path / "other", token="other-token") as other:
