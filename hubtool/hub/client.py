@@ -96,6 +96,8 @@ def connect(endpoint: str | None = None, *, offline: bool = False) -> Hub:
 
 def connect_for_sources(release_endpoint: str | None, *, offline: bool) -> Hub:
     """Sources come from the default Hub. With `--endpoint`, HF_TOKEN is the other Hub's and is not sent here."""
+    if token := os.environ.get("HUBTOOL_READ_TOKEN", "").strip():  # trusted publishing's token reads no other repo
+        return Hub(constants.ENDPOINT, token, offline)
     token_is_elsewhere = _is_other(release_endpoint) and os.environ.get("HF_TOKEN")
     return Hub(constants.ENDPOINT, False if token_is_elsewhere else None, offline)
 

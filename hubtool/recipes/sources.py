@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hubtool.checkpoints.archive import CorruptArchive, is_archive, unpack
+from hubtool.checkpoints.archive import CorruptArchive, is_archive, is_archive_file, unpack
 from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.recipes.schema import Source
 from hubtool.recipes.urls import file_name, hash_in_name, public_url
@@ -77,7 +77,7 @@ class Fetcher:
         return open_snapshot(self.hub, str(source.hub), source.revision)
 
     def local_tree(self, path: Path, role: str) -> LocalTree:
-        if path.is_file() and is_archive(path.name):
+        if is_archive_file(path):
             return LocalTree(unpack(path, self.scratch / role), label=str(path))
         return LocalTree(path)
 
