@@ -31,7 +31,7 @@ def _table(parameters: Iterable[Any]) -> str:
 
 def page() -> str:
     commands = typer.main.get_command(app).commands
-    shared = list(filter(_is_shared, commands["convert"].params))
+    shared = list(filter(_is_shared, commands["publish"].params))
     parts = [PAGE.read_text("utf-8").partition(_MARK)[0] + _MARK, "## Shared options\n", _table(shared)]
     for name, command in commands.items():
         taken = [f"`{parameter.opts[0]}`" for parameter in command.params if _is_shared(parameter)]

@@ -62,7 +62,5 @@ class InFile(Rows):
         with self.path.open("rb") as file:
             file.seek(self.offset + start * row_bytes)
             if file.readinto(block.data) != block.size:
-                raise InputError(
-                    f"{self.path} changed while it was being read. Run again once it is whole."
-                )
+                raise InputError(f"{self.path} changed while it was being read. Run again once it is whole.")
         return block.view(self.dtype).reshape(stop - start, self.width)

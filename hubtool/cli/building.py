@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import hubtool
-from hubtool.cli.flags import Endpoint, Force, Json, What, examples, with_options
+from hubtool.cli.flags import BUILDING, Endpoint, Force, Json, What, examples, with_options
 from hubtool.cli.output import columns, gate_rows, run
 from hubtool.pipeline.options import Options
 from hubtool.runtime.sizes import format_size
@@ -26,7 +26,7 @@ app = typer.Typer()
         "publish my.pth --set arch=resnet18 --to ./release",
     )
 )
-@with_options()
+@with_options(*BUILDING, "format", "quantize", "max_disk")
 def publish(
     what: What,
     *,
@@ -80,7 +80,7 @@ def _describe_published(result: "Published") -> list[str]:
 
 
 @app.command(epilog=examples("convert resnet50-a1", "convert ./chinese_bert.zip --dtype bfloat16 --out ./bert"))
-@with_options()
+@with_options(*BUILDING, "format", "quantize")
 def convert(
     what: What,
     *,
@@ -142,7 +142,7 @@ class Format(StrEnum):
 @app.command(
     epilog=examples("export resnet50-a1 --format text --out ./weights", "export dist/t5 --format torch --out ./old")
 )
-@with_options()
+@with_options(*BUILDING)
 def export(
     what: What,
     *,

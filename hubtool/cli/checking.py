@@ -47,7 +47,7 @@ def _describe_pulled(result: "Pulled") -> list[str]:
 
 
 @app.command(epilog=examples("verify me/resnet50-a1", "verify ./merged-by-a-script --source ./adapter"))
-@with_options(*_LOCATING, "verify")
+@with_options(*_LOCATING, "verify", "max_disk")
 def verify(release: ReleaseName, *, options: Options, endpoint: Endpoint = None, as_json: Json = False) -> None:
     """Check a release's hashes, and compare it with its source. With --source, judge any tool's folder."""
     run(lambda: hubtool.verify(release, options=options, endpoint=endpoint), _describe_verified, as_json)
@@ -64,7 +64,7 @@ def _describe_verified(result: "Verified") -> list[str]:
 
 
 @app.command(epilog=examples("reproduce me/resnet50-a1", "reproduce dist/my-model --source ./checkpoint"))
-@with_options(*_LOCATING)
+@with_options(*_LOCATING, "max_disk")
 def reproduce(release: ReleaseName, *, options: Options, endpoint: Endpoint = None, as_json: Json = False) -> None:
     """Build a release again from its manifest, and compare bytes."""
     if not run(

@@ -3,12 +3,19 @@
 import logging
 import re
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING
 
-from hubtool.runtime.progress import Advance, displayed_by, log
+from hubtool.runtime.progress import Advance, Display, ShowLayers, displayed_by, log
 from hubtool.runtime.sizes import format_size
 
+if TYPE_CHECKING:
+    from rich import progress
+
+SECONDS_BETWEEN_LINES = 15
 _COLOURS = {"warning": "33", "error": "31"}
 
 
@@ -39,24 +46,62 @@ class _Lines(logging.Handler):
             say(text, "warning")
 
 
-@contextmanager
-def _line(description: str, total: int | None) -> Iterator[Advance]:
-    say(description + (f" ({format_size(total)})" if total else ""))
-    yield lambda count: None
+def _announce(description: str, total_bytes: int | None = None) -> None:
+    say(description + (f" ({format_size(total_bytes)})" if total_bytes else ""))
 
 
-@contextmanager
-def _bar(description: str, total: int | None) -> Iterator[Advance]:
+class _InLog(Display):
+    @contextmanager
+    def bytes_step(self, description: str, total_bytes: int | None) -> Iterator[Advance]:
+        _announce(description, total_bytes)
+        yield lambda count: None
+
+    @contextmanager
+    def layers_step(self, description: str) -> Iterator[ShowLayers]:
+        _announce(description)
+        said: list[tuple[float, int]] = []  # when, and how many layers had run by then
+
+        def show(done: int, total: int) -> None:
+            now = time.monotonic()
+            if not said:
+                said.append((now, done))
+            elif done > said[-1][1] and now - said[-1][0] >= SECONDS_BETWEEN_LINES:
+                seconds_each = (now - said[0][0]) / (done - said[0][1])
+                say(f"  layer {done} of {total}, {timedelta(seconds=round(seconds_each * (total - done)))} left")
+                said.append((now, done))
+
+        yield show
+
+
+class _OnTerminal(Display):
+    @contextmanager
+    def bytes_step(self, description: str, total_bytes: int | None) -> Iterator[Advance]:
+        from rich import progress
+
+        measured = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+        with _bar(*(measured if total_bytes else (progress.TimeElapsedColumn(),))) as bar:
+            task = bar.add_task(printable(description), total=total_bytes)
+            yield lambda count: bar.advance(task, count)
+        _announce(description, total_bytes)
+
+    @contextmanager
+    def layers_step(self, description: str) -> Iterator[ShowLayers]:
+        from rich import progress
+
+        layers = progress.TextColumn("{task.fields[layers]}")
+        with _bar(progress.BarColumn(), layers, progress.TimeRemainingColumn()) as bar:
+            task = bar.add_task(printable(description), total=None, layers="")
+            yield lambda done, total: bar.update(task, completed=done, total=total, layers=f"layer {done} of {total}")
+        _announce(description)
+
+
+def _bar(*columns: "progress.ProgressColumn") -> "progress.Progress":
     from rich import progress
     from rich.console import Console
 
-    label = progress.TextColumn("{task.description}", markup=False)
-    measured = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
-    columns = (progress.SpinnerColumn(), label, *(measured if total else (progress.TimeElapsedColumn(),)))
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(printable(description), total=total)
-        yield lambda count: bar.advance(task, count)
-    say(description + (f" ({format_size(total)})" if total else ""))
+    label = (progress.SpinnerColumn(), progress.TextColumn("{task.description}", markup=False))
+    console = Console(stderr=True)
+    return progress.Progress(*label, *columns, console=console, transient=True, redirect_stdout=False)
 
 
 @contextmanager
@@ -66,7 +111,7 @@ def showing_progress() -> Iterator[list[str]]:
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        with displayed_by(_bar if sys.stderr.isatty() else _line):
+        with displayed_by(_OnTerminal() if sys.stderr.isatty() else _InLog()):
             yield handler.warnings
     finally:
         log.removeHandler(handler)

@@ -27,7 +27,7 @@ What = Annotated[
     str,
     typer.Argument(
         metavar="WHAT",
-        help="A recipe's name or file, or a checkpoint: a folder, file, zip or Hub id.",
+        help="A recipe's name or file, or a checkpoint: a folder, file, archive or Hub id.",
         autocompletion=_recipe_names,
     ),
 ]
@@ -50,7 +50,9 @@ def _flag(kind: Any, default: object, help: str, *names: str, metavar: str | Non
 
 _BUILD_FLAGS = {
     "source": _flag(str | None, None, "A local copy of the source, packed or not.", metavar="PATH"),
-    "base": _flag(str | None, None, "An adapter's base model: a folder or a Hub id.", metavar="PATH_OR_ID"),
+    "base": _flag(
+        str | None, None, "The model that training started from: a folder or a Hub id.", metavar="PATH_OR_ID"
+    ),
     "set": _flag(
         list[str] | None, None, "Override a recipe key, such as license=mit. Repeatable.", metavar="KEY=VALUE"
     ),
@@ -61,13 +63,22 @@ _BUILD_FLAGS = {
     "locked": _flag(bool, False, "Fail unless every source is pinned, and matches its pin.", "--locked"),
     "trust_remote_code": _flag(bool, False, "Let code from a checkpoint or a release run.", "--trust-remote-code"),
 }
+# These go only to the commands that name them.
+_OTHER_FLAGS = {
+    "format": _flag(str | None, None, "safetensors, gguf or ctranslate2. The default is the first.", metavar="FORMAT"),
+    "quantize": _flag(str | None, None, "q8_0 or q4_k_m, with --format gguf.", metavar="TYPE"),
+    "max_disk": _flag(
+        str | None, None, "The most disk to use at once, such as 10GB. The default is what is free.", metavar="SIZE"
+    ),
+}
+BUILDING = tuple(_BUILD_FLAGS)
 
 Command = Callable[..., None]
 
 
 def with_options(*names: str) -> Callable[[Command], Command]:
-    """Turns a command's `options` parameter into the named shared flags, or into all of them."""
-    flags = {name: _BUILD_FLAGS[name] for name in names or _BUILD_FLAGS}
+    """Turns a command's `options` parameter into the named shared flags."""
+    flags = {name: (_BUILD_FLAGS | _OTHER_FLAGS)[name] for name in names}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)

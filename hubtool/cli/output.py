@@ -14,7 +14,7 @@ from hubtool.cli.display import printable, say, showing_progress
 from hubtool.runtime.errors import HubtoolError, InputError, summary_of
 
 if TYPE_CHECKING:
-    from hubtool.pipeline.check import Report
+    from hubtool.release.verification import Verification
 
 T = TypeVar("T")
 
@@ -39,15 +39,24 @@ def run(action: Callable[[], T], describe: Callable[[T], Iterable[str]], as_json
         except KeyboardInterrupt:
             raise fail("Interrupted. Run the same command again to finish the job.", INTERRUPTED, as_json) from None
         except Exception as error:  # Python's own exit code, 1, would read as a failed check
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {summary_of(error)}"
-            raise fail(f"hubtool did not expect this, so please report it. {cause}", UNEXPECTED, as_json) from None
+            raise fail(_unexpected(error), UNEXPECTED, as_json) from None
     if as_json:
         document = dataclasses.asdict(result) if dataclasses.is_dataclass(result) else result  # type: ignore[arg-type]
         print_json({**document, "warnings": warnings})  # type: ignore[dict-item]
     else:
         typer.echo("\n".join(map(printable, describe(result))))
     return result
+
+
+def _unexpected(error: Exception) -> str:
+    from hubtool.runtime.workers import WorkerBug, is_debugging
+
+    if is_debugging():
+        say("".join(traceback.format_exception(error)))
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    cause = f"{type(error).__name__}: {summary_of(error)}, at {Path(place.filename).name}:{place.lineno}"
+    cause = str(error) if isinstance(error, WorkerBug) else cause
+    return f"hubtool did not expect this: {cause}. Please report it, with the traceback that HUBTOOL_DEBUG=1 shows."
 
 
 def fail(message: str, exit_code: int, as_json: bool) -> typer.Exit:
@@ -70,7 +79,7 @@ def columns(rows: Iterable[Iterable[object]], indent: str = "") -> list[str]:
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def gate_rows(report: "Report") -> list[tuple[str, str]]:
+def gate_rows(report: "Verification") -> list[tuple[str, str]]:
     if report.level != "forward":
         return [("verified", f"no (--verify {report.level})")]
     if not report.measures:

@@ -1,1 +1,1 @@
-"""What every family's verification shares: stock loading, comparing outputs, and checking 16-bit rounding."""
+"""The gate, which holds each loader of a release to the truth of its source."""

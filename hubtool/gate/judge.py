@@ -1,89 +1,102 @@
-"""Compares what the source computed with what the release computed."""
+"""Compares what a loader's run gave with what the truth's did."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from hubtool.runtime.errors import CheckFailed
+from hubtool.gate.pieces import TOLERANCE, Expected, Run
+from hubtool.release.verification import Measure
+from hubtool.runtime.errors import first_few, shortened
 from hubtool.tensors.lazy import Array
 
-# Of the largest output. docs/verification.md gives the honest and the planted errors on either side of it.
-TOLERANCE = 5e-5
-_LAYER_SAMPLE = 8192
-
-
-@dataclass(frozen=True)
-class Run:
-    outputs: dict[str, Array]
-    layers: dict[str, Array] = field(default_factory=dict)
-    """A sample of each block's output, in running order, to find where a fault starts."""
-
-
-@dataclass(frozen=True)
-class Measure:
-    """One comparison. `error` and `tolerance` are relative."""
-
-    name: str
-    error: float
-    tolerance: float
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a passed forward check did. `checks` go on the card, so they hold no measured figure."""
-
-    tolerance: float
-    checks: list[str]
-    loaders: list[str]
-    measures: list[Measure]
-
-
-class Mismatch(CheckFailed):
-    """The release's numbers differ from the source's."""
-
-    def __init__(self, measure: Measure, hint: str = "") -> None:
-        super().__init__(measure, hint)
-        self.measure, self.hint = measure, hint
-
-    def __str__(self) -> str:
-        name, error, tolerance = self.measure.name, self.measure.error, self.measure.tolerance
-        if not math.isfinite(error):
-            return f"{name}: NaN, infinity or another shape, where the tolerance is {tolerance:g}. {self.hint}".strip()
-        return f"{name}: the error is {error:.2e}, over the tolerance of {tolerance:g}. {self.hint}".strip()
+# A weight that both sides read from a file is the same to the bit, and one that both compute, to float32's precision.
+WEIGHT_TOLERANCE = 1e-6
+LAYERS_ALONE = "adapted layers, one by one"
+_BLOCK_SAMPLE = 8192
 
 
 def sample(first_item: Array) -> Array:
     flat = first_item.reshape(-1)
-    return flat[:: flat.size // _LAYER_SAMPLE | 1].astype(np.float32)
+    return flat[:: flat.size // _BLOCK_SAMPLE | 1].astype(np.float32)
 
 
-def comparable(expected: Array, actual: Array | None) -> bool:
+def norm(values: Array) -> float:
+    return math.sqrt(np.einsum("i,i->", values.ravel(), values.ravel(), dtype=np.float64))
+
+
+def error_of(expected: Array, actual: Array | None, scale: float | None = None) -> float:
+    """The norm of the difference over `scale` or, with none, the largest difference over the largest value."""
     if actual is None or actual.shape != expected.shape:
-        return False
-    return bool(np.isfinite(actual).all() and np.isfinite(expected).all())
-
-
-def largest_error(expected: Array, actual: Array | None) -> float:
-    """The largest difference, over the largest expected value."""
-    if actual is None or not comparable(expected, actual):
         return math.inf
-    gap, scale = float(np.abs(actual - expected).max()), float(np.abs(expected).max())
-    return gap / (scale or 1.0)
+    if not np.isfinite(expected).all():  # some models rule a token out with minus infinity
+        ruled_out = np.isneginf(expected) & np.isneginf(actual)
+        expected, actual = np.where(ruled_out, 0, expected), np.where(ruled_out, 0, actual)
+    with np.errstate(invalid="ignore"):
+        gap = actual - expected
+        if scale is None:
+            error = float(np.abs(gap, out=gap).max()) / (max(float(expected.max()), -float(expected.min())) or 1.0)
+        else:
+            error = norm(gap) / (scale or 1.0)
+    return error if math.isfinite(error) else math.inf
 
 
-def first_layer_off(expected: Run, actual: Run) -> str:
-    for name, values in expected.layers.items():
-        if name in actual.layers and largest_error(values, actual.layers[name]) > TOLERANCE:
-            return f"The first layer that differs is {name}."
-    return "The blocks agree, so look at what follows them." if expected.layers.keys() & actual.layers.keys() else ""
-
-
-def judge(loader: str, expected: Run, actual: Run) -> list[Measure]:
+def measures_of(library: str, expected: Expected, run: Run, tolerance: float) -> list[Measure]:
     measures = [
-        Measure(f"{loader} {name}", largest_error(values, actual.outputs.get(name)), TOLERANCE)
-        for name, values in expected.outputs.items()
+        Measure(f"{library} {name}", error_of(values, run.outputs[name], expected.output_scales.get(name)), tolerance)
+        for name, values in expected.run.outputs.items()
+        if name in run.outputs
     ]
-    if (worst := max(measures, key=lambda measure: measure.error)).error > TOLERANCE:
-        raise Mismatch(worst, first_layer_off(expected, actual))
+    if by_layer := _layer_errors(expected, run):
+        measures.append(Measure(LAYERS_ALONE, max(by_layer.values()), tolerance))
     return measures
+
+
+def _layer_errors(expected: Expected, run: Run) -> dict[str, float]:
+    if not run.layers:
+        return {}
+    layers = expected.run.layers.items()
+    return {name: error_of(values, run.layers.get(name), expected.layer_scales[name]) for name, values in layers}
+
+
+def faults_in(measures: list[Measure], expected: Expected, run: Run) -> Iterator[str]:
+    """A sentence for each way in which the run differs."""
+    if not measures:
+        yield f"It gives none of the source's outputs: {first_few(expected.run.outputs)}."
+    elif (worst := max(measures, key=lambda measure: measure.error)).error > worst.tolerance:
+        size = f"the error is {worst.error:.2e}" if math.isfinite(worst.error) else "NaN, infinity or another shape"
+        yield f"{worst.name}: {size}, over the tolerance of {worst.tolerance:g}."
+        yield _where_it_starts(expected, run, worst.tolerance)
+    shared = {name: values for name, values in expected.run.weights.items() if name in run.weights}
+    by_weight = {name: error_of(values, run.weights[name], norm(values)) for name, values in shared.items()}
+    if off := _worst_first(by_weight, WEIGHT_TOLERANCE):
+        yield f"Once loaded, these weights are not the source's: {first_few(off)}."
+    for fact, value in expected.run.facts.items():
+        if run.facts.get(fact) is not None and (found := list(_differences("", value, run.facts[fact]))):
+            yield f"It differs from the source in its {fact}: {first_few(found, 3)}."
+
+
+def _worst_first(errors: Mapping[str, float], tolerance: float) -> list[str]:
+    return sorted((name for name, error in errors.items() if error > tolerance), key=lambda name: -errors[name])
+
+
+def _where_it_starts(expected: Expected, run: Run, tolerance: float) -> str:
+    if off := _worst_first(_layer_errors(expected, run), tolerance):
+        return f"These layers differ: {first_few(off)}."
+    if "pixels" in run.outputs and error_of(expected.run.outputs["pixels"], run.outputs["pixels"]) > tolerance:
+        return "The preprocessing differs: look at the mean, std, sizes and interpolation."
+    shared = [name for name in expected.run.blocks if name in run.blocks]
+    for name in shared:
+        if error_of(expected.run.blocks[name], run.blocks[name]) > TOLERANCE:
+            return f"The first layer that differs is {name}."
+    return "The blocks agree, so look at what follows them." if shared else ""
+
+
+def _differences(key: str, expected: Any, actual: Any) -> Iterator[str]:
+    """A table may hold more than the source's does."""
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        for inner, value in expected.items():
+            yield from _differences(f"{key}.{inner}" if key else str(inner), value, actual.get(inner))
+    elif expected != actual:
+        yield f"{shortened(key, 60) or 'it'} is {shortened(repr(actual), 80)}, not {shortened(repr(expected), 80)}"

@@ -1,18 +1,21 @@
-"""Checks on the stored weights themselves, in bounded memory."""
+"""Holds each stored tensor to the planned one, in bounded memory. That reaches what no input does."""
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from hubtool.runtime.cores import on_every_core
 from hubtool.runtime.errors import CheckFailed, first_few
-from hubtool.tensors.compare import distance, same_values
-from hubtool.tensors.dtypes import is_float, is_half
-from hubtool.tensors.lazy import LazyTensor, Tensors
-from hubtool.tensors.ops import all_finite, cast
+from hubtool.tensors.dtypes import FLOAT32, is_float, is_half
+from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
+from hubtool.tensors.ops import all_finite, largest_magnitude
 
 _FLOAT32_NOISE = 2.0**-20
+# Of a block's largest value: room for another tool's float32 arithmetic, and for nothing else.
+_TOLERANCE = 1e-5
 
 
 def plain_spelling(name: str) -> str:
@@ -42,41 +45,96 @@ def not_finite(names: list[str]) -> CheckFailed:
     return CheckFailed(f"There is NaN or infinity in {first_few(names)}. If training diverged, use an earlier step.")
 
 
-def require_rounded(stored: Tensors, exact: Tensors, before: Tensors, *, to_the_bit: bool) -> None:
-    """`exact` is the float32 result, and `before` the base's version of each tensor that an adapter changed."""
-    wrong = []
-    for name, tensor in stored.items():
-        if is_half(tensor.dtype) and not same_values(tensor, cast(exact[name], tensor.dtype, name)):  # noqa: SIM102
-            if to_the_bit or not _honestly_rounded(tensor, exact[name], before.get(name, exact[name])):
-                wrong.append(name)
-    if wrong:
-        raise CheckFailed(f"The 16-bit weights are not the float32 result, rounded: {first_few(wrong)}.")
+@dataclass
+class Findings:
+    """What has been seen of one tensor so far. Several threads add to it, so it holds only sets."""
+
+    spans: set[tuple[int, int]] = field(default_factory=set)
+    largest: set[float] = field(default_factory=set)
+    faults: set[str] = field(default_factory=set)
 
 
-def _honestly_rounded(stored: LazyTensor, exact: LazyTensor, before: LazyTensor) -> bool:
-    """Allows for what other tools do: round the adapter's delta to 16 bits, then add it."""
-    import ml_dtypes
+@dataclass(eq=False)
+class Compared(Rows):
+    """Gives the planned values, and compares the stored ones with them on the way.
 
-    info = ml_dtypes.finfo(stored.dtype)  # type: ignore[no-untyped-call]
-    for blocks in zip(stored.blocks(), exact.blocks(), before.blocks(), strict=True):
-        got, wanted, base = (block.astype(np.float64) for block in blocks)
-        spacing = np.maximum(
-            np.ldexp(float(info.eps), np.frexp(got)[1] - 1) * (got != 0), float(info.smallest_subnormal)
-        )
-        slack = float(info.eps) * np.abs(wanted - base).max() + _FLOAT32_NOISE * np.abs(wanted)
-        if (np.abs(got - wanted) > spacing / 2 + slack).any():
-            return False
-    return True
+    No tolerance on 16-bit outputs tells a right merge from a wrong one. So a loader runs on the values from before
+    rounding, and each stored value has to be its own, rounded.
+    """
+
+    stored: LazyTensor
+    planned: LazyTensor
+    before: LazyTensor | None
+    """The base's version, if an adapter changed it."""
+    findings: Findings = field(default_factory=Findings)
+
+    @property
+    def is_rounded(self) -> bool:
+        return is_half(self.stored.dtype) and self.planned.dtype != self.stored.dtype
+
+    def as_loaded(self) -> LazyTensor:
+        return replace(self.planned, origin=self) if self.is_rounded else self.stored
+
+    def read(self, start: int, stop: int) -> Array:
+        planned = self.planned.read_rows(start, stop)
+        if (start, stop) not in self.findings.spans:
+            stored = planned if self.planned is self.stored else self.stored.read_rows(start, stop)
+            if is_float(stored.dtype):
+                largest = largest_magnitude(stored)
+                self.findings.largest.add(largest if math.isfinite(largest) else math.inf)
+            if fault := self._fault(stored, planned, start, stop):
+                self.findings.faults.add(fault)
+            self.findings.spans.add((start, stop))
+        return planned
+
+    def finish(self) -> None:
+        """Compares the blocks that no loader has read."""
+        unread = [span for span in self.stored.spans() if span not in self.findings.spans]
+        for _ in on_every_core(lambda span: self.read(*span), unread):
+            pass
+
+    def _fault(self, stored: Array, planned: Array, start: int, stop: int) -> str | None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            if np.array_equal(stored.view(np.uint8), planned.astype(stored.dtype, copy=False).view(np.uint8)):
+                return None
+            got, wanted = stored.astype(np.float64), planned.astype(np.float64)
+            gap = np.abs(got - wanted)
+            if not is_half(stored.dtype):
+                return None if gap.max() <= _TOLERANCE * np.abs(wanted).max() else "differs"
+            import ml_dtypes
+
+            info = ml_dtypes.finfo(stored.dtype)  # type: ignore[no-untyped-call]
+            step = np.ldexp(float(info.eps), np.frexp(got)[1] - 1) * (got != 0)
+            gap -= np.maximum(step, float(info.smallest_subnormal)) / 2 + _FLOAT32_NOISE * np.abs(wanted).max()
+            if (gap <= 0).all():
+                return None
+            # Other tools round an adapter's change to 16 bits, and then add it.
+            change = np.abs(wanted - self.before.read_rows(start, stop).astype(FLOAT32)).max() if self.before else 0
+            return "rounded twice" if (gap <= float(info.eps) * change).all() else "not rounded"
 
 
-def delta_lost(stored: Tensors, exact: Tensors, before: Tensors) -> float | None:
-    """The rounding error in the tensors that an adapter changed, as a share of its change."""
-    lost = math.hypot(*(distance(stored[name], exact[name]).norm for name in before))
-    delta = math.hypot(*(distance(before[name], exact[name]).norm for name in before))
-    return lost / delta if delta else None
+def paired(stored: Tensors, planned: Tensors, before: Tensors) -> dict[str, Compared]:
+    """A tensor with no counterpart is paired with itself: only the loaded model can judge it."""
+    pairs = counterparts(stored, planned)
+    return {
+        name: Compared(tensor, planned[pairs[name]], before.get(pairs[name]))
+        if name in pairs and planned[pairs[name]].shape == tensor.shape
+        else Compared(tensor, tensor, None)
+        for name, tensor in stored.items()
+    }
 
 
-def suspects(stored: Tensors, exact: Tensors) -> list[str]:
-    """The tensors that are furthest from what hubtool makes of the source."""
-    gaps = {name: distance(tensor, exact[name]).relative for name, tensor in stored.items()}
-    return sorted((name for name, gap in gaps.items() if gap > _FLOAT32_NOISE), key=lambda name: -gaps[name])
+def with_fault(compared: Mapping[str, Compared], fault: str) -> list[str]:
+    return [name for name, each in compared.items() if fault in each.findings.faults]
+
+
+def refuse_not_finite(compared: Mapping[str, Compared]) -> None:
+    if broken := [name for name, each in compared.items() if math.inf in each.findings.largest]:
+        raise not_finite(broken)
+
+
+def faults_in_tensors(compared: Mapping[str, Compared]) -> Iterator[str]:
+    if names := with_fault(compared, "differs"):
+        yield f"These tensors are not what the source calls for: {first_few(names)}."
+    if names := with_fault(compared, "not rounded"):
+        yield f"These 16-bit weights are not the float32 result, rounded: {first_few(names)}."

@@ -1,41 +1,97 @@
-"""In a worker: runs a torch model, and samples its blocks on the way."""
+"""In a worker: watches a torch model run, for progress, samples of its blocks and the fingerprints of its weights."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from hubtool.gate.judge import Run, sample
+import numpy as np
+
+from hubtool.gate.judge import sample
+from hubtool.gate.weight_values import probe_for, sketch
 from hubtool.runtime.frameworks import torch
+from hubtool.runtime.progress import layers_step
 from hubtool.tensors.lazy import Array
 
+_PROBED_TOKENS = 1024
 
-@contextmanager
-def sampling_blocks(model: Any) -> Iterator[dict[str, Array]]:
+
+def blocks_of(model: Any) -> dict[str, Any]:
     """A block is a numbered child of a list of layers, such as `encoder.block.3`."""
-    layers: dict[str, Array] = {}
-
-    def keep(name: str, module: Any, inputs: Any, output: Any) -> None:
-        first = output[0] if isinstance(output, tuple | list) else output
-        if torch.is_tensor(first):
-            layers[name] = sample(first[0].float().numpy())
 
     def is_block(name: str) -> bool:
         *parents, last = name.split(".")
         return last.isdigit() and not any(part.isdigit() for part in parents)
 
-    hooks = [m.register_forward_hook(partial(keep, name)) for name, m in model.named_modules() if is_block(name)]
-    try:
-        with torch.no_grad():
-            yield layers
-    finally:
-        for hook in hooks:
-            hook.remove()
+    return {name: module for name, module in model.named_modules() if is_block(name)}
 
 
-def run_transformers_model(model: Any, inputs: Mapping[str, Array]) -> Run:
-    torch.manual_seed(0)  # a few models draw masks even when evaluating
-    with sampling_blocks(model.base_model) as layers:
-        result = model(**{name: torch.from_numpy(values) for name, values in inputs.items()}, return_dict=True)
-    floats = {name: value for name, value in result.items() if torch.is_tensor(value) and value.is_floating_point()}
-    return Run({name: value.float().numpy() for name, value in floats.items() if value.numel()}, layers)
+@contextmanager
+def sampling_blocks(model: Any) -> Iterator[dict[str, Array]]:
+    samples: dict[str, Array] = {}
+    blocks = blocks_of(model)
+
+    def keep(name: str, module: Any, inputs: Any, output: Any) -> None:
+        first = output[0] if isinstance(output, tuple | list) else output
+        if torch.is_tensor(first) and first.ndim and first.numel():
+            samples[name] = sample(first[0].float().numpy())
+            show(len(samples), len(blocks))
+
+    with ExitStack() as hooks, layers_step("Running the model") as show, torch.no_grad():
+        for name, module in blocks.items():
+            hooks.enter_context(module.register_forward_hook(partial(keep, name)))
+        yield samples
+
+
+def watch_weights(model: Any) -> None:
+    """Takes each fingerprint as its layer runs, so that no weight is read again for it."""
+    from hubtool.gate.lazy_weights import LazyWeight
+
+    def lazy_in(module: Any) -> list[Any]:
+        return [weight.lazy for weight in module.state_dict().values() if isinstance(weight, LazyWeight)]
+
+    def finish(module: Any, inputs: Any, output: Any) -> None:
+        for values in lazy_in(module):
+            values.fingerprint()
+
+    for values in lazy_in(model):
+        values.watch()
+    embeddings = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    for module in (*blocks_of(model).values(), *embeddings):
+        module.register_forward_hook(finish)
+
+
+def fingerprint(weight: Any) -> Array:
+    from hubtool.gate.lazy_weights import values_of
+
+    return values_of(weight).fingerprint()
+
+
+def fingerprints(weights: Mapping[str, Any]) -> dict[str, Array]:
+    tensors = {name: weight for name, weight in weights.items() if torch.is_tensor(weight)}
+    return {name: sketch(fingerprint(weight)) for name, weight in tensors.items() if weight.is_floating_point()}
+
+
+def run_layer(module: Any, values: Array) -> Array:
+    """Alone and in float64. One skipped layer among hundreds can vanish in a model's rounding noise, but not here."""
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    wide = {name: tensor.detach().double() for name, tensor in tensors if tensor.is_floating_point()}
+    with torch.no_grad():
+        return sketch(np.asarray(torch.func.functional_call(module, wide, (torch.from_numpy(values),))))
+
+
+def input_for(layer: Any, name: str, reach: Sequence[int]) -> Array | None:
+    """None for a layer with its own idea of what it takes or returns. The whole model's run covers those."""
+    generator, kind = np.random.default_rng(zlib.crc32(name.encode())), type(layer)
+    if kind is torch.nn.Embedding or kind.__name__.endswith("ScaledWordEmbedding"):
+        some = generator.permutation(layer.num_embeddings)[:_PROBED_TOKENS]
+        return np.array([*some, *(token for token in reach if token < layer.num_embeddings)], np.int64)
+    if kind is torch.nn.Linear:
+        return probe_for(layer.in_features)
+    if kind.__name__ == "Conv1D":
+        return probe_for(layer.weight.shape[0])
+    if kind in (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d):
+        extent = (size * step + 2 for size, step in zip(layer.kernel_size, layer.dilation, strict=True))
+        return generator.standard_normal((1, layer.in_channels, *extent))
+    return None

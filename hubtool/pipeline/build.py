@@ -1,96 +1,72 @@
-"""Plans, writes, verifies and describes one release."""
+"""The build, from a resolved recipe to one commit."""
 
-import hashlib
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from hubtool.formats.safetensors_writer import write_weights
-from hubtool.pipeline.check import Report, prepare_gate, recorded, run_gate, unmeasured
-from hubtool.pipeline.job import Job
-from hubtool.release.card import card_metadata, render_card
+from hubtool.gate.prove import open_gate
+from hubtool.pipeline.describe import describe
+from hubtool.pipeline.job import Job, fetch, require_tools
+from hubtool.pipeline.reuse import earlier_build, is_up_to_date, remember_build
+from hubtool.release.destination import Destination, Landing
 from hubtool.release.finished import Release
-from hubtool.release.folder import FolderDestination
-from hubtool.release.holdings import Change, Holdings
-from hubtool.release.manifest import CARD_NAME, FORMAT, MANIFEST_NAME, FileRecord, Manifest, Verification
+from hubtool.release.folder import folder_destination
+from hubtool.release.manifest import Manifest
+from hubtool.release.verification import Verification
+from hubtool.routes.base import Plan
 from hubtool.runtime.errors import first_few
-from hubtool.runtime.files import write_file
-from hubtool.runtime.progress import log, step
-from hubtool.runtime.resources import require_disk
-from hubtool.runtime.staging import staged
-from hubtool.runtime.version import __version__
+from hubtool.runtime.progress import log
 
 
 @dataclass(frozen=True)
-class Built:
-    release: Release
-    report: Report
-    is_new: bool = True
+class Delivered:
+    manifest: Manifest
+    verification: Verification
+    landing: Landing
+    built: bool = False
 
 
-def build(job: Job, folder: Path, claimed: Verification | None = None) -> Built:
-    """Fills the empty `folder`. With `claimed`, the gate is not run, and that record is written in its place."""
-    plan, level = job.route.plan(), "none" if claimed else job.options.verify
-    recipe = job.recipe
+def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Verification | None = None) -> Delivered:
+    """With `claimed`, the gate is not run, and that record is written in its place."""
+    require_tools(job)
+    route = fetch(job)
+    destination.refuse_to_hold([path for taken in route.taken.values() for path in taken.paths.values()])
+    if reuse and is_up_to_date(job, route, destination.holdings):
+        log.info("The last build is up to date")
+        manifest = destination.holdings.require_manifest()
+        return Delivered(manifest, manifest.verification, destination.leave_as_it_is())
+    if reuse and (earlier := earlier_build(job, route, destination.earlier_builds(job.name))):
+        return deliver(earlier, destination)
+
+    plan = route.plan()
+    _say_what_is_left_out(plan)
+    output = job.format(plan, job.recipe, job.fetcher.scratch)
+    folder = destination.begin(output.size)
+    gate = open_gate("none" if claimed else job.options.verify, plan.truth, plan.tensors, plan.before)
+
+    files = {}
+    for name, record in output.write(folder):
+        files[name] = record
+        destination.put(name, record)
+    verification = claimed or output.prove(gate, folder)
+    release = describe(job, route, output, folder, files, verification)
+    if not claimed:
+        remember_build(release)
+    return Delivered(release.manifest, verification, destination.commit(release, verification), built=True)
+
+
+def deliver(release: Release, destination: Destination) -> Delivered:
+    """The last step alone, for a release that is finished."""
+    verification = release.manifest.verification
+    return Delivered(release.manifest, verification, destination.commit(release, verification))
+
+
+def build_in_scratch(job: Job, claimed: Verification | None = None) -> Release:
+    """For commands that only read the release."""
+    folder: Path = job.fetcher.scratch / "release"
+    with folder_destination(folder, force=False) as destination:
+        return Release(folder, build(job, destination, reuse=False, claimed=claimed).manifest)
+
+
+def _say_what_is_left_out(plan: Plan) -> None:
     for rule in sorted(set(plan.skipped.values())):
         log.info(f"Leaving out ({rule}): {first_few((name for name, why in plan.skipped.items() if why == rule), 2)}")
-    prepare_gate(plan, level)
-    tensors = plan.stored(recipe.dtype)
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    require_disk(folder, size + sum(map(len, plan.files.values())), "The release")
-    with step("Writing weights", size) as advance:
-        hashes = write_weights(folder, tensors, recipe.max_shard_size, advance)
-
-    def add(name: str, content: bytes) -> None:
-        write_file(folder, name, content)
-        hashes[name] = hashlib.sha256(content).hexdigest()
-
-    for name, content in plan.files.items():
-        add(name, content)
-    report = run_gate(plan, folder, level, job.fetcher.scratch, is_ours=True)
-    verification, sources = claimed or recorded(report), job.sources()
-    add(CARD_NAME, render_card(plan.card, recipe, sources, verification, plan.reproducible).encode())
-    manifest = Manifest(
-        format=FORMAT,
-        hubtool=__version__,
-        family=plan.family,
-        recipe=recipe.stated(),
-        inferred=plan.inferred,
-        sources=sources,
-        skipped=Counter(plan.skipped.values()),
-        license=card_metadata(plan.card, recipe).get("license"),
-        reproducible=plan.reproducible,
-        verification=verification,
-        loader=plan.loader,
-        files={name: FileRecord(size=(folder / name).stat().st_size, sha256=sha) for name, sha in hashes.items()},
-    )
-    write_file(folder, MANIFEST_NAME, manifest.to_bytes())
-    return Built(Release(folder, manifest), report)
-
-
-def is_up_to_date(job: Job, holdings: Holdings) -> bool:
-    manifest = holdings.manifest
-    return bool(manifest and job.would_build(manifest) and all(holdings.has(*item) for item in manifest.files.items()))
-
-
-def as_found(folder: Path, manifest: Manifest) -> Built:
-    return Built(Release(folder, manifest), unmeasured(manifest.verification), is_new=False)
-
-
-def build_in_place(
-    job: Job, target: Path, *, force: bool, rebuild: bool = False, dry_run: bool = False
-) -> tuple[Built, list[Change]]:
-    """Builds beside `target` and swaps it in, unless `target` already is this release."""
-    with staged(target) as stage:
-        destination = FolderDestination(stage, force=force)
-        destination.changes({})
-        job.require_extras()
-        job.refuse_to_overwrite_sources(stage.target)
-        if not rebuild and is_up_to_date(job, destination.holdings):
-            log.info("The last build is up to date")
-            return as_found(stage.target, destination.holdings.require_manifest()), []
-        built = build(job, stage.folder)
-        changes = destination.changes(built.release.files)
-        if not dry_run:
-            destination.commit(changes)
-        return Built(Release(stage.target, built.release.manifest), built.report), changes

@@ -17,7 +17,7 @@ from hubtool.checkpoints.weights import (
 from hubtool.hub.names import as_hub_id
 from hubtool.recipes.schema import Source
 from hubtool.recipes.sources import Fetcher
-from hubtool.routes.adapter.files import adapter_folders, adapter_weights
+from hubtool.routes.adapter.saved.files import adapter_folders, adapter_weights
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
 from hubtool.tensors.dtypes import NAMES_BY_CODE, named

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from hubtool.pipeline.build import build_in_place
-from hubtool.pipeline.check import Report
-from hubtool.pipeline.job import Job, recipe_for, workspace
+from hubtool.pipeline.build import build
+from hubtool.pipeline.job import recipe_for, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options
-
-DIST = Path("dist")
+from hubtool.release.destination import DIST
+from hubtool.release.finished import Release
+from hubtool.release.folder import folder_destination
+from hubtool.release.verification import Verification
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Converted:
     files: dict[str, str]
     """Each file's sha256."""
     size: int
-    verification: Report
+    verification: Verification
     load: str
     """The line of Python that loads it."""
 
@@ -34,16 +35,17 @@ def convert(
 
 def convert_under(parent: Path, what: str | Path, out: str | Path | None, options: Options, force: bool) -> Converted:
     with workspace(options) as fetcher:
-        job = Job(recipe_for(what, options), options, fetcher)
+        job = resolve(recipe_for(what, options), options, fetcher)
         target = Path(out).expanduser() if out else parent / job.name
-        built, _ = build_in_place(job, target, force=force, rebuild=force)
-        release = built.release
-        return Converted(
-            job.name,
-            release.folder,
-            built.is_new,
-            {name: record.sha256 for name, record in sorted(release.files.items())},
-            sum(record.size for record in release.files.values()),
-            built.report,
-            release.manifest.loader.line(target.as_posix()),
-        )
+        with folder_destination(target, force=force) as destination:
+            delivered = build(job, destination, reuse=not force)
+            release = Release(destination.stage.target, delivered.manifest)
+            return Converted(
+                name=job.name,
+                path=release.folder,
+                built=delivered.built,
+                files={name: record.sha256 for name, record in sorted(release.files.items())},
+                size=sum(record.size for record in release.files.values()),
+                verification=delivered.verification,
+                load=release.manifest.loader.line(target.as_posix()),
+            )

@@ -11,12 +11,13 @@ from hubtool.checkpoints.torch_pickle import save_as_pickle
 from hubtool.checkpoints.weights import is_loaded_as_weights, read_folder
 from hubtool.formats import layer_text
 from hubtool.hub.names import as_hub_id
-from hubtool.pipeline.build import build
-from hubtool.pipeline.job import Job, recipe_file, recipe_for, workspace
+from hubtool.pipeline.build import build_in_scratch
+from hubtool.pipeline.job import fetch, recipe_file, recipe_for, require_tools, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.releases import find_release
 from hubtool.recipes.sources import Fetcher
 from hubtool.release.finished import Release, is_release_folder
+from hubtool.release.folder import refuse_to_overwrite
 from hubtool.release.holdings import of_folder, raise_faults
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
 from hubtool.routes.image.resnet_layers import text_files
@@ -85,13 +86,12 @@ def _release_of(what: str | Path, target: Path, options: Options, fetcher: Fetch
             faults = {name: how for name, how in found.holdings.faults(manifest).items() if name != CARD_NAME}
             raise_faults(str(what), faults, "Build or pull the release again.")
             return Release(found.local_folder([MANIFEST_NAME, *manifest.files.keys() - {CARD_NAME}]), manifest)
-    job = Job(recipe_for(what, options), options, fetcher)
-    if needs_resnet and "torchvision" not in job.route_class.families:
+    job = resolve(recipe_for(what, options), options, fetcher)
+    if needs_resnet and "torchvision" not in job.route.families:
         raise InputError(_ONLY_RESNETS)
-    job.require_extras()
-    job.refuse_to_overwrite_sources(target)
-    (folder := fetcher.scratch / "release").mkdir()
-    return build(job, folder).release
+    require_tools(job)
+    refuse_to_overwrite([path for taken in fetch(job).taken.values() for path in taken.paths.values()], target)
+    return build_in_scratch(job)
 
 
 def _write_text(release: Release, folder: Path, compact: bool) -> None:

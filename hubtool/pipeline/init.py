@@ -9,7 +9,7 @@ from typing import Any
 import tomlkit
 
 from hubtool.hub.names import as_hub_id
-from hubtool.pipeline.job import Job, recipe_file, recipe_for, workspace
+from hubtool.pipeline.job import recipe_file, recipe_for, resolve, workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes.catalog import PROJECT_FOLDER
 from hubtool.recipes.schema import Source
@@ -51,8 +51,8 @@ def init(checkpoint: str, out: Path | None, options: Options, *, force: bool) ->
             f"{checkpoint} is a recipe already. Pass a checkpoint, as ./{checkpoint} if it is a folder here."
         )
     with workspace(options) as fetcher:
-        job = Job(recipe_for(checkpoint, options), options, fetcher)
-        route, name = job.route_class, re.sub(r"[^A-Za-z0-9_]+(?<!\.)|\.\.+", "-", job.name).strip("-.") or "model"
+        job = resolve(recipe_for(checkpoint, options), options, fetcher)
+        route, name = job.route, re.sub(r"[^A-Za-z0-9_]+(?<!\.)|\.\.+", "-", job.name).strip("-.") or "model"
     path = out or PROJECT_FOLDER / f"{name}.toml"
     if path.exists() and not force:
         raise InputError(f"{path} exists. Pass --set name=OTHER, or --force to replace it.")

@@ -1,12 +1,13 @@
-"""One recipe on its way to a release. Each step is taken when it is first needed, so that refusals come early."""
+"""The first two steps of a build: resolving a recipe, and fetching its sources."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hubtool.formats.base import Format
+from hubtool.formats.table import FORMATS
 from hubtool.hub.names import as_hub_id, exists_here, is_name
 from hubtool.pipeline.options import Options, overrides_in
 from hubtool.recipes import catalog, lockfile
@@ -15,13 +16,13 @@ from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher, Opened
 from hubtool.recipes.urls import file_name
 from hubtool.release.finished import is_release_folder
-from hubtool.release.manifest import Manifest
 from hubtool.routes.base import Request, Route
 from hubtool.routes.table import recognised_route, refuse_foreign_keys, stated_route
 from hubtool.runtime.cache import scratch_folder
 from hubtool.runtime.errors import InputError, did_you_mean
-from hubtool.runtime.version import __version__
 from hubtool.runtime.workers import worker_scope
+
+_FILE_ENDINGS = re.compile(r"\.(zip|tar|tar\.gz|tgz|pth\.tar|pth|pt|bin|safetensors|ckpt.*)$")
 
 
 @contextmanager
@@ -29,6 +30,81 @@ def workspace(options: Options, endpoint: str | None = None) -> Iterator[Fetcher
     """Scratch space and workers for one command."""
     with scratch_folder() as scratch, worker_scope():
         yield Fetcher(scratch, options.offline, options.locked, endpoint)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A resolved recipe: its name and its route are known."""
+
+    name: str
+    recipe: Recipe
+    route: type[Route]
+    options: Options
+    fetcher: Fetcher
+    source: Opened | None
+    """Set where the source had to be looked at, to tell the name or the route."""
+
+    @property
+    def format(self) -> type[Format]:
+        return FORMATS[self.recipe.format]
+
+    def for_repo(self, repo: str) -> "Job":
+        return replace(self, recipe=self.recipe.model_copy(update={"repo": repo}))
+
+
+def resolve(recipe: Recipe, options: Options, fetcher: Fetcher) -> Job:
+    route, name, source = stated_route(recipe), recipe.name, None
+    if route is None or name is None:
+        source = _open_source(recipe, options, fetcher)
+        route = route or recognised_route(source.tree)
+    refuse_foreign_keys(recipe, route)
+    if options.base and "base" not in route.recipe_keys:
+        raise InputError(f"--base does not apply to {route.description}. Leave it out.")
+    if name is None:
+        assert source
+        own_name = route.release_name(_request(recipe, options, fetcher), source.tree)
+        name, is_public = own_name or _name_of(recipe, source)
+        name += FORMATS[recipe.format].name_suffix
+        # A name that comes from a local path is not stored, or the bytes would depend on where the source lay.
+        if is_public and is_name(name):
+            recipe = recipe.model_copy(update={"name": name})
+    elif not name.endswith(suffix := FORMATS[recipe.format].name_suffix):
+        name += suffix
+    return Job(name=name, recipe=recipe, route=route, options=options, fetcher=fetcher, source=source)
+
+
+def require_tools(job: Job) -> None:
+    job.route.require_extras(job.options.verify)
+    job.format.require_tools(job.recipe, job.options.verify)
+
+
+def fetch(job: Job) -> Route:
+    """Takes the files that the route needs, and holds them to their pins."""
+    source = job.source or _open_source(job.recipe, job.options, job.fetcher)
+    return job.route(_request(job.recipe, job.options, job.fetcher), source)
+
+
+def pins_of(route: Route) -> Pins:
+    return {role: taken.record for role, taken in route.taken.items()}
+
+
+def _request(recipe: Recipe, options: Options, fetcher: Fetcher) -> Request:
+    base = str(options.base) if options.base else None
+    return Request(recipe, fetcher, options.verify, base, options.trust_remote_code)
+
+
+def _open_source(recipe: Recipe, options: Options, fetcher: Fetcher) -> Opened:
+    source, route = recipe.source, stated_route(recipe)
+    if route and not source.place and not source.files:
+        route.require_extras("none")
+        source = route.implied_source(recipe) or source
+    return fetcher.open("source", source, Path(options.source) if options.source else None)
+
+
+def _name_of(recipe: Recipe, opened: Opened) -> tuple[str, bool]:
+    source = recipe.source
+    name = source.hub or (file_name(source.url) if source.url else Path(opened.tree.label).resolve().name)
+    return _FILE_ENDINGS.sub("", name.rpartition("/")[2]), bool(source.hub or source.url)
 
 
 def recipe_file(what: str | Path) -> Path | None:
@@ -47,11 +123,11 @@ def recipe_for(what: str | Path, options: Options) -> Recipe:
             f"--source goes with a recipe, and {what} is not one.{did_you_mean(str(what), catalog.recipe_files())}"
         )
     return catalog.with_overrides(
-        {"source": bare_source(what)}, overrides_in(options), "--set" if options.set else "The options"
+        {"source": bare_source(what, options)}, overrides_in(options), "--set" if options.set else "The options"
     )
 
 
-def bare_source(what: str | Path) -> dict[str, object]:
+def bare_source(what: str | Path, options: Options) -> dict[str, object]:
     if isinstance(what, str) and re.match(r"https?://", what):
         return {"url": what}
     if hub_id := as_hub_id(what):
@@ -61,75 +137,6 @@ def bare_source(what: str | Path) -> dict[str, object]:
             f"There is no recipe, file or folder '{what}'.{did_you_mean(str(what), catalog.recipe_files())} "
             "`hubtool list` shows the recipes."
         )
-    if is_release_folder(Path(what).expanduser()):
+    if is_release_folder(Path(what).expanduser()) and "format" not in overrides_in(options):
         raise InputError(f"{what} is a finished release, not a checkpoint. `publish`, `verify` and `export` take one.")
     return {"path": str(what)}
-
-
-class Job:
-    def __init__(self, recipe: Recipe, options: Options, fetcher: Fetcher) -> None:
-        self.options, self.fetcher = options, fetcher
-        base = str(options.base) if options.base else None
-        self._request = Request(recipe, fetcher, options.verify, base, options.trust_remote_code)
-        self._local_copy = Path(options.source) if options.source else None
-
-    @property
-    def recipe(self) -> Recipe:
-        return self._request.recipe
-
-    def fill_in(self, **values: str) -> None:
-        self._request = replace(self._request, recipe=self.recipe.model_copy(update=values))
-
-    @cached_property
-    def route_class(self) -> type[Route]:
-        route = stated_route(self.recipe) or recognised_route(self._source.tree)
-        refuse_foreign_keys(self.recipe, route)
-        if self.options.base and "base" not in route.recipe_keys:
-            raise InputError(f"--base applies to adapters, and this is {route.description}. Leave it out.")
-        return route
-
-    @cached_property
-    def _source(self) -> Opened:
-        source, route = self.recipe.source, stated_route(self.recipe)
-        if route and not source.place and not source.files:
-            route.require_extras("none")
-            source = route.implied_source(self.recipe) or source
-        return self.fetcher.open("source", source, self._local_copy)
-
-    @cached_property
-    def name(self) -> str:
-        """A name that comes from a local path is not stored, or the bytes would depend on where the source lay."""
-        if self.recipe.name:
-            return self.recipe.name
-        source = self.recipe.source
-        own = source.hub or (file_name(source.url) if source.url else Path(self._source.tree.label).resolve().name)
-        own = re.sub(r"\.(zip|pth\.tar|pth|pt|bin|safetensors|ckpt.*)$", "", own.rpartition("/")[2])
-        is_public = bool(source.hub or source.url)
-        name, is_stored = self.route_class.release_name(self._request, self._source.tree) or (own, is_public)
-        if is_stored and is_name(name):
-            self.fill_in(name=name)
-        return name
-
-    @cached_property
-    def route(self) -> Route:
-        """Fetches the sources."""
-        self.name  # noqa: B018 - it may go into the recipe, which the route reads
-        return self.route_class(self._request, self._source)
-
-    def require_extras(self) -> None:
-        self.route_class.require_extras(self.options.verify)
-
-    def sources(self) -> Pins:
-        return {role: taken.record for role, taken in self.route.taken.items()}
-
-    def would_build(self, manifest: Manifest | None) -> bool:
-        """Whether the manifest is of the release that this job makes. Every byte follows from what is compared."""
-        if manifest is None or (manifest.hubtool, manifest.verification.level) != (__version__, self.options.verify):
-            return False
-        sources = {role: source.model_dump() for role, source in self.sources().items()}
-        return manifest.recipe == self.recipe.stated() and sources == manifest.model_dump()["sources"]
-
-    def refuse_to_overwrite_sources(self, folder: Path) -> None:
-        for taken in self.route.taken.values():
-            if any(path.parent.resolve() == folder for path in taken.paths.values()):
-                raise InputError(f"{folder} holds the source itself. Write the release to another folder.")

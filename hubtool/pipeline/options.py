@@ -21,6 +21,9 @@ class Options:
     offline: bool = False
     locked: bool = False
     trust_remote_code: bool = False
+    format: str | None = None
+    quantize: str | None = None
+    max_disk: str | int | None = None
 
     def __post_init__(self) -> None:
         if self.verify not in ("forward", "load", "none"):
@@ -32,4 +35,5 @@ DEFAULTS = Options()
 
 def overrides_in(options: Options) -> dict[str, object]:
     flags = {"dtype": options.dtype, "max_shard_size": options.max_shard_size}
+    flags |= {"format": options.format, "quantize": options.quantize}
     return {**options.set, **{key: value for key, value in flags.items() if value is not None}}

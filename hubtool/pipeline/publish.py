@@ -1,30 +1,28 @@
 """`publish`: builds if needed, and makes one commit or fills a folder."""
 
-import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hubtool.hub.names import is_name, is_repo_id, spelled_as_path
-from hubtool.pipeline.build import Built, as_found, build_in_place, is_up_to_date
-from hubtool.pipeline.check import Report, unmeasured
-from hubtool.pipeline.convert import DIST
-from hubtool.pipeline.job import Job, recipe_file, recipe_for, workspace
+from hubtool.pipeline.build import Delivered, build, deliver
+from hubtool.pipeline.job import recipe_file, recipe_for, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
+from hubtool.recipes.sources import Fetcher
+from hubtool.release.destination import Destination
 from hubtool.release.finished import is_release_folder, open_checked
-from hubtool.release.folder import FolderDestination
-from hubtool.release.holdings import Change, of_folder
-from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, Manifest, read_manifest
+from hubtool.release.folder import folder_destination
+from hubtool.release.holdings import Change
+from hubtool.release.manifest import MANIFEST_NAME, Manifest, read_manifest
 from hubtool.release.target import Target
-from hubtool.runtime.cache import cache_folder, cache_key, exclusive
+from hubtool.release.verification import Verification
 from hubtool.runtime.errors import HubError, InputError
 from hubtool.runtime.progress import log
-from hubtool.runtime.staging import staged
 
 if TYPE_CHECKING:
     from hubtool.hub.client import Hub
-    from hubtool.release.hub_commit import Landed
-    from hubtool.release.hub_repo import HubDestination
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Published:
     """False when the destination, or an open pull request, already held this release, and for a dry run."""
     built: bool
     changes: list[Change]
-    verification: Report
+    verification: Verification
     load: str
     dry_run: bool
     commit: str | None = None
@@ -59,41 +57,62 @@ def publish(
 ) -> Published:
     """Publishes a recipe, a checkpoint or a finished release to `NS/NAME`, or to a folder if `to` is spelt as one."""
     target = Target("", revision, tag, private, create_pr, force)
+    folder = Path(to).expanduser() if to is not None and (isinstance(to, Path) or spelled_as_path(to)) else None
     with workspace(options, endpoint) as fetcher:
-        subject: Job | Path
-        if not recipe_file(what) and is_release_folder(subject := Path(what).expanduser()):
-            if overrides_in(options) or options.source or options.base:
-                raise InputError(f"{what} is a finished release, so build options cannot change it. Convert it again.")
-            log.info(f"{what} is a finished release, so its hashes are checked and it is not verified again")
-        else:
-            subject = Job(recipe_for(what, options), options, fetcher)
-        if isinstance(to, Path) or (to and spelled_as_path(to)):
+        subject = _subject(what, options, fetcher)
+        opening: AbstractContextManager[Destination]
+        if folder:
             if target != Target("", force=force):
                 raise InputError("--private, --tag, --revision and --create-pr apply to the Hub, not to a folder.")
-            return _to_folder(subject, Path(to).expanduser(), force=force, dry_run=dry_run)
-        if to is not None and not is_repo_id(to):
-            raise InputError(f"--to {to} is not a repo. Write NAMESPACE/NAME for the Hub, or ./{to} for a folder.")
-        hub = _logged_in(endpoint, options)
-        return _to_hub(subject, hub, replace(target, repo=to or _default_repo(subject, hub)), dry_run=dry_run)
+            opening = folder_destination(folder, force=force, dry_run=dry_run)
+        else:
+            from hubtool.release.hub_repo import hub_destination
 
-
-def _to_folder(subject: Job | Path, folder: Path, *, force: bool, dry_run: bool) -> Published:
-    if isinstance(subject, Job):
-        built, changes = build_in_place(subject, folder, force=force, dry_run=dry_run)
-    else:
-        built = _finished(subject)
-        with staged(folder) as stage:
-            destination = FolderDestination(stage, force=force)
-            changes = destination.changes(built.release.files)
-            if not dry_run:
-                destination.copy_in(built.release.files, subject.joinpath, changes)
-                destination.commit(changes)
-    manifest = built.release.manifest
-    _warn_of_gaps(manifest)
-    load, place = manifest.loader.line(folder.as_posix()), folder.resolve()
+            if to is not None and not is_repo_id(str(to)):
+                raise InputError(f"--to {to} is not a repo. Write NAMESPACE/NAME for the Hub, or ./{to} for a folder.")
+            hub = _logged_in(endpoint, options)
+            target = replace(target, repo=str(to or subject.repo or _own_repo(subject.name, hub)))
+            opening = hub_destination(hub, target, dry_run=dry_run)
+        with opening as destination:
+            delivered = subject.send(destination, target.repo)
+    _warn_of_gaps(delivered.manifest)
+    landing = delivered.landing
+    proposed = f"refs/pr/{landing.pull_request.rpartition('/')[2]}" if landing.pull_request else None
     return Published(
-        str(place), place.as_uri(), bool(changes) and not dry_run, built.is_new, changes, built.report, load, dry_run
+        destination=destination.name,
+        url=destination.url,
+        changed=landing.is_new,
+        built=delivered.built,
+        changes=landing.changes,
+        verification=delivered.verification,
+        load=delivered.manifest.loader.line(folder.as_posix() if folder else target.repo, proposed or revision),
+        dry_run=dry_run,
+        commit=landing.commit,
+        pull_request=landing.pull_request,
+        tag=tag,
     )
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """Something to publish: a recipe to build, or a release that is finished."""
+
+    name: str
+    repo: str | None
+    send: Callable[[Destination, str], Delivered]
+    """Also takes the repo that the card's snippets should name, if it goes to one."""
+
+
+def _subject(what: str | Path, options: Options, fetcher: Fetcher) -> _Subject:
+    folder = Path(what).expanduser()
+    if recipe_file(what) or not is_release_folder(folder) or "format" in overrides_in(options):
+        job = resolve(recipe_for(what, options), options, fetcher)
+        return _Subject(job.name, job.recipe.repo, lambda to, repo: build(job.for_repo(repo) if repo else job, to))
+    if overrides_in(options) or options.source or options.base:
+        raise InputError(f"{what} is a finished release, so build options cannot change it. Convert it again.")
+    log.info(f"{what} is a finished release, so its hashes are checked and it is not verified again")
+    recipe = read_manifest(folder / MANIFEST_NAME).to_recipe()
+    return _Subject(recipe.name or folder.resolve().name, recipe.repo, lambda to, _: deliver(open_checked(folder), to))
 
 
 def _logged_in(endpoint: str | None, options: Options) -> "Hub":
@@ -112,89 +131,10 @@ def _logged_in(endpoint: str | None, options: Options) -> "Hub":
     return hub
 
 
-def _default_repo(subject: Job | Path, hub: "Hub") -> str:
-    recipe = subject.recipe if isinstance(subject, Job) else read_manifest(subject / MANIFEST_NAME).to_recipe()
-    if recipe.repo:
-        return recipe.repo
-    name = subject.name if isinstance(subject, Job) else recipe.name or subject.resolve().name
+def _own_repo(name: str, hub: "Hub") -> str:
     if not is_name(name):
         raise InputError(f"The Hub does not take '{name}' as a name. Choose one with --to NAMESPACE/NAME.")
     return f"{hub.call('check the token', hub.api.whoami)['name']}/{name}"
-
-
-def _to_hub(subject: Job | Path, hub: "Hub", target: Target, *, dry_run: bool) -> Published:
-    from hubtool.release.hub_repo import HubDestination
-
-    # A build stays here until it has landed, so that a run after a failed upload need not make it again.
-    kept = cache_folder("builds") / cache_key(f"{hub.endpoint}/{target.repo}")
-    with exclusive(str(kept)):
-        destination = HubDestination(hub, target)
-        if isinstance(subject, Path):
-            result = _upload(_finished(subject), destination, dry_run=dry_run)
-        else:
-            subject.fill_in(repo=target.repo)
-            subject.require_extras()
-            if is_up_to_date(subject, destination.holdings):
-                manifest = destination.holdings.require_manifest()
-                landed = destination.leave_as_it_is(dry_run=dry_run)
-                result = _result(destination, manifest, unmeasured(manifest.verification), [], landed, dry_run=dry_run)
-            else:
-                destination.check_tag(will_commit=True)
-                result = _upload(_build_or_reuse(subject, kept), destination, dry_run=dry_run)
-        if not dry_run:
-            shutil.rmtree(kept, ignore_errors=True)
-        return result
-
-
-def _build_or_reuse(job: Job, kept: Path) -> Built:
-    converted = DIST / job.name
-    if is_release_folder(converted) and is_up_to_date(job, holdings := of_folder(converted)):
-        log.info(f"Using {converted}, which is up to date")
-        return as_found(converted, holdings.require_manifest())
-    return build_in_place(job, kept, force=True)[0]
-
-
-def _finished(folder: Path) -> Built:
-    return as_found(folder, open_checked(folder).manifest)
-
-
-def _upload(built: Built, destination: "HubDestination", *, dry_run: bool) -> Published:
-    release, manifest = built.release, built.release.manifest
-    if (named := manifest.recipe.get("repo")) != destination.repo:
-        log.warning(
-            f"The card's snippets name {named or 'no repo'}. Convert with --set repo={destination.repo} to mend that."
-        )
-    if (changes := destination.changes(release)) and CARD_NAME in release.files:
-        destination.check_card(release)
-    title = f"Publish {destination.repo.partition('/')[2]} with hubtool {manifest.hubtool}"
-    lines = [f"Verification: {built.report.level}"]
-    lines += [f"{m.name}: error {m.error:.2e}, tolerance {m.tolerance:g}" for m in built.report.measures]
-    if built.report.delta_lost is not None:
-        lines.append(f"Rounding lost {built.report.delta_lost:.1%} of the adapter's delta")
-    landed = None if dry_run else destination.publish(release, title, "\n".join(lines))
-    return replace(_result(destination, manifest, built.report, changes, landed, dry_run=dry_run), built=built.is_new)
-
-
-def _result(
-    destination: "HubDestination",
-    manifest: Manifest,
-    report: Report,
-    changes: list[Change],
-    landed: "Landed | None",
-    *,
-    dry_run: bool,
-) -> Published:
-    _warn_of_gaps(manifest)
-    proposed = f"refs/pr/{landed.pull_request.rpartition('/')[2]}" if landed and landed.pull_request else None
-    load = manifest.loader.line(destination.repo, revision=proposed or destination.target.revision)
-    result = Published(
-        destination.repo, destination.url, False, False, changes, report, load, dry_run, tag=destination.target.tag
-    )
-    return (
-        replace(result, changed=landed.is_new, commit=landed.commit, pull_request=landed.pull_request)
-        if landed
-        else result
-    )
 
 
 def _warn_of_gaps(manifest: Manifest) -> None:

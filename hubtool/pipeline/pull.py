@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from hubtool.pipeline.check import Report, unmeasured
 from hubtool.pipeline.releases import find_release
-from hubtool.release.folder import FolderDestination
+from hubtool.release.folder import folder_destination
 from hubtool.release.holdings import raise_faults
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
+from hubtool.release.verification import Verification
 from hubtool.runtime.progress import log
-from hubtool.runtime.staging import staged
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Pulled:
     """Each file's sha256."""
     size: int
     card_edited: bool
-    verification: Report
+    verification: Verification
     load: str
 
 
@@ -42,17 +41,14 @@ def pull(
     raise_faults(holdings.label, faults, "Nothing was written. Ask its publisher, or pull an earlier NAME@COMMIT.")
     files = {name: holdings.record(name) for name in sorted([*manifest.files, MANIFEST_NAME])}
     target = Path(out).expanduser() if out else Path(found.name)
-    with staged(target) as stage:
-        destination = FolderDestination(stage, force=force)
-        changes = destination.changes(files)
-        destination.copy_in(files, holdings.path, changes)
-        destination.commit(changes)
+    with folder_destination(target, force=force) as destination:
+        destination.receive(files, holdings.path)
     return Pulled(
-        stage.target,
+        destination.stage.target,
         found.commit,
         {name: record.sha256 for name, record in files.items()},
         sum(record.size for record in files.values()),
         card_edited,
-        unmeasured(manifest.verification),
+        manifest.verification,
         manifest.loader.line(target.as_posix()),
     )

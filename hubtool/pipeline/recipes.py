@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hubtool.pipeline.job import Job, recipe_file, workspace
+from hubtool.pipeline.job import fetch, pins_of, recipe_file, resolve, workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.urls import public_url
@@ -69,8 +69,8 @@ def lock(names: list[str], options: Options) -> Locked:
         for path in paths:
             try:
                 with workspace(options) as fetcher:
-                    job = Job(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)
-                    sources = lockfile.entry_for(job.recipe, job.sources())
+                    job = resolve(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)
+                    sources = lockfile.entry_for(job.recipe, pins_of(fetch(job)))
             except HubError as error:  # one dead link must not keep the others unpinned
                 failures.append(f"{path.stem} is not locked. {error}")
                 continue

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hubtool.checkpoints.weights import is_loaded_as_weights, read_folder
-from hubtool.pipeline.build import build
+from hubtool.pipeline.build import build_in_scratch
 from hubtool.pipeline.diff import tensor_differences
-from hubtool.pipeline.job import Job, workspace
+from hubtool.pipeline.job import resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options
 from hubtool.pipeline.releases import Found, find_release
 from hubtool.pipeline.verify import recipe_of
@@ -41,10 +41,9 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
     files = holdings.faults(manifest)
     options = replace(options, verify="none" if manifest.reproducible else "forward")
     with workspace(options, endpoint) as fetcher:
-        job = Job(recipe_of(manifest, options), options, replace(fetcher, from_manifest=True))
-        job.require_extras()
-        (folder := fetcher.scratch / "rebuilt").mkdir()
-        rebuilt = build(job, folder, claimed=manifest.verification).release.files
+        job = resolve(recipe_of(manifest, options), options, replace(fetcher, from_manifest=True))
+        built = build_in_scratch(job, claimed=manifest.verification)
+        rebuilt, folder = built.files, built.folder
         for name in sorted((rebuilt.keys() | manifest.files.keys()) - files.keys()):
             if name not in rebuilt:
                 files[name] = "is not in the rebuild"

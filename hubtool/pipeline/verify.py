@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hubtool.checkpoints.weights import is_loaded_as_weights, weight_names
-from hubtool.pipeline.check import Report, prepare_gate, run_gate
-from hubtool.pipeline.job import Job, recipe_for, workspace
+from hubtool.gate.prove import open_gate
+from hubtool.pipeline.job import fetch, recipe_for, require_tools, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.releases import Found, find_release
 from hubtool.recipes.catalog import with_overrides
 from hubtool.recipes.schema import Recipe
 from hubtool.release.holdings import raise_faults
 from hubtool.release.manifest import MANIFEST_NAME, Manifest
+from hubtool.release.verification import Verification
 from hubtool.routes.image.config import architecture_in
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.files import read_json
@@ -25,7 +26,7 @@ class Verified:
     release: str
     hashes_checked: int
     """Zero for a folder with no manifest."""
-    verification: Report
+    verification: Verification
 
 
 def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | None = None) -> Verified:
@@ -38,7 +39,7 @@ def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | 
             raise_faults(found.holdings.label, found.holdings.faults(manifest), "Build or pull the release again.")
         folder, hashes, recipe = found.local_folder([MANIFEST_NAME, *manifest.files]), len(manifest.files), None
         if options.verify == "none":
-            return Verified(str(release), hashes, Report("none"))
+            return Verified(str(release), hashes, Verification("none"))
         recipe = recipe_of(manifest, options)
     else:
         if options.verify == "none":
@@ -46,11 +47,12 @@ def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | 
         folder, hashes = _foreign_folder(found), 0
         recipe, options = _foreign_recipe(folder, options), replace(options, source=None)
     with workspace(options, endpoint) as fetcher:
-        job = Job(recipe, options, replace(fetcher, from_manifest=is_ours))
-        job.require_extras()
-        plan = job.route.plan()
-        prepare_gate(plan, options.verify)
-        return Verified(str(release), hashes, run_gate(plan, folder, options.verify, fetcher.scratch, is_ours=is_ours))
+        job = resolve(recipe, options, replace(fetcher, from_manifest=is_ours))
+        require_tools(job)
+        plan = fetch(job).plan()
+        output = job.format(plan, job.recipe, fetcher.scratch)
+        gate = open_gate(options.verify, plan.truth, plan.tensors, plan.before)
+        return Verified(str(release), hashes, output.prove(gate, folder, allow_gaps=not is_ours))
 
 
 def recipe_of(manifest: Manifest, options: Options) -> Recipe:

@@ -56,6 +56,8 @@ def with_overrides(values: dict[str, Any], overrides: Mapping[str, object], orig
             values[head] = value
         elif not isinstance(table := values.setdefault(head, {}), dict):
             raise InputError(f"Cannot set {dotted}: '{head}' is not a table. Set '{head}' itself.")
+        elif head in ("config", "generation"):
+            _set_nested(table, dotted.split(".")[1:], value)
         else:
             if rest in _PLACE_KEYS:  # a new place, so the old one and its commit no longer apply
                 for key in (*_PLACE_KEYS, "revision", "sha256"):
@@ -64,6 +66,18 @@ def with_overrides(values: dict[str, Any], overrides: Mapping[str, object], orig
             table[rest] = value
     _resolve_files(values, Path.cwd())
     return parse_recipe(values, origin)
+
+
+def _set_nested(table: dict[str, Any], keys: list[str], value: object) -> None:
+    """A model's settings have no schema here, so text is read as JSON where it is JSON: 4, true, [1, 2]."""
+    for key in keys[:-1]:
+        if not isinstance(table.get(key), dict):
+            table[key] = {}
+        table = table[key]
+    try:
+        table[keys[-1]] = json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        table[keys[-1]] = {"True": True, "False": False, "None": None}.get(str(value), value)
 
 
 def _resolve_files(values: dict[str, Any], folder: Path) -> None:

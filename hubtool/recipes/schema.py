@@ -5,7 +5,16 @@ import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    model_validator,
+)
 
 from hubtool.hub.names import is_name, is_repo_id
 from hubtool.runtime.errors import InputError, did_you_mean
@@ -47,6 +56,7 @@ Words = Annotated[list[str], BeforeValidator(_listed)]
 PerChannel = Annotated[
     list[Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(_listed), Field(min_length=3, max_length=3)
 ]
+Settings = dict[str, JsonValue]
 Pixels = Annotated[int, Field(gt=0, le=4096)]
 
 
@@ -105,6 +115,10 @@ class Recipe(Table):
     ) = None
     max_shard_size: Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))] = 4_000_000_000
 
+    format: Annotated[Literal["safetensors", "gguf", "ctranslate2"], BeforeValidator(_lowered)] = "safetensors"
+    quantize: Annotated[str, BeforeValidator(_lowered)] | None = None
+    ignore: Words = []
+
     license: License | None = None
     license_name: License | None = None
     license_link: Url | Literal["LICENSE", "LICENSE.md"] | None = None
@@ -116,6 +130,13 @@ class Recipe(Table):
     shapes: dict[str, int] = {}
     trained_with: Literal["bert4keras", "mesh-tensorflow"] | None = None
     lowercase: bool | None = None
+
+    # transformers models
+    config: Settings = {}
+    generation: Settings = {}
+
+    # Checkpoints from training
+    ema: bool | None = None
 
     # Classifiers
     labels: Words | None = None
@@ -134,6 +155,8 @@ class Recipe(Table):
     def _coherent(self) -> Self:
         if self.license == "other" and not (self.license_name and self.license_link):
             raise ValueError("license 'other' needs license_name and license_link")
+        if self.quantize and self.format == "safetensors":
+            raise ValueError("quantize goes with format gguf")
         if self.std and min(self.std) <= 0:
             raise ValueError("std must be positive")
         return self
@@ -145,7 +168,8 @@ class Recipe(Table):
 
 def parse_recipe(values: dict[str, Any], origin: str) -> Recipe:
     values = dict(values)
-    if str(version := values.pop("format", FORMAT)) != str(FORMAT):
+    # `format` is the recipe's own version if it is a number, and else the release's format.
+    if str(values.get("format")).isdigit() and str(version := values.pop("format")) != str(FORMAT):
         raise InputError(f"{origin} has format {version!r}, and this hubtool reads {FORMAT}. Upgrade hubtool.")
     try:
         return Recipe.model_validate(values)

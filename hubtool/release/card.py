@@ -8,7 +8,7 @@ from typing import Any
 import model_cards
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
-from hubtool.release.manifest import Verification
+from hubtool.release.verification import Verification
 from hubtool.runtime.version import __version__
 
 

@@ -1,34 +1,83 @@
 """A Hub repo as the destination of a release: what it holds, what must not be overwritten, and its branch and tag."""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from huggingface_hub import constants
 
 from hubtool.hub.client import Hub, Refused, RepoNotFound, RevisionNotFound
 from hubtool.hub.refs import Refs
 from hubtool.hub.snapshot import Snapshot, list_commit
-from hubtool.release.finished import Release
-from hubtool.release.holdings import Change, Holdings, of_snapshot
+from hubtool.release.destination import DIST, Destination, Landing
+from hubtool.release.finished import Release, is_release_folder
+from hubtool.release.holdings import Change, of_snapshot
 from hubtool.release.hub_commit import Landed, PendingCommit
 from hubtool.release.manifest import CARD_NAME
 from hubtool.release.target import Target
+from hubtool.release.verification import Verification
+from hubtool.runtime.cache import cache_folder, cache_key, exclusive
 from hubtool.runtime.errors import HubError, InputError
 from hubtool.runtime.files import read_text
 from hubtool.runtime.progress import log
+from hubtool.runtime.resources import require_disk
 
 _RACES_TO_ENTER = 3
 
 
-class HubDestination:
-    def __init__(self, hub: Hub, target: Target) -> None:
-        """Looks at the repo, and refuses what can be refused before a build. Writes nothing."""
+@contextmanager
+def hub_destination(hub: Hub, target: Target, *, dry_run: bool) -> Iterator["HubDestination"]:
+    # A build stays here until it has landed, so that a run after a failed upload need not make it again.
+    kept = cache_folder("builds") / cache_key(f"{hub.endpoint}/{target.repo}")
+    with exclusive(str(kept)):
+        try:
+            yield HubDestination(hub, target, kept, dry_run=dry_run)
+        except BaseException:
+            if not is_release_folder(kept):
+                shutil.rmtree(kept, ignore_errors=True)
+            raise
+        if not dry_run:
+            shutil.rmtree(kept, ignore_errors=True)
+
+
+class HubDestination(Destination):
+    def __init__(self, hub: Hub, target: Target, kept: Path, *, dry_run: bool) -> None:
         self.hub, self.target, self.repo, self.refs = hub, target, target.repo, Refs(hub, target.repo)
         self.branch = target.revision or constants.DEFAULT_REVISION
-        self.url = f"{hub.endpoint}/{self.repo}"
+        self.name, self.url = self.repo, f"{hub.endpoint}/{self.repo}"
+        self._kept, self._dry_run = kept, dry_run
         self._look()
         self._require_write_access()
         self._refuse_conflicts(None)
+
+    def earlier_builds(self, name: str) -> list[Path]:
+        return [DIST / name, self._kept]
+
+    def begin(self, size: int) -> Path:
+        self.check_tag(will_commit=True)
+        shutil.rmtree(self._kept, ignore_errors=True)
+        require_disk(self._kept, size, "The release")
+        self._kept.mkdir()
+        return self._kept
+
+    def commit(self, release: Release, verification: Verification) -> Landing:
+        if (named := release.manifest.recipe.get("repo")) != self.repo:
+            log.warning(
+                f"The card's snippets name {named or 'no repo'}. Convert with --set repo={self.repo} to mend that."
+            )
+        if (changes := self.changes(release)) and CARD_NAME in release.files:
+            self.check_card(release)
+        if self._dry_run:
+            return Landing(changes)
+        title = f"Publish {self.repo.partition('/')[2]} with hubtool {release.manifest.hubtool}"
+        landed = self.publish(release, title, _description(verification))
+        return Landing(changes, landed.is_new, landed.commit, landed.pull_request)
+
+    def leave_as_it_is(self) -> Landing:
+        return Landing(commit=self._unchanged().commit)
 
     def _look(self) -> None:
         """Reads the head of the branch, or of the default branch if the branch is still to be made."""
@@ -52,7 +101,7 @@ class HubDestination:
 
     def _stand_on(self, head: Snapshot) -> None:
         self.head = head
-        self.holdings: Holdings = of_snapshot(head)
+        self.holdings = of_snapshot(head)
 
     def _require_write_access(self) -> None:
         api = self.hub.api
@@ -91,17 +140,17 @@ class HubDestination:
                 "Choose another tag, or move it with --force."
             )
 
-    def leave_as_it_is(self, *, dry_run: bool) -> Landed:
+    def _unchanged(self) -> Landed:
         self.check_tag(will_commit=False)
         landed = Landed(self.head.commit, is_new=False)
-        return landed if dry_run else self._finish(landed)
+        return landed if self._dry_run else self._finish(landed)
 
     def publish(self, release: Release, title: str, description: str) -> Landed:
         if not self.head.commit:
             self._create()
         for _ in range(_RACES_TO_ENTER):
             if not (changes := self.changes(release)):
-                return self.leave_as_it_is(dry_run=False)
+                return self._unchanged()
             commit = PendingCommit(self.refs, release, self.branch, self.head.commit, self.target.create_pr)
             if self.target.create_pr and (opened := commit.find()):
                 return replace(opened, is_new=False)
@@ -146,3 +195,11 @@ class HubDestination:
         if self.refs.tagged(tag) != landed.commit:
             raise HubError(f"The release is in {self.repo}, but someone else took the tag {tag}. Choose another.")
         return landed
+
+
+def _description(verification: Verification) -> str:
+    lines = [f"Verification: {verification.level}"]
+    lines += [f"{m.name}: error {m.error:.2e}, tolerance {m.tolerance:g}" for m in verification.measures]
+    if verification.delta_lost is not None:
+        lines.append(f"Rounding lost {verification.delta_lost:.1%} of the adapter's delta")
+    return "\n".join(lines)

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe, Sha256, first_problem, parse_recipe
+from hubtool.release.verification import Verification
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes, read_json, stays_inside
 
@@ -14,8 +15,6 @@ MANIFEST_NAME = "hubtool.json"
 CARD_NAME = "README.md"
 FORMAT: Final = 1
 MAX_MANIFEST_BYTES = 20_000_000
-
-Level = Literal["forward", "load", "none"]
 
 
 class LaterFormat(InputError):
@@ -38,28 +37,26 @@ class FileRecord(_Record):
     sha256: Sha256
 
 
-class Verification(_Record):
-    level: Level
-    tolerance: float | None = None
-    checks: list[str] = []
-    loaders: list[str] = []
-
-
-class Loader(_Record):
+class LoaderRecord(_Record):
     """Enough to print the line that loads the release."""
 
-    library: str
+    library: Annotated[str, Field(pattern=r"^[\w.+-]+$")]
     name: Annotated[str, Field(pattern=r"^\w+$")]
     trust_remote_code: bool = False
 
     def line(self, place: str, revision: str | None = None) -> str:
         if self.library == "torchvision":
             return f"torchvision.models.get_model({self.name!r})  # then load the weights as {CARD_NAME} shows"
-        if self.library != "transformers":  # one that a later version added
-            return f"# as {CARD_NAME} shows"
         branch = f", revision={revision!r}" if revision else ""
         trust = ", trust_remote_code=True" if self.trust_remote_code else ""
-        return f"transformers.{self.name}.from_pretrained({place!r}{branch}{trust})"
+        calls = {
+            "transformers": f"transformers.{self.name}.from_pretrained",
+            "sentence-transformers": f"sentence_transformers.{self.name}",
+            "faster-whisper": f"faster_whisper.{self.name}",
+        }
+        if self.library not in calls:
+            return f"# in {self.library}, as {CARD_NAME} shows"
+        return f"{calls[self.library]}({place!r}{branch}{trust})"
 
 
 class Manifest(_Record):
@@ -72,12 +69,16 @@ class Manifest(_Record):
     skipped: dict[str, int] = {}
     license: str | None = None
     reproducible: bool = True
-    verification: Verification
-    loader: Loader
+    ran_source_code: bool | None = None
+    """True if the build ran the source's own code, with `--trust-remote-code`."""
+    tools: dict[str, str] | None = None
+    """The version of each other program that wrote bytes of the release."""
+    verification: Annotated[Verification, AfterValidator(Verification.unmeasured)]
+    loader: LoaderRecord
     files: Annotated[dict[Annotated[str, AfterValidator(_inside)], FileRecord], Field(min_length=1)]
 
     def to_bytes(self) -> bytes:
-        values = self.model_dump(mode="json", exclude_none=True)
+        values = self.model_dump(mode="json", exclude_none=True, exclude={"verification": {"measures"}})
         values["sources"] = {role: s.model_dump(mode="json", exclude_defaults=True) for role, s in self.sources.items()}
         return json_bytes(values)
 

@@ -1,21 +1,22 @@
-"""What a family of checkpoints gives the pipeline. docs/adding-a-family.md walks through it."""
+"""What a route gives the pipeline. docs/design.md shows where it fits."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import ClassVar
 
 from hubtool.checkpoints.tree import Tree
-from hubtool.gate.judge import Outcome
+from hubtool.gate.pieces import Loader, Truth
+from hubtool.gate.rounding import rounding_loss
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import Fetcher, Opened, Taken
 from hubtool.release.card import CardFacts
-from hubtool.release.manifest import Level, Loader
+from hubtool.release.manifest import LoaderRecord
+from hubtool.release.verification import Level
 from hubtool.runtime.errors import InputError, first_few
-from hubtool.tensors.dtypes import FLOAT32, DType, is_float, named
-from hubtool.tensors.lazy import LazyTensor, Tensors
+from hubtool.tensors.dtypes import DType, is_float, named
+from hubtool.tensors.lazy import LazyTensor, main_dtype
 from hubtool.tensors.ops import cast
 
 WITHOUT_THE_GATE = "Or pass --verify none, and the release will say that it is unverified."
@@ -29,21 +30,6 @@ class Request:
     base: str | None = None
     """`--base`, as typed."""
     trust_remote_code: bool = False
-
-
-class Proof(ABC):
-    """Judges a folder against the source. Both checks raise CheckFailed."""
-
-    def prepare(self) -> None:  # noqa: B027
-        """Starts work that can run while the release is being written."""
-
-    @abstractmethod
-    def check_load(self, folder: Path, stored: Tensors) -> None:
-        """Names and shapes against the stock class, with no weights loaded."""
-
-    @abstractmethod
-    def check_forward(self, folder: Path, *, is_ours: bool) -> Outcome:
-        """Outputs against the source's. Another tool's folder need only be right in what it has."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +46,11 @@ class Plan:
     skipped: dict[str, str]
     """Source tensors that are left out, each with the name of its rule."""
     card: CardFacts
-    loader: Loader
-    proof: Proof
+    loader_record: LoaderRecord
+    """The main loader, as the manifest names it."""
+    truth: Truth
+    loaders: tuple[Loader, ...]
+    """Each one that the gate holds to the truth."""
     inferred: dict[str, object] = field(default_factory=dict)
     before: dict[str, LazyTensor] = field(default_factory=dict)
     """The base's version of each tensor that an adapter changes."""
@@ -81,6 +70,10 @@ class Plan:
             for name, tensor in self.tensors.items()
         }
 
+    def rounding_loss(self, dtype: str | None) -> float | None:
+        """The share of an adapter's change that storing it loses. It is the same on every machine."""
+        return rounding_loss(self.tensors, self.before, main_dtype(self.stored(dtype)))
+
 
 class Route(ABC):
     """One kind of source, with its files fetched. Only `plan` may start a framework."""
@@ -92,6 +85,8 @@ class Route(ABC):
     """The keys that only this route reads."""
 
     taken: dict[Role, Taken]
+    runs_source_code = False
+    """Whether `--trust-remote-code` changes what is built."""
 
     @abstractmethod
     def __init__(self, request: Request, source: Opened) -> None: ...
@@ -116,12 +111,3 @@ class Route(ABC):
 
     @abstractmethod
     def plan(self) -> Plan: ...
-
-
-def main_dtype(tensors: Tensors) -> DType:
-    """The float type that holds most of the values."""
-    counts: dict[DType, int] = {FLOAT32: 0}
-    for tensor in tensors.values():
-        if is_float(tensor.dtype):
-            counts[tensor.dtype] = counts.get(tensor.dtype, 0) + tensor.size
-    return max(counts, key=lambda dtype: counts[dtype])

@@ -40,7 +40,10 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean '{close[0]}'?" if close else ""
 
 
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
 def summary_of(error: BaseException, limit: int = 400) -> str:
     """A library's error on one line."""
-    text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= limit else text[:limit] + "..."
+    return shortened(" ".join(str(error).split()) or type(error).__name__, limit)

@@ -1,22 +1,31 @@
-"""Notes and warnings go to the `hubtool` logger; byte counts go to whatever display the command line installs."""
+"""Notes and warnings go to the `hubtool` logger; progress goes to whatever display the command line installs."""
 
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 Advance = Callable[[int], None]
-Display = Callable[[str, int | None], AbstractContextManager[Advance]]
+ShowLayers = Callable[[int, int], None]
+"""Takes how many layers have run, and how many there are."""
 
 log = logging.getLogger("hubtool")
 
 
-@contextmanager
-def _log_only(description: str, total_bytes: int | None) -> Iterator[Advance]:
-    log.info(description)
-    yield lambda count: None
+class Display:
+    """Announces each long step. A subclass also shows how far it has come."""
+
+    @contextmanager
+    def bytes_step(self, description: str, total_bytes: int | None) -> Iterator[Advance]:
+        log.info(description)
+        yield lambda count: None
+
+    @contextmanager
+    def layers_step(self, description: str) -> Iterator[ShowLayers]:
+        log.info(description)
+        yield lambda done, total: None
 
 
-_displays: list[Display] = [_log_only]
+_displays = [Display()]
 
 
 @contextmanager
@@ -30,4 +39,9 @@ def displayed_by(display: Display) -> Iterator[None]:
 
 def step(description: str, total_bytes: int | None = None) -> AbstractContextManager[Advance]:
     """Announces one long step, and yields a function that counts its bytes."""
-    return _displays[-1](description, total_bytes)
+    return _displays[-1].bytes_step(description, total_bytes)
+
+
+def layers_step(description: str) -> AbstractContextManager[ShowLayers]:
+    """Announces a model's run."""
+    return _displays[-1].layers_step(description)

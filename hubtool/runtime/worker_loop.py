@@ -1,17 +1,25 @@
 """The child's side of `workers`: reads calls from the parent, and writes back their results."""
 
 import gc
+import logging
 import os
 import pickle
 import queue
 import signal
 import sys
 import threading
-from contextlib import chdir
+import traceback
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from hubtool.runtime.errors import HubtoolError, summary_of
-from hubtool.runtime.workers import FrameworkError
+from hubtool.runtime.progress import Display, ShowLayers, displayed_by, log
+from hubtool.runtime.workers import FrameworkError, WorkerBug
+
+_OUR_CODE = Path(__file__).parents[1]
 
 
 def _listen(requests: BinaryIO, inbox: "queue.Queue[bytes]") -> None:
@@ -22,15 +30,45 @@ def _listen(requests: BinaryIO, inbox: "queue.Queue[bytes]") -> None:
         os._exit(0)  # the parent is gone, perhaps killed, so nobody wants the call in hand
 
 
-def _answer(request: bytes) -> tuple[HubtoolError | None, Any]:
+def _answer(request: bytes) -> tuple[Any, ...]:
     try:
-        folder, function, args, kwargs = pickle.loads(request)
+        folder, os.environ["HUBTOOL_MEMORY"], function, args, kwargs = pickle.loads(request)
         with chdir(folder):
-            return None, function(*args, **kwargs)
-    except HubtoolError as error:
-        return error, None
+            return "result", function(*args, **kwargs)
     except Exception as error:
-        return FrameworkError(f"{type(error).__name__}: {summary_of(error)}"), None
+        return "error", _for_the_parent(error), traceback.format_exc()
+
+
+def _for_the_parent(error: Exception) -> Exception:
+    """A library's own kinds of error stay here, or the parent would import the library to read them."""
+    if isinstance(error, HubtoolError):
+        return error
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, error.strerror, error.filename)
+    place, cause = traceback.extract_tb(error.__traceback__)[-1], f"{type(error).__name__}: {summary_of(error)}"
+    if Path(place.filename).is_relative_to(_OUR_CODE):
+        return WorkerBug(f"{cause}, at {Path(place.filename).name}:{place.lineno}")
+    return FrameworkError(cause)
+
+
+class _Parent(Display, logging.Handler):
+    """Passes on results, notes and progress."""
+
+    def __init__(self, replies: BinaryIO) -> None:
+        logging.Handler.__init__(self)
+        self._replies, self._sending = replies, threading.Lock()
+
+    def send(self, *message: object) -> None:
+        with self._sending:
+            pickle.dump(message, self._replies, protocol=5)
+            self._replies.flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send("log", record.levelno, record.getMessage())
+
+    @contextmanager
+    def layers_step(self, description: str) -> Iterator[ShowLayers]:
+        yield partial(self.send, "layers")
 
 
 def _serve() -> None:
@@ -44,9 +82,12 @@ def _serve() -> None:
     gc.set_threshold(200_000)  # importing a framework makes millions of objects, and none is garbage
     inbox: queue.Queue[bytes] = queue.Queue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
-    while True:
-        pickle.dump(_answer(inbox.get()), replies, protocol=5)
-        replies.flush()
+    parent = _Parent(replies)
+    log.addHandler(parent)
+    log.setLevel(logging.INFO)
+    with displayed_by(parent):
+        while True:
+            parent.send(*_answer(inbox.get()))
 
 
 if __name__ == "__main__":

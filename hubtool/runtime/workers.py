@@ -7,18 +7,21 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 from hubtool.runtime.cache import scratch_folder
 from hubtool.runtime.errors import InputError
+from hubtool.runtime.progress import layers_step, log
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _PIPE_BYTES = 1 << 20
+_SECONDS_BETWEEN_LOOKS = 0.1
+_OWN_NAME = "HUBTOOL_WORKER"
 _QUIET_AND_OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
@@ -28,10 +31,35 @@ _QUIET_AND_OFFLINE = {
     "CUDA_VISIBLE_DEVICES": "",
     "PYTHONUTF8": "1",
 }
+# Blocks are spread over the cores by hubtool, so BLAS's own threads, and torch's while they idle, only get in the way.
+_SHARING_CORES = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class FrameworkError(InputError):
     """A library raised an error inside a worker. Callers add what it means."""
+
+
+class WorkerBug(Exception):
+    """hubtool's own code failed inside a worker, which says nothing of the source or the release."""
+
+
+def is_debugging() -> bool:
+    return os.environ.get("HUBTOOL_DEBUG", "0") not in ("", "0")
+
+
+class Pending(Future[T]):
+    """A call that a worker is answering."""
+
+    layers: tuple[int, int] | None = None
+    """How many of a model's layers it has run, and how many there are."""
+
+    def watch(self, description: str) -> T:
+        """Waits for the result, and shows the progress of the model's run meanwhile."""
+        with layers_step(description) as show:
+            while not wait([self], _SECONDS_BETWEEN_LOOKS).done:
+                if self.layers:
+                    show(*self.layers)
+        return self.result()
 
 
 class _Child:
@@ -39,7 +67,8 @@ class _Child:
         self.name = name
         self.cleanup = ExitStack()
         environment = {key: value for key, value in os.environ.items() if "TOKEN" not in key.split("_")}
-        environment |= _QUIET_AND_OFFLINE | {"HF_MODULES_CACHE": str(self.cleanup.enter_context(scratch_folder()))}
+        environment |= _QUIET_AND_OFFLINE | _SHARING_CORES | {_OWN_NAME: name}
+        environment |= {"HF_MODULES_CACHE": str(self.cleanup.enter_context(scratch_folder()))}
         self.noise = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         # -P keeps the working folder, which may be somebody's checkpoint, off the import path.
         self.process = subprocess.Popen(
@@ -52,12 +81,24 @@ class _Child:
         )
         self.queue = ThreadPoolExecutor(1)
 
-    def exchange(self, request: bytes) -> object:
+    def answer(self, request: bytes, pending: Pending[Any]) -> None:
+        try:
+            pending.set_result(self._exchange(request, pending))
+        except Exception as error:
+            pending.set_exception(error)
+
+    def _exchange(self, request: bytes, pending: Pending[Any]) -> object:
         assert self.process.stdin and self.process.stdout
         try:
             pickle.dump(request, self.process.stdin, protocol=5)
             self.process.stdin.flush()
-            error, result = pickle.load(self.process.stdout)
+            kind, *content = pickle.load(self.process.stdout)
+            while kind in ("layers", "log"):
+                if kind == "layers":
+                    pending.layers = tuple(content)
+                else:
+                    log.log(*content)
+                kind, *content = pickle.load(self.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             status = self.process.wait()
             self.noise.seek(0)
@@ -66,13 +107,16 @@ class _Child:
                 f"The {self.name} process stopped with status {status} ({last_words or 'no message'}). "
                 "If memory ran out, free some or use --verify load."
             ) from None
-        if error is not None:
-            raise error
-        return result
+        if kind == "result":
+            return content[0]
+        error, traceback = content
+        if is_debugging():
+            log.info(f"In the {self.name} process:\n{traceback}")
+        raise error
 
     def stop(self) -> None:
         self.process.kill()
-        self.queue.shutdown(cancel_futures=True)
+        self.queue.shutdown()  # each call that still waits fails at once, on the closed pipe
         with suppress(OSError), self.process:  # closes the pipes, and waits
             pass
         self.cleanup.close()
@@ -86,15 +130,20 @@ class Worker:
         self._child: _Child | None = None
         self._lock = threading.RLock()
 
-    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        request = pickle.dumps((Path.cwd(), function, args, kwargs), protocol=5)
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Pending[T]:
+        request = pickle.dumps((Path.cwd(), os.environ.get("HUBTOOL_MEMORY", ""), function, args, kwargs), protocol=5)
         with self._lock:
             if self._child is None or self._child.process.poll() is not None:
                 self.stop()
                 self._child = _Child(self._name)
-            return cast(Future[T], self._child.queue.submit(self._child.exchange, request))
+            pending: Pending[T] = Pending()
+            self._child.queue.submit(self._child.answer, request, pending)
+            return pending
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if os.environ.get(_OWN_NAME) == self._name:  # a lazy tensor that this very worker was sent
+            with self._lock:
+                return function(*args, **kwargs)
         return self.submit(function, *args, **kwargs).result()
 
     def stop(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hubtool.runtime.cores import on_every_core
-from hubtool.tensors.dtypes import DType
+from hubtool.tensors.dtypes import FLOAT32, DType, is_float
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -57,12 +57,8 @@ class LazyTensor:
     def read_rows(self, start: int, stop: int) -> Array:
         return self.origin.read(start, stop)
 
-    def spans(self, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
-        """The blocks that cover these rows, by default all."""
-        if not self.size:
-            return []
-        stop, height = self.rows if stop is None else stop, max(1, BLOCK_ELEMENTS // self.width)
-        return [(first, min(first + height, stop)) for first in range(start, stop, height)]
+    def spans(self) -> list[tuple[int, int]]:
+        return spans_of(self.rows, self.width)
 
     def blocks(self) -> Iterator[Array]:
         return on_every_core(lambda span: self.read_rows(*span), self.spans())
@@ -73,6 +69,23 @@ class LazyTensor:
 
 
 Tensors = Mapping[str, LazyTensor]
+
+
+def spans_of(rows: int, width: int) -> list[tuple[int, int]]:
+    """Where each block of a matrix starts and stops."""
+    if not width:
+        return []
+    height = max(1, BLOCK_ELEMENTS // width)
+    return [(start, min(start + height, rows)) for start in range(0, rows, height)]
+
+
+def main_dtype(tensors: Tensors) -> DType:
+    """The float type that holds most of the values."""
+    counts: dict[DType, int] = {FLOAT32: 0}
+    for tensor in tensors.values():
+        if is_float(tensor.dtype):
+            counts[tensor.dtype] = counts.get(tensor.dtype, 0) + tensor.size
+    return max(counts, key=lambda dtype: counts[dtype])
 
 
 @dataclass(frozen=True, eq=False)

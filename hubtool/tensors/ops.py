@@ -1,5 +1,6 @@
 """Operations on lazy tensors. Arithmetic is done in float64 and rounded once, to float32."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -35,11 +36,21 @@ def cast(tensor: LazyTensor, dtype: DType, name: str) -> LazyTensor:
     return tensor if tensor.dtype == dtype else replace(tensor, dtype=dtype, origin=_Cast(tensor, dtype, name))
 
 
-def all_finite(block: Array) -> bool:
+def largest_magnitude(block: Array) -> float:
+    """NaN if any value is."""
     if block.itemsize == 2:  # on the bits, because numpy has no fast path for 16-bit floats
-        infinity = np.array(np.inf, block.dtype).view(np.uint16)
-        return bool((block.view(np.uint16) & 0x7FFF).max() < infinity)
-    return bool(np.isfinite(block).all())
+        return float((block.view(np.uint16) & 0x7FFF).max(keepdims=True).view(block.dtype).astype(FLOAT32).item())
+    return float(np.maximum(block.max(), -block.min()))
+
+
+def all_finite(block: Array) -> bool:
+    return math.isfinite(largest_magnitude(block))
+
+
+def in_float32(block: Array) -> Array:
+    if block.dtype.name == "bfloat16":  # it is a float32's upper half, and shifting is quicker than ml_dtypes' cast
+        return np.asarray(np.left_shift(block.view(np.uint16), 16, dtype=np.uint32).view(FLOAT32))
+    return block.astype(FLOAT32, copy=False)
 
 
 @dataclass(frozen=True)

@@ -136,13 +136,13 @@ def test_someone_elses_repo(send, hub, repo):
 @pytest.mark.parametrize("force", [False, True])
 def test_concurrent_writer(force, send, hub, repo, monkeypatch):
     send()
-    build = publish.build_in_place
+    build = publish.build
 
     def build_while_someone_writes(*args, **kwargs):
         put(repo, "theirs.md", b"meanwhile")
         return build(*args, **kwargs)
 
-    monkeypatch.setattr(publish, "build_in_place", build_while_someone_writes)
+    monkeypatch.setattr(publish, "build", build_while_someone_writes)
     result = send(*NEWER, *["--force"] * force, code=0 if force else 3)
     assert commits(hub, repo) == 2 + force and "theirs.md" in remote_hashes(hub, repo)
     assert force or "Someone else wrote" in result.err

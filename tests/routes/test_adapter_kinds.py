@@ -233,7 +233,7 @@ def test_conv1d_table_matches_transformers():
 
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 
-    from hubtool.routes.adapter.layout import CONV1D_LAYERS, CONV1D_MODEL_TYPES
+    from hubtool.routes.adapter.merging.layout import CONV1D_LAYERS, CONV1D_MODEL_TYPES
 
     layers = {
         path.parent.name: set(found)

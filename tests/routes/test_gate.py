@@ -14,7 +14,7 @@ import transformers as T
 from safetensors.numpy import load_file
 
 import hubtool
-from hubtool.routes.adapter import methods
+from hubtool.routes.adapter.merging import methods
 from hubtool.routes.tensorflow.t5 import table
 from tests.support.hubs import commits
 from tests.support.peft_cases import lora, make_case

@@ -2,14 +2,15 @@
 
 from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.checkpoints.weights import weight_names
+from hubtool.models import side_files as carried
 from hubtool.recipes.sources import Opened, Taken
-from hubtool.release.manifest import Level
-from hubtool.routes.adapter import carried
-from hubtool.routes.adapter.base_model import locate_base, refuse_quantized, short_name
-from hubtool.routes.adapter.config import CONFIG_NAME, AdapterConfig, read_adapter_config, reason_for_peft
-from hubtool.routes.adapter.files import adapter_folders, adapter_weights
-from hubtool.routes.adapter.methods import METHODS
-from hubtool.routes.adapter.plan import FRAMEWORKS, Planner, require_peft_path
+from hubtool.release.verification import Level
+from hubtool.routes.adapter.merging.methods import METHODS
+from hubtool.routes.adapter.plan import FRAMEWORKS, plan_merge, require_peft_path
+from hubtool.routes.adapter.saved.base_model import locate_base, refuse_quantized, short_name
+from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig, read_adapter_config, reason_for_peft
+from hubtool.routes.adapter.saved.files import adapter_folders, adapter_weights
+from hubtool.routes.adapter.saved.sources import open_sources
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
 from hubtool.runtime import extras
 from hubtool.runtime.errors import HubError, InputError
@@ -21,7 +22,7 @@ class AdapterRoute(Route):
     families = ("adapter",)
     description = f"a PEFT adapter (a folder with {CONFIG_NAME})"
     extra = "adapter"
-    recipe_keys = frozenset({"base", "labels"})
+    recipe_keys = frozenset({"base", "labels", "config", "generation"})
 
     def __init__(self, request: Request, source: Opened) -> None:
         self._request, tree = request, source.tree
@@ -66,8 +67,10 @@ class AdapterRoute(Route):
         return f"{short_name(base, copy)}-finetune", bool(base.hub)
 
     def plan(self) -> Plan:
-        planner = Planner(self._request, self._config, self.taken, self._weights, self._base_weights)
-        return planner.through_peft(self._peft_reason) if self._peft_reason else planner.streamed()
+        sources = open_sources(
+            self._config, self.taken["source"], self._weights, self.taken["base"], self._base_weights
+        )
+        return plan_merge(self._request, sources, self._peft_reason)
 
 
 def _read_config(tree: Tree) -> AdapterConfig:
@@ -80,7 +83,12 @@ def _names_code(tree: Tree) -> bool:
 
 
 def _take(opened: Opened, needed: list[str], side_files: list[str]) -> Taken:
-    optional = [*side_files, *(name for name in ("config.json", "README.md") if name in opened.tree.names)]
+    optional = [
+        *side_files,
+        *(name for name in ("config.json", "README.md", "trainer_state.json") if name in opened.tree.names),
+    ]
+    if opened.source.files and "trainer_state.json" not in opened.source.files:  # version 0.1.0 did not pin it
+        optional = [name for name in optional if name != "trainer_state.json"]
     if opened.fetcher.from_manifest:  # an offline build may have seen only some of them
         optional = [name for name in optional if name in opened.source.files]
     return opened.take({name: name for name in (*needed, *optional)})

@@ -10,11 +10,11 @@ import numpy as np
 from hubtool.checkpoints.weights import read_tensor_file
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.release.card import CardFacts
-from hubtool.release.manifest import Loader
+from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.base import Plan
 from hubtool.routes.image.catalog import Architecture, describe_architecture, weights_url
 from hubtool.routes.image.config import architecture_in, preprocessing_in, release_config
-from hubtool.routes.image.proof import ClassifierProof
+from hubtool.routes.image.proof import ClassifierTruth, TimmLoader, TorchvisionLoader
 from hubtool.routes.image.runs import Original
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import json_bytes, read_json
@@ -98,10 +98,11 @@ def plan_classifier(recipe: Recipe, weights: Path, timm_file: Path | None, origi
         source_tensors=source,
         skipped={},
         card=CardFacts("torchvision.md.jinja", f"{arch} image classifier", metadata, values),
-        loader=Loader(library="transformers", name="AutoModelForImageClassification")
+        loader_record=LoaderRecord(library="transformers", name="AutoModelForImageClassification")
         if in_timm
-        else Loader(library="torchvision", name=arch),
-        proof=ClassifierProof(original, architecture.shapes, labels),
+        else LoaderRecord(library="torchvision", name=arch),
+        truth=ClassifierTruth(original, labels),
+        loaders=(TorchvisionLoader(original, architecture.shapes), TimmLoader(), TimmLoader(through_transformers=True)),
         inferred={"arch": arch, "assumed": assumed},
     )
 

@@ -1,60 +1,76 @@
-"""The gate for classifiers: each loader that the config speaks to, with its preprocessing, against torchvision."""
+"""A classifier's truth, and each loader that its config speaks to, with its preprocessing."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from typing import Any
 
-from hubtool.checkpoints.weights import weight_paths
-from hubtool.gate.judge import TOLERANCE, Measure, Mismatch, Outcome, Run, judge, largest_error
-from hubtool.routes.base import Proof
+from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.models.running import as_state
 from hubtool.routes.image import runs
 from hubtool.routes.image.config import preprocessing_in
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.files import read_json
-from hubtool.runtime.progress import log
-from hubtool.runtime.workers import TORCH
-from hubtool.tensors.lazy import Shape, Tensors
+from hubtool.tensors.lazy import Shape
 
 
 @dataclass(frozen=True)
-class ClassifierProof(Proof):
+class ClassifierTruth(Truth):
+    original: runs.Original
+    labels: list[str] | None
+
+    @property
+    def title(self) -> str:
+        return "the source's weights and own preprocessing"
+
+    def run(self) -> Expected:
+        facts = {"preprocessing": True} | ({"labels": self.labels} if self.labels else {})
+        return Expected(Trial({}), replace(runs.run_original(self.original), facts=facts))
+
+
+def _config(candidate: Candidate) -> dict[str, Any]:
+    path = candidate.folder / "config.json"
+    return read_json(path) if path.exists() else {}
+
+
+@dataclass(frozen=True)
+class TorchvisionLoader(Loader):
     original: runs.Original
     shapes: dict[str, Shape]
     """Of torchvision's class."""
-    labels: list[str] | None
 
-    def check_load(self, folder: Path, stored: Tensors) -> None:
+    @property
+    def library(self) -> str:
+        return "torchvision"
+
+    def check_names(self, candidate: Candidate) -> None:
+        stored = candidate.tensors
         names = [name for name in sorted({*self.shapes, *stored}) if not name.endswith("num_batches_tracked")]
         if wrong := [name for name in names if name not in stored or stored[name].shape != self.shapes.get(name)]:
             raise CheckFailed(
                 f"For torchvision's {self.original.arch}, {first_few(wrong)} is missing, extra or misshapen."
             )
 
-    def check_forward(self, folder: Path, *, is_ours: bool) -> Outcome:
-        config_file, files = folder / "config.json", weight_paths(folder)
-        config = read_json(config_file) if is_ours or config_file.exists() else {}
-        described = is_ours or "pretrained_cfg" in config or "preprocessing" in config
-        if not described:
-            log.warning(f"{folder} does not describe its preprocessing, so only its weights were checked.")
-        steps = preprocessing_in(config, config_file) if described else None
-        expected = TORCH.call(runs.run_original, self.original)
-        shards = [path for path in files if path.suffix != ".json"]
-        actual = {"torchvision": TORCH.call(runs.run_torchvision, self.original, shards, steps)}
-        if "pretrained_cfg" in config:
-            if len(files) == 1:  # timm cannot load shards
-                actual["timm"] = TORCH.call(runs.run_timm, folder)
-            actual["transformers"] = TORCH.call(runs.run_transformers, folder)
-        measures = [measure for loader, run in actual.items() for measure in _judge(loader, expected, run)]
-        if is_ours and self.labels and config.get("label_names") != self.labels:
-            raise CheckFailed("The label names in config.json are not the source's.")
-        checks = [
-            f"{loader}, with the published preprocessing, against the source's weights and own preprocessing."
-            for loader in actual
-        ]
-        return Outcome(TOLERANCE, checks, list(actual), measures)
+    def run(self, candidate: Candidate, trial: Trial) -> Run:
+        config = _config(candidate)
+        is_described = "pretrained_cfg" in config or "preprocessing" in config
+        steps = preprocessing_in(config, candidate.folder / "config.json") if is_described else None
+        run = runs.run_torchvision(self.original, as_state(candidate.tensors, whole=True), steps)
+        return replace(run, facts={"preprocessing": is_described or None, "labels": config.get("label_names")})
 
 
-def _judge(loader: str, expected: Run, actual: Run) -> list[Measure]:
-    if (error := largest_error(expected.outputs["pixels"], actual.outputs["pixels"])) > TOLERANCE:
-        hint = "The preprocessing differs: look at the mean, std, sizes and interpolation."
-        raise Mismatch(Measure(f"{loader} pixels", error, TOLERANCE), hint)
-    return judge(loader, expected, actual)
+@dataclass(frozen=True)
+class TimmLoader(Loader):
+    through_transformers: bool = False
+
+    @property
+    def library(self) -> str:
+        return "transformers" if self.through_transformers else "timm"
+
+    def applies_to(self, candidate: Candidate) -> bool:
+        return "pretrained_cfg" in _config(candidate) and (self.through_transformers or not candidate.is_sharded)
+
+    def check_names(self, candidate: Candidate) -> None:
+        """They are torchvision's."""
+
+    def run(self, candidate: Candidate, trial: Trial) -> Run:
+        run = runs.run_transformers if self.through_transformers else runs.run_timm
+        return run(candidate.folder, as_state(candidate.tensors, whole=True))

@@ -4,7 +4,7 @@ from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.checkpoints.weights import TENSOR_SUFFIXES
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import Opened
-from hubtool.release.manifest import Level
+from hubtool.release.verification import Level
 from hubtool.routes.base import Plan, Request, Route
 from hubtool.routes.image.catalog import weights_url
 from hubtool.routes.image.plan import plan_classifier

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from hubtool.checkpoints.torch_pickle import load_any
-from hubtool.gate.judge import Run
-from hubtool.gate.stock import StockClass, load
+from hubtool.gate.pieces import Run
 from hubtool.gate.torch_run import sampling_blocks
 from hubtool.routes.image.catalog import Preprocessing, weight_set
+from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.files import read_json
 from hubtool.runtime.frameworks import timm, torch, torchvision, transformers
 
@@ -58,19 +58,24 @@ def _own_preprocessing(original: Original) -> Any:
     return _transforms(Preprocessing(**dict(zip(keys, usual, strict=True)) | given))
 
 
-def run_torchvision(original: Original, shards: list[Path], steps: Preprocessing | None) -> Run:
+def run_torchvision(original: Original, state: dict[str, Any], steps: Preprocessing | None) -> Run:
     """As the card's snippet does it."""
-    state = {name: tensor for shard in shards for name, tensor in load_any(shard).items()}
     return _run(_torchvision_model(original, state), _transforms(steps) if steps else _own_preprocessing(original))
 
 
-def run_timm(folder: Path) -> Run:
+def run_timm(folder: Path, state: dict[str, Any]) -> Run:
     model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    model.load_state_dict(state, strict=False)  # the values from before rounding
     return _run(model, timm.data.create_transform(**timm.data.resolve_model_data_config(model)))
 
 
-def run_transformers(folder: Path) -> Run:
-    model = load(folder, StockClass("AutoModelForImageClassification"))
+def run_transformers(folder: Path, state: dict[str, Any]) -> Run:
+    model, report = transformers.AutoModelForImageClassification.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+    )
+    if report["missing_keys"]:
+        raise CheckFailed(f"transformers finds no weights for {first_few(sorted(report['missing_keys']))}.")
+    model.timm_model.load_state_dict(state, strict=False)  # the values from before rounding
     processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     return _run(model, lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0])
 
@@ -122,4 +127,4 @@ def _run(model: Any, prepare: Callable[[Any], Any]) -> Run:
         layer.register_forward_pre_hook(keep_features)
     with sampling_blocks(getattr(model, "timm_model", model)) as blocks:
         result = model(pixels)
-    return Run(outputs | {"logits": getattr(result, "logits", result).numpy()}, blocks)
+    return Run(outputs=outputs | {"logits": getattr(result, "logits", result).numpy()}, blocks=blocks)

@@ -9,9 +9,9 @@ from pathlib import Path
 from hubtool.checkpoints import tf_locate
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
 from hubtool.checkpoints.tree import Tree
-from hubtool.gate.stock import preload
+from hubtool.models.stock import preload
 from hubtool.recipes.sources import Opened
-from hubtool.release.manifest import Level
+from hubtool.release.verification import Level
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
 from hubtool.routes.tensorflow.bert.plan import plan_bert
 from hubtool.routes.tensorflow.source import TfSource

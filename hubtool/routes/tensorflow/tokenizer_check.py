@@ -1,13 +1,12 @@
-"""The gate's check of a release's tokenizer."""
+"""What the gate expects of a release's tokenizer, and the loader that may run the one that hubtool ships."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
+from hubtool.gate.pieces import Candidate
+from hubtool.loaders.transformers import TransformersLoader
+from hubtool.models.behaviour import AWKWARD_TEXTS, TOKEN_IDS, VOCABULARY
 from hubtool.routes.tensorflow.shipped_code import has_code_to_run
-from hubtool.runtime.errors import CheckFailed
-from hubtool.runtime.frameworks import transformers
-from hubtool.runtime.progress import log
-from hubtool.runtime.workers import TORCH
 
 
 @dataclass(frozen=True)
@@ -16,30 +15,25 @@ class ExpectedIds:
     """The source's vocabulary, in the order of its ids."""
     sample: tuple[str, list[int]] | None = None
 
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return self.sample[:1] if self.sample else AWKWARD_TEXTS if self.tokens else ()
 
-def check_tokenizer(folder: Path, expected: ExpectedIds, *, is_ours: bool, trusted: bool) -> list[str]:
-    """Returns what was checked, for the card."""
-    if not (expected.tokens or expected.sample):
-        return []
-    if not is_ours and not (folder / "tokenizer_config.json").exists():
-        log.warning(f"{folder} has no tokenizer_config.json, so no tokenizer was checked.")
-        return []
-    trust = has_code_to_run(folder, "tokenizer_config.json", trusted=trusted)
-    TORCH.call(_compare_ids, folder, expected, trust)
-    if expected.tokens:
-        return ["The tokenizer loads, and numbers its tokens as the source's vocabulary does."]
-    return ["The tokenizer loads, and gives SentencePiece's own ids for a sample sentence."]
+    def facts(self) -> dict[str, Any]:
+        if self.sample:
+            return {TOKEN_IDS: dict([self.sample])}
+        last_line, ids = {token: line for line, token in enumerate(self.tokens or ())}, {}
+        for line, token in enumerate(self.tokens or ()):
+            if last_line[token] != line:
+                break  # libraries disagree on the ids from a repeated token on
+            ids[token] = line
+        return {VOCABULARY: ids} if ids else {}
 
 
-def _compare_ids(folder: Path, expected: ExpectedIds, trust: bool) -> None:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust)
-    if expected.sample and (ids := tokenizer(expected.sample[0])["input_ids"]) != expected.sample[1]:
-        raise CheckFailed(f"The tokenizer gives {ids} for {expected.sample[0]!r}, not {expected.sample[1]}.")
-    tokens, vocabulary = expected.tokens or [], tokenizer.get_vocab()
-    last_line = {token: line for line, token in enumerate(tokens)}
-    for line, token in enumerate(tokens):
-        if last_line[token] != line:
-            break  # libraries disagree on the ids from a repeated token on
-        if vocabulary.get(token) != line:
-            raise CheckFailed(f"The tokenizer gives {token!r} the id {vocabulary.get(token)}, not {line}.")
+@dataclass(frozen=True)
+class WithShippedTokenizer(TransformersLoader):
+    trusted: bool = False
+    """Whether the user vouches for code that is not hubtool's own."""
+
+    def runs_tokenizer_code(self, candidate: Candidate) -> bool:
+        return has_code_to_run(candidate.folder, "tokenizer_config.json", trusted=self.trusted)

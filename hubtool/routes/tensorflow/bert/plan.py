@@ -1,16 +1,17 @@
 """The plan of a BERT release: weights, two configs and a tokenizer."""
 
 from hubtool.release.card import CardFacts
-from hubtool.release.manifest import Loader
-from hubtool.routes.base import Plan, main_dtype
+from hubtool.release.manifest import LoaderRecord
+from hubtool.routes.base import Plan
 from hubtool.routes.tensorflow.activations import known_activation
 from hubtool.routes.tensorflow.bert import table
-from hubtool.routes.tensorflow.bert.proof import BertProof
+from hubtool.routes.tensorflow.bert.proof import BertLoader, BertTruth
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.tokenizer_check import ExpectedIds
 from hubtool.routes.tensorflow.wordpiece import read_vocabulary
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes
+from hubtool.tensors.lazy import main_dtype
 
 # Relatives of BERT that keep its variable names and compute something else.
 _OTHER_ARCHITECTURES = ("use_relative_position", "pre_ln", "use_pre_layer_norm", "rotary_value")
@@ -74,8 +75,9 @@ def plan_bert(source: TfSource, skipped: dict[str, str]) -> Plan:
         source_tensors=names,
         skipped=skipped,
         card=CardFacts("bert.md.jinja", "BERT model", metadata, values),
-        loader=Loader(library="transformers", name=auto_class),
-        proof=BertProof(source, ExpectedIds(tokens=vocabulary.tokens)),
+        loader_record=LoaderRecord(library="transformers", name=auto_class),
+        truth=BertTruth(source, ExpectedIds(tokens=vocabulary.tokens)),
+        loaders=(BertLoader(trusted=source.trust_remote_code),),
         inferred={"lowercase": vocabulary.lowercase},
     )
 

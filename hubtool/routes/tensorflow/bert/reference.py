@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hubtool.gate.judge import Run, sample
+from hubtool.gate.judge import sample
+from hubtool.gate.pieces import Run
 from hubtool.routes.tensorflow.reference_ops import Variables, activate, attend, dense, padding_bias
 from hubtool.runtime.files import read_json
 from hubtool.runtime.frameworks import tf
@@ -49,4 +50,4 @@ def run_bert(prefix: Path, config_file: Path | None, stated: Mapping[str, int], 
     if "cls/seq_relationship/output_bias" in variable:
         scores = tf.matmul(outputs["pooler_output"], variable("cls/seq_relationship/output_weights"), transpose_b=True)
         outputs["nsp_logits"] = scores + variable("cls/seq_relationship/output_bias")
-    return Run({name: value.numpy() for name, value in outputs.items()}, layers)
+    return Run(outputs={name: value.numpy() for name, value in outputs.items()}, blocks=layers)

@@ -4,19 +4,20 @@ import math
 from dataclasses import dataclass
 
 from hubtool.release.card import CardFacts
-from hubtool.release.manifest import Loader
-from hubtool.routes.base import Plan, main_dtype
+from hubtool.release.manifest import LoaderRecord
+from hubtool.routes.base import Plan
 from hubtool.routes.tensorflow.shipped_code import packaged
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.spiece import read_sentencepiece
 from hubtool.routes.tensorflow.t5 import table
 from hubtool.routes.tensorflow.t5.model import T5Model, identify
-from hubtool.routes.tensorflow.t5.proof import T5Proof
+from hubtool.routes.tensorflow.t5.proof import T5Truth, t5_loaders
 from hubtool.routes.tensorflow.tokenizer_check import ExpectedIds
 from hubtool.routes.tensorflow.wordpiece import read_vocabulary
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes
 from hubtool.runtime.progress import log
+from hubtool.tensors.lazy import main_dtype
 from hubtool.tensors.ops import scaled
 
 EXACT_MODEL = "modeling_t5_bert4keras.T5Bert4kerasForConditionalGeneration"
@@ -73,8 +74,11 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
         source_tensors=source.checkpoint.variables,
         skipped=skipped,
         card=CardFacts("t5.md.jinja", f"{model.variant} model", metadata, values),
-        loader=Loader(library="transformers", name="AutoModelForSeq2SeqLM", trust_remote_code=model.from_bert4keras),
-        proof=T5Proof(source, model.trained_with, tokenizer.expected, tokenizer.token_ids),
+        loader_record=LoaderRecord(
+            library="transformers", name="AutoModelForSeq2SeqLM", trust_remote_code=model.from_bert4keras
+        ),
+        truth=T5Truth(source, model.trained_with, tokenizer.expected, tokenizer.token_ids),
+        loaders=t5_loaders(has_cross_bias=model.from_bert4keras, trusted=source.trust_remote_code),
         inferred={"trained_with": model.trained_with},
     )
 

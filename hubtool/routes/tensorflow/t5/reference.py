@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hubtool.gate.judge import Run, sample
+from hubtool.gate.judge import sample
+from hubtool.gate.pieces import Run
 from hubtool.routes.tensorflow.reference_ops import Variables, activate, attend, causal_bias, dense, padding_bias
 from hubtool.runtime.files import read_json, read_text
 from hubtool.runtime.frameworks import tf
@@ -24,7 +25,9 @@ def run_t5(
     for cross_bias in (False, True) if model.bert4keras else (False,):
         seen = dict(layers)
         logits = model.decode(inputs["decoder_input_ids"], memory, padding, cross_bias, seen)
-        runs[cross_bias] = Run({"encoder_last_hidden_state": memory.numpy(), "logits": logits.numpy()}, seen)
+        runs[cross_bias] = Run(
+            outputs={"encoder_last_hidden_state": memory.numpy(), "logits": logits.numpy()}, blocks=seen
+        )
     return runs
 
 

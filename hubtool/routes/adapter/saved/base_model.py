@@ -7,7 +7,7 @@ from typing import Any
 from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revision
 from hubtool.recipes.schema import Source
-from hubtool.routes.adapter.config import AdapterConfig
+from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.base import Request
 from hubtool.runtime.errors import InputError
 

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from hubtool.gate.skeleton import Skeleton
-from hubtool.gate.stock import StockClass
-from hubtool.routes.adapter.keys import PEFT_PREFIX
+from hubtool.models.skeleton import Skeleton
+from hubtool.models.stock import StockClass
+from hubtool.routes.adapter.saved.keys import PEFT_PREFIX
 from hubtool.runtime.frameworks import peft, torch
 
 _KEY = re.compile(rf"{re.escape(PEFT_PREFIX)}(?P<module>.+?)(?P<rest>(\.base_layer)?\.(lora_.+|weight|bias))")

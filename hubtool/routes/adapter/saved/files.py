@@ -4,7 +4,7 @@ import posixpath
 
 from hubtool.checkpoints.tree import Tree
 from hubtool.checkpoints.weights import ADAPTER_FILES
-from hubtool.routes.adapter.config import CONFIG_NAME
+from hubtool.routes.adapter.saved.config import CONFIG_NAME
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.ordering import natural_order
 

@@ -1,29 +1,30 @@
-"""In a worker: a transformers model on the meta device, which knows names, shapes and ties but holds no weights."""
+"""In a worker: a transformers model on the meta device, which knows names, shapes and ties but holds no weights.
 
+This is the one module that uses the private API of transformers.
+"""
+
+import copy
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hubtool.gate.stock import StockClass
+from hubtool.models.layout import StoredExperts
+from hubtool.models.stock import StockClass, read_config
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.files import read_json
-from hubtool.runtime.frameworks import torch, transformers
+from hubtool.runtime.frameworks import torch
+from hubtool.runtime.ordering import natural_order
 from hubtool.tensors.lazy import Shape
-
-
-def read_config(folder: Path, stock: StockClass, changes: Mapping[str, Any] | None = None) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=stock.trust_remote_code)
-    for key, value in (changes or {}).items():
-        setattr(config.get_text_config() if key == "vocab_size" else config, key, value)
-    return config
 
 
 class Skeleton:
     def __init__(self, config: Any, stock: StockClass) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        model_class = stock.resolve()
+        model_class, config = stock.resolve(), copy.deepcopy(config)
+        if not stock.trust and model_class.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()  # as the auto classes do for a language model inside a larger one
         with torch.device("meta"):
             self.model = model_class.from_config(config, **stock.trust) if stock.trust else model_class(config)
         self._state = self.model.state_dict(keep_vars=True)
@@ -32,14 +33,21 @@ class Skeleton:
 
     def name_on_load(self, disk_name: str) -> tuple[str, bool]:
         """The model's name for a stored tensor, and whether loading fuses or splits it."""
+        name, converter = self._renamed(disk_name)
+        if name not in self._state and disk_name in self._state:
+            return disk_name, False
+        return name, converter is not None
+
+    def _converted_by(self, disk_name: str) -> str | None:
+        return self._renamed(disk_name)[1]
+
+    def _renamed(self, disk_name: str) -> tuple[str, str | None]:
         from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
         renamings = [step for step in self._transforms if isinstance(step, WeightRenaming)]
         converters = [step for step in self._transforms if isinstance(step, WeightConverter)]
-        name, converter = rename_source_key(disk_name, renamings, converters, self.model.base_model_prefix, self._state)
-        if name not in self._state and disk_name in self._state:
-            return disk_name, False
-        return name, converter is not None
+        name, pattern = rename_source_key(disk_name, renamings, converters, self.model.base_model_prefix, self._state)
+        return name, pattern
 
     def split_products(self, disk_names: Iterable[str]) -> set[str]:
         """Every tensor that loading makes by fusing or splitting stored ones."""
@@ -51,6 +59,25 @@ class Skeleton:
                 if len(targets) > 1 and targets[0] in first:
                     products |= {first.replace(targets[0], target) for target in targets}
         return products
+
+    def stored_experts(self, disk_names: Iterable[str]) -> dict[str, StoredExperts]:
+        """For each tensor of three axes that loading takes as it is, transposes, or stacks from matrices."""
+        feeding: dict[str, list[str]] = {}
+        for disk_name in sorted(disk_names, key=natural_order):
+            if len(self.shapes.get(name := self.name_on_load(disk_name)[0], ())) == 3:
+                feeding.setdefault(name, []).append(disk_name)
+        found = {}
+        for name, stored in feeding.items():
+            by_pattern = {disk_name: self._converted_by(disk_name) for disk_name in stored}
+            steps = [step for step in self._transforms if by_pattern[stored[0]] in step.source_patterns]
+            recipe = [(type(op).__name__, getattr(op, "dim", None)) for step in steps[:1] for op in step.operations]
+            if len(stored) == 1 and recipe in ([], [("Transpose", None)]):
+                found[name] = StoredExperts([stored], is_transposed=bool(recipe))
+            elif recipe in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+                parts = [[disk for disk in stored if by_pattern[disk] == each] for each in steps[0].source_patterns]
+                if all(len(part) == self.shapes[name][0] for part in parts):
+                    found[name] = StoredExperts([list(names) for names in zip(*parts, strict=True)])
+        return found
 
     def ties(self) -> list[list[str]]:
         """Groups of names that are one tensor in memory."""

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from hubtool.gate.stored import not_finite
-from hubtool.routes.adapter.methods import Update
+from hubtool.routes.adapter.merging.methods import Update
 from hubtool.tensors.dtypes import FLOAT32
 from hubtool.tensors.exact import snap_factors, sum_of_squares
 from hubtool.tensors.lazy import Array, LazyTensor, Rows

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.gate.tokens import token_batch
+from hubtool.models.tokens import token_batch
 from hubtool.runtime.errors import InputError
 from hubtool.tensors.lazy import Array, Shape
 

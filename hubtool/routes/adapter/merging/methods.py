@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.routes.adapter.config import AdapterConfig
+from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors.lazy import Array, LazyTensor, Tensors
 
@@ -49,7 +49,11 @@ class Update:
 def _lora(module: str, parts: Tensors, config: AdapterConfig) -> Update:
     is_embedding = any(part.startswith("lora_embedding") for part in parts)
     down, up = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A", "lora_B")
-    expected = [down, up] + ["lora_magnitude_vector"] * bool(config.use_dora) + ["lora_B.bias"] * bool(config.lora_bias)
+    expected = [down, up]
+    if config.use_dora:
+        expected.append("lora_magnitude_vector")
+    if config.lora_bias:
+        expected.append("lora_B.bias")
     _require_parts(module, parts, expected)
     rank = _by_pattern(config.rank_pattern, module, config.r)
     if parts[down].rows != rank or not rank:

@@ -1,6 +1,5 @@
-"""The config and the card of a merged model."""
+"""What the card says of a transformers model."""
 
-import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,9 @@ from typing import Any
 import yaml
 
 from hubtool.hub.names import is_repo_id
-from hubtool.recipes.schema import Recipe
+from hubtool.models.layout import Layout
 from hubtool.release.card import CardFacts
-from hubtool.routes.adapter.layout import Layout, stated_class
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json, read_text
+from hubtool.runtime.files import read_text
 from hubtool.runtime.progress import log
 
 # By the end of a class's name.
@@ -38,65 +35,20 @@ _PIPELINE_SAMPLES = {
 _LICENSE_KEYS = ("license", "license_name", "license_link")
 
 
-def merged_config(
-    base: dict[str, Any], layout: Layout, recipe: Recipe, adapter_files: dict[str, Path], *, untied: bool
-) -> dict[str, Any]:
-    config = copy.deepcopy(base)
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    if layout.class_name != stated_class(base):
-        config["architectures"] = [layout.class_name]
-    if size := layout.config_changes.get("vocab_size"):
-        for part in (config, text):
-            if part is text or "vocab_size" in part:
-                part["vocab_size"] = size
-    beside = read_json(adapter_files["config.json"]) if "config.json" in adapter_files else {}
-    if beside.get("problem_type"):  # it decides between softmax and sigmoid, which logits do not show
-        config["problem_type"] = beside["problem_type"]
-    if labels := _labels(base, layout, recipe, beside.get("id2label")):
-        config.pop("num_labels", None)
-        config.pop("_num_labels", None)
-        config["id2label"] = {str(index): label for index, label in enumerate(labels)}
-        config["label2id"] = {label: index for index, label in enumerate(labels)}
-    if untied:
-        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
-        if "scale_decoder_outputs" in config:
-            config["scale_decoder_outputs"] = False
-    if recipe.dtype:
-        for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-            stated = [key for key in ("dtype", "torch_dtype") if key in part]
-            part |= dict.fromkeys(stated or ["dtype"] * (part is config), recipe.dtype)
-    return config
-
-
-def _labels(base: dict[str, Any], layout: Layout, recipe: Recipe, beside: object) -> list[str] | None:
-    """New label names, where there are any."""
-    count = layout.config_changes.get("num_labels") or len(base.get("id2label") or ()) or base.get("num_labels", 2)
-    if recipe.labels is not None:
-        if layout.class_name.endswith(("LM", "LMHeadModel", "ForConditionalGeneration")):
-            raise InputError(f"{layout.class_name} predicts tokens, and has no labels. Remove them.")
-        if len(recipe.labels) != count:
-            raise InputError(
-                f"There are {len(recipe.labels)} labels, but the model has {count} classes. Give one for each."
-            )
-        return recipe.labels
-    if isinstance(beside, dict) and beside.keys() == set(map(str, range(count))):
-        return [str(beside[str(index)]) for index in range(count)]
-    return [f"LABEL_{index}" for index in range(count)] if "num_labels" in layout.config_changes else None
-
-
 def card_facts(
+    *,
     method: str,
     layout: Layout,
     config: dict[str, Any],
-    base_id: str | None,
-    readmes: tuple[Path | None, Path | None],
     files: dict[str, bytes],
-    *,
+    own_files: dict[str, Path],
+    base_files: dict[str, Path],
+    base_id: str | None,
     same_class: bool,
     untied: bool,
 ) -> CardFacts:
-    """`readmes` are the base's and the adapter's."""
-    inherited, own = (_front_matter(path) for path in readmes)
+    """`files` are the release's small files. `own_files` are those taken from the checkpoint."""
+    inherited, own = (_front_matter(taken.get("README.md")) for taken in (base_files, own_files))
     tag = next((tag for ending, tag in _PIPELINE_TAGS.items() if layout.class_name.endswith(ending)), None)
     is_seq2seq = layout.class_name.endswith("ForConditionalGeneration")
     if is_seq2seq and "num_mel_bins" in config:

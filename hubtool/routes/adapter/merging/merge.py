@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from hubtool.routes.adapter.arithmetic import fits, merged
-from hubtool.routes.adapter.config import KEEP_AS_ADAPTER, AdapterConfig
-from hubtool.routes.adapter.keys import AdapterTensors
-from hubtool.routes.adapter.layout import Layout
-from hubtool.routes.adapter.methods import Update
+from hubtool.models.layout import Layout
+from hubtool.routes.adapter.merging.arithmetic import fits, merged
+from hubtool.routes.adapter.merging.methods import Update
+from hubtool.routes.adapter.saved.config import KEEP_AS_ADAPTER, AdapterConfig
+from hubtool.routes.adapter.saved.keys import AdapterTensors
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors import ops
 from hubtool.tensors.compare import same_values
@@ -23,8 +23,6 @@ class Merge:
 
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
     untied: bool = False
-    rescaled: str | None = None
-    """The head, if untying moved the class's scale into it."""
 
 
 class Merger:
@@ -86,11 +84,8 @@ class Merger:
 
     def _value(self, name: str, members: list[str]) -> LazyTensor:
         """Replacements come first, then trained rows, then the low-rank update."""
-        saved = [
-            self.adapter.saved[n]
-            for n in (name, *members * bool(self.config.ensure_weight_tying))
-            if n in self.adapter.saved
-        ]
+        owners = (name, *members) if self.config.ensure_weight_tying else (name,)
+        saved = [self.adapter.saved[owner] for owner in owners if owner in self.adapter.saved]
         tensor = saved[0] if saved else self._original(name, members)
         if tensor.shape != self.layout.shapes[name]:
             raise self._misfit(name, f"is {list(tensor.shape)}")
@@ -113,13 +108,13 @@ class Merger:
         stored, shape = self._stored(members), self.layout.shapes[name]
         if stored and stored.shape == shape:
             return stored
-        if stored and "vocab_size" in self.layout.config_changes:
+        if stored and "vocab_size" in self.layout.size_changes:
             if stored.shape[1:] == shape[1:] and stored.rows > shape[0]:
                 return ops.first_rows(stored, shape[0])
             if stored.rows == 1 and not stored.whole().any():  # a row of zero biases, which grows with zeros
                 return replace(from_array(np.zeros(shape, stored.dtype)), sources=stored.sources)
             raise InputError(
-                f"The vocabulary grew to {self.layout.config_changes['vocab_size']}, but the new rows of {name} are "
+                f"The vocabulary grew to {self.layout.size_changes['vocab_size']}, but the new rows of {name} are "
                 "in neither the adapter nor the base. Save the adapter with save_embedding_layers=True, or save the "
                 "resized base and pass it with --base."
             )
@@ -130,14 +125,6 @@ class Merger:
         for name in (name for group in self.layout.ties for name in group):
             if tensor := changed.get(name) or self._stored(self._group_of(name)):
                 result.tensors[name] = tensor
-        head, scale = self.layout.head, self.layout.tied_head_scale
-        if scale is None:
-            raise InputError(
-                f"The adapter makes tied weights differ, and {self.layout.class_name} computes something else once "
-                f"they are untied. {KEEP_AS_ADAPTER}"
-            )
-        if head and scale != 1:
-            result.tensors[head], result.rescaled = ops.scaled(result.tensors[head], scale), head
 
     def _token_rows(self, module: str) -> tuple[list[int], LazyTensor]:
         indices, rows = self.config.trainable_token_indices, self.adapter.tokens[module]

@@ -6,48 +6,57 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hubtool.checkpoints.torch_pickle import load_any
-from hubtool.gate.skeleton import read_config
-from hubtool.gate.stock import StockClass, load_reporting
-from hubtool.routes.adapter.config import unknown_option
-from hubtool.routes.adapter.keys import PEFT_PREFIX, bare_key
-from hubtool.routes.adapter.merge import WRONG_BASE, unsaved_weights
-from hubtool.routes.adapter.old_names import in_current_names
+from hubtool.models.as_trained import AsTrained
+from hubtool.models.running import as_state, load
+from hubtool.models.skeleton import Skeleton
+from hubtool.routes.adapter.in_peft.old_names import in_current_names
+from hubtool.routes.adapter.merging.merge import WRONG_BASE, unsaved_weights
+from hubtool.routes.adapter.saved.config import unknown_option
+from hubtool.routes.adapter.saved.keys import PEFT_PREFIX, bare_key
 from hubtool.runtime.errors import InputError, first_few, summary_of
 from hubtool.runtime.files import read_json
 from hubtool.runtime.frameworks import peft, torch
+from hubtool.tensors.lazy import Shape, Tensors
 
 
 @dataclass(frozen=True)
 class Trained:
     """What it takes to load the model as it was trained."""
 
-    base: Path
-    stock: StockClass
-    config_changes: dict[str, int]
+    model: AsTrained
+    """The base's weights, with the settings of training."""
     config_file: Path
-    weights_file: Path
+    tensors: Tensors
+    """The adapter's."""
     switched_on: tuple[str, ...]
 
 
-def load_base(trained: Trained) -> tuple[Any, list[str]]:
+def load_base(trained: Trained, *, whole: bool) -> tuple[Any, list[str]]:
     """Also returns the weights that the base's files lack."""
-    changes = dict(trained.config_changes)
-    vocab_size = changes.pop("vocab_size", None)
-    config = read_config(trained.base, trained.stock, changes)
-    model, absent = load_reporting(trained.base, trained.stock, config=config, ignore_mismatched_sizes=bool(changes))
-    if vocab_size:
-        model.resize_token_embeddings(vocab_size, mean_resizing=False)
-    return model, absent
+    base = trained.model
+    config, state = base.read_config(), as_state(base.tensors, whole=whole)
+    if "vocab_size" in base.size_changes:  # as `resize_token_embeddings` does, with no weight read
+        skeleton = Skeleton(config, base.stock)
+        for name, tensor in state.items():
+            state[name] = _resized(tensor, skeleton.shapes.get(skeleton.name_on_load(name)[0], ()), base.size_changes)
+    return load(base.stock, config, state, ignore_mismatched_sizes=bool(base.size_changes))
 
 
-def load_unmerged(trained: Trained) -> Any:
-    base, absent = load_base(trained)
-    state = {_peft_key(key): tensor for key, tensor in load_any(trained.weights_file).items()}
+def _resized(tensor: Any, shape: Shape, sizes: dict[str, int]) -> Any:
+    for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=False)):
+        if old != new and new == sizes["vocab_size"]:
+            added = torch.zeros(*tensor.shape[:axis], max(new - old, 0), *tensor.shape[axis + 1 :])
+            return torch.cat([tensor, added], axis) if new > old else tensor.narrow(axis, 0, new)
+    return tensor
+
+
+def load_unmerged(trained: Trained, *, whole: bool) -> Any:
+    base, absent = load_base(trained, whole=whole)
+    state = {_peft_key(key): tensor for key, tensor in as_state(trained.tensors, whole=whole).items()}
     for key in [key for key in state if ".modules_to_save." in key]:
         state.setdefault(re.sub(r"\.modules_to_save(\.default)?", "", key), state.pop(key))
     values = read_json(trained.config_file)
-    state, changes = in_current_names(state, values, base, trained.stock)
+    state, changes = in_current_names(state, values, base, trained.model.stock)
     supplied = {key.removeprefix(PEFT_PREFIX).replace(".base_layer", "") for key in state}
     if unsaved := [name for name in absent if name not in supplied]:
         raise unsaved_weights(unsaved, type(base).__name__)
@@ -57,6 +66,8 @@ def load_unmerged(trained: Trained) -> Any:
         model = peft.get_peft_model(base, config)
         report = peft.set_peft_model_state_dict(model, state)
     except (RuntimeError, ValueError, KeyError, TypeError) as error:
+        if not whole and "lazy" in str(error).lower():
+            raise
         raise InputError(f"peft cannot load the adapter onto its base ({summary_of(error)}). {WRONG_BASE}") from None
     # peft saves a copy of the trained tokens for a tied head, and then takes them from the embedding.
     spare = re.compile(r"\.ranknum|\.token_adapter\.")

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from hubtool.gate.skeleton import read_config
-from hubtool.routes.adapter.config import KEEP_AS_ADAPTER
-from hubtool.routes.adapter.unmerged import Trained, load_unmerged
+from hubtool.routes.adapter.in_peft.unmerged import Trained, load_unmerged
+from hubtool.routes.adapter.saved.config import KEEP_AS_ADAPTER
 from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.frameworks import torch
 
@@ -15,7 +14,7 @@ _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "layer_types")
 
 def merge_in_memory(trained: Trained, folder: Path) -> tuple[dict[str, Any], bool]:
     """Saves the merged model in float32. Returns changes to the base's config, and whether weights came untied."""
-    model = load_unmerged(trained)
+    model = load_unmerged(trained, whole=True)
     ties = dict(model.get_base_model().all_tied_weights_keys)
     _give_each_module_its_own_weights(model)
     try:
@@ -27,10 +26,8 @@ def merge_in_memory(trained: Trained, folder: Path) -> tuple[dict[str, Any], boo
     untied = any(not torch.equal(state[copy], state[original]) for copy, original in ties.items())
     if not untied:
         state = {name: tensor for name, tensor in state.items() if name not in ties}
-    elif getattr(merged.config, "scale_decoder_outputs", False):  # T5 scales only a tied head
-        state["lm_head.weight"] = state["lm_head.weight"] * merged.config.d_model**-0.5
     merged.save_pretrained(folder, state_dict=state)
-    before, after = read_config(trained.base, trained.stock).to_dict(), merged.config.to_dict()
+    before, after = trained.model.read_config().to_dict(), merged.config.to_dict()
     return {key: after[key] for key in _DEPTH_KEYS if key in after and after[key] != before.get(key)}, untied
 
 

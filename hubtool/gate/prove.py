@@ -1,0 +1,174 @@
+"""The gate itself: holds each loader of a candidate to the truth, on the same inputs, and gives one record."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ParamSpec, TypeVar
+
+from hubtool.gate import stored
+from hubtool.gate.judge import LAYERS_ALONE, faults_in, measures_of
+from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.gate.rounding import advise_on_rounding, rounding_loss
+from hubtool.release.verification import Level, Measure, Verification
+from hubtool.runtime.errors import CheckFailed, InputError, first_few
+from hubtool.runtime.progress import log, step
+from hubtool.runtime.resources import available_memory, require_memory
+from hubtool.runtime.workers import FrameworkError, Pending
+from hubtool.tensors.dtypes import is_half
+from hubtool.tensors.lazy import Tensors, main_dtype
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+WITHOUT_RUNNING = "Or pass --verify load, which checks names and shapes without running the model."
+BYTES_PER_PARAMETER_HELD = 5  # in float32, with room to work
+_FRAMEWORKS_BYTES = 1_300_000_000
+_NEAR_THE_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Gate:
+    """`open_gate` makes one before the release is written, so that the truth runs meanwhile."""
+
+    level: Level
+    truth: Truth
+    planned: Tensors
+    """What hubtool makes of the source, before rounding."""
+    before: Tensors = field(default_factory=dict)
+    """The base's version of each of those that an adapter changes."""
+    running: Pending[Expected] | None = None
+
+    def expected(self) -> Expected:
+        assert self.running, "the truth runs only at the level `forward`"
+        try:
+            return self.running.result() if self.running.done() else self.running.watch("Running the source")
+        except FrameworkError as error:
+            raise _source_fails(error) from None
+
+
+def open_gate(level: Level, truth: Truth, planned: Tensors, before: Tensors) -> Gate:
+    if level != "forward":
+        return Gate(level, truth, planned, before)
+    require_memory(_FRAMEWORKS_BYTES + truth.memory(), "Comparing this model's outputs", WITHOUT_RUNNING)
+    whole = _FRAMEWORKS_BYTES + BYTES_PER_PARAMETER_HELD * sum(tensor.size for tensor in planned.values())
+    if whole > available_memory():
+        try:
+            with step("Checking that the model runs without being held in memory"):
+                truth.worker.call(truth.rehearse)
+        except FrameworkError as error:
+            raise _source_fails(error) from None
+    return Gate(level, truth, planned, before, truth.worker.submit(truth.run))
+
+
+def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_gaps: bool = False) -> Verification:
+    """Raises CheckFailed at any difference. A gap is a part of the source that the candidate does not have at all."""
+    if gate.level == "none":
+        return Verification("none")
+    loaders = [loader for loader in loaders if loader.applies_to(candidate)]
+    compared = stored.paired(candidate.tensors, gate.planned, gate.before)
+    if gate.level == "forward":
+        _compare_tensors({name: each for name, each in compared.items() if not each.is_rounded})
+        gate.expected()
+    with step("Checking names and shapes"):
+        for loader in loaders:
+            _ask(loader, None, loader.check_names, candidate)
+    if gate.level == "load":
+        return Verification("load")
+
+    expected, measures, faults, runs = gate.expected(), [], [], []
+    for loader in loaders:
+        findings = {name: each for name, each in compared.items() if each.is_rounded}
+        run, seen = _ask(loader, f"Running it in {loader.library}", _run, loader, candidate, findings, expected.trial)
+        for name, found in seen.items():
+            compared[name].findings = found
+        expected, own_measures = _measured(gate.truth, expected, loader.library, run)
+        measures += own_measures
+        runs.append(replace(run, outputs=dict.fromkeys(run.outputs)))  # type: ignore[arg-type]
+        if faults := list(faults_in(own_measures, expected, run)):
+            break
+    _compare_tensors(compared)
+    if faults := [*faults, *stored.faults_in_tensors(compared)]:
+        raise CheckFailed(" ".join(["Verification failed.", *filter(None, faults)]))
+    for gap in _gaps(gate, expected, runs, compared):
+        if not allow_gaps:
+            raise CheckFailed(f"Verification failed. {gap}")
+        log.warning(gap)
+
+    lost = rounding_loss(gate.planned, gate.before, main_dtype(candidate.tensors))
+    largest = max((value for each in compared.values() for value in each.findings.largest), default=0.0)
+    advise_on_rounding(lost, gate.planned, gate.before, largest)
+    checks = _sentences(gate, expected, loaders, runs, candidate)
+    libraries = list(dict.fromkeys(loader.library for loader in loaders))
+    return Verification("forward", gate.truth.tolerance, checks, libraries, measures, lost)
+
+
+def _source_fails(error: FrameworkError) -> InputError:
+    return InputError(f"The source does not run in its own framework: {error}. {WITHOUT_RUNNING}")
+
+
+def _ask(loader: Loader, doing: str | None, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    if loader.worker is None:
+        return function(*args, **kwargs)
+    try:
+        pending = loader.worker.submit(function, *args, **kwargs)
+        return pending.watch(doing) if doing else pending.result()
+    except FrameworkError as error:
+        raise CheckFailed(f"The release does not load or run in {loader.library}: {error}") from None
+
+
+def _run(
+    loader: Loader, candidate: Candidate, rounded: Mapping[str, stored.Compared], trial: Trial
+) -> tuple[Run, dict[str, stored.Findings]]:
+    """In the loader's worker, where rounded tensors are compared as they are read, to be computed only once."""
+    tensors = {**candidate.tensors, **{name: each.as_loaded() for name, each in rounded.items()}}
+    run = loader.run(replace(candidate, tensors=tensors), trial)
+    return run, {name: each.findings for name, each in rounded.items()}
+
+
+def _compare_tensors(compared: Mapping[str, stored.Compared]) -> None:
+    if unfinished := [each for each in compared.values() if not each.findings.spans.issuperset(each.stored.spans())]:
+        with step("Comparing tensors", sum(each.stored.nbytes for each in unfinished)) as advance:
+            for each in unfinished:
+                each.finish()
+                advance(each.stored.nbytes)
+    stored.refuse_not_finite(compared)
+
+
+def _measured(truth: Truth, expected: Expected, library: str, run: Run) -> tuple[Expected, list[Measure]]:
+    measures = measures_of(library, expected, run, truth.tolerance)
+    errors = [measure.error for measure in measures if measure.name != LAYERS_ALONE]
+    if expected.output_scales and max(errors, default=0) > _NEAR_THE_TOLERANCE * truth.tolerance:
+        expected = truth.worker.submit(truth.refined, expected).watch("Measuring the source's own effect")
+        measures = measures_of(library, expected, run, truth.tolerance)
+    return expected, measures
+
+
+def _gaps(gate: Gate, expected: Expected, runs: list[Run], compared: Mapping[str, stored.Compared]) -> Iterator[str]:
+    if outputs := [name for name in expected.run.outputs if not any(name in run.outputs for run in runs)]:
+        yield f"The source gives {first_few(outputs)}, and the release lacks the weights or the code for that."
+    if facts := [name for name in expected.run.facts if any(run.facts.get(name, True) is None for run in runs)]:
+        yield f"The source has its {first_few(facts)}, and the release has none to compare."
+    pairs = stored.counterparts(compared, gate.planned)
+    is_named_alike = bool(compared) and len(pairs) == len(compared)
+    if is_named_alike and (absent := sorted(gate.planned.keys() - set(pairs.values()))):
+        yield f"The source has {first_few(absent)}, and the release does not."
+    if names := stored.with_fault(compared, "rounded twice"):
+        yield f"The adapter's change was rounded to 16 bits before it was added, in {first_few(names, 2)}."
+
+
+def _sentences(
+    gate: Gate, expected: Expected, loaders: Sequence[Loader], runs: list[Run], candidate: Candidate
+) -> list[str]:
+    checks = []
+    for loader, run in zip(loaders, runs, strict=True):
+        outputs = ", ".join(f"`{name}`" for name in expected.run.outputs if name in run.outputs)
+        checks.append(f"{loader.title} against {gate.truth.title}: {outputs}.")
+    checks += expected.checks
+    if any(run.layers for run in runs):
+        checks.append("Each adapted layer was also run alone, and judged by the adapter's own effect on it.")
+    if candidate.tensors:
+        checks.append("Every tensor was compared, whether or not the inputs reached it.")
+    if facts := [name for name in expected.run.facts if any(run.facts.get(name) is not None for run in runs)]:
+        checks.append(f"These are the source's too: {', '.join(facts)}.")
+    if any(is_half(tensor.dtype) for tensor in candidate.tensors.values()):
+        checks.append("The comparison ran in float32, and each stored 16-bit weight is that float32 weight, rounded.")
+    return checks

@@ -1,0 +1,43 @@
+"""How much of an adapter's change is lost by rounding to 16 bits."""
+
+import math
+import zlib
+
+import numpy as np
+
+from hubtool.runtime.progress import log
+from hubtool.tensors.dtypes import FLOAT32, DType, is_half, named
+from hubtool.tensors.exact import sum_of_squares
+from hubtool.tensors.lazy import Tensors
+
+_SAMPLED_TENSORS, _SAMPLED_ROWS = 32, 64
+_NOTABLE_LOSS = 0.1
+_LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
+
+
+def rounding_loss(exact: Tensors, before: Tensors, dtype: DType) -> float | None:
+    """The rounding error in the changed tensors over the change, on a fixed sample. The same on every machine."""
+    if not is_half(dtype):
+        return None
+    lost, changed = [], []
+    for name in sorted(before, key=lambda name: (zlib.crc32(name.encode()), name))[:_SAMPLED_TENSORS]:
+        tensor = exact[name]
+        rows = min(tensor.rows, _SAMPLED_ROWS if len(tensor.shape) < 3 else 1)
+        if tensor.size:
+            values = tensor.read_rows(0, rows).astype(FLOAT32)
+            with np.errstate(over="ignore"):
+                others = (values.astype(dtype), before[name].read_rows(0, rows))
+            for total, other in zip((lost, changed), others, strict=True):
+                total.append(math.fsum(sum_of_squares(values - other.astype(FLOAT32), 1)) * tensor.rows / rows)
+    return math.sqrt(math.fsum(lost) / math.fsum(changed)) if any(changed) else None
+
+
+def advise_on_rounding(lost: float | None, exact: Tensors, before: Tensors, largest_weight: float) -> None:
+    if lost is None or lost <= _NOTABLE_LOSS:
+        return
+    advice = "--dtype float32 keeps all of it."
+    if largest_weight <= _LARGEST_FLOAT16:
+        in_float16 = rounding_loss(exact, before, named("float16")) or 0.0
+        if in_float16 < lost / 2:
+            advice = f"--dtype float16 loses {in_float16:.0%} at the same size, and {advice}"
+    log.warning(f"Rounding to 16 bits lost {lost:.0%} of the adapter's delta. {advice}")

@@ -1,0 +1,136 @@
+"""The float32 values behind a lazy weight, and their fingerprint, which is taken as they pass.
+
+A fingerprint is the weight times a few fixed random vectors, in float64. Any change to the weight shows in it.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import numpy as np
+
+from hubtool.runtime.cores import on_every_core
+from hubtool.tensors.lazy import Array, LazyTensor, Shape, spans_of
+from hubtool.tensors.ops import in_float32
+
+Read = Callable[[int, int], Array]
+_PROBES, _SKETCH_ROWS = 2, 128
+
+
+@cache
+def probe_for(width: int) -> Array:
+    return np.random.default_rng(width).standard_normal((_PROBES, width))
+
+
+def sketch(values: Array) -> Array:
+    """A few sums with random signs. They keep the norm of any difference, so a large model's record stays small."""
+    flat = values.reshape(-1)
+    if flat.size <= _SKETCH_ROWS * _PROBES:
+        return flat.copy()
+    signs = np.random.default_rng(flat.size).integers(0, 2, flat.size, np.int8) * 2 - 1
+    return np.bincount(np.arange(flat.size) % (_SKETCH_ROWS * _PROBES), flat * signs)
+
+
+@dataclass(eq=False)
+class Values:
+    shape: Shape
+    read: Read
+    """Gives rows in float32, with the rest of the shape."""
+    is_view: bool = False
+    """Whether they are another weight's, rearranged."""
+    in_blocks: bool = True
+    """False where reading one row costs as much as reading all."""
+    _print: Array | None = field(default=None, init=False)
+    _printed: Array | None = field(default=None, init=False)
+
+    def spans(self) -> list[tuple[int, int]]:
+        rows = self.shape[0] if self.shape else 1
+        return spans_of(rows, math.prod(self.shape[1:])) if self.in_blocks else [(0, rows)]
+
+    def rows(self, start: int, stop: int) -> Array:
+        block = self.read(start, stop)
+        if self._print is not None and self._printed is not None and not self._printed[start:stop].all():
+            self._print[start:stop] = block.astype(np.float64) @ probe_for(self.shape[-1]).T
+            self._printed[start:stop] = True
+        return block
+
+    def whole(self) -> Array:
+        result = np.empty(self.shape or (1,), np.float32)
+
+        def fill(span: tuple[int, int]) -> None:
+            result[slice(*span)] = self.rows(*span)
+
+        list(on_every_core(fill, self.spans()))
+        return result.reshape(self.shape)
+
+    def pick(self, indices: Sequence[int]) -> Array:
+        if not all(0 <= index < self.shape[0] for index in indices):
+            raise IndexError("index out of range in an embedding")
+        if len(indices) > len(self.spans()) * 64 or not self.in_blocks:
+            return self.whole()[indices]
+        return np.concatenate([self.rows(index, index + 1) for index in indices])
+
+    def equals(self, other: "Values") -> bool:
+        spans = self.spans() if other.in_blocks else other.spans()
+        return self.shape == other.shape and all(np.array_equal(self.rows(*span), other.rows(*span)) for span in spans)
+
+    def watch(self) -> None:
+        """From now on, rows that are read add to the fingerprint."""
+        if self._print is None:
+            self._print, self._printed = np.empty((*self.shape[:-1], _PROBES)), np.zeros(self.shape[0], bool)
+
+    def fingerprint(self) -> Array:
+        if len(self.shape) < 2:
+            return self.whole().astype(np.float64)
+        self.watch()
+        assert self._print is not None and self._printed is not None
+        unread = [span for span in self.spans() if not self._printed[slice(*span)].all()]
+        for _ in on_every_core(lambda span: self.rows(*span), unread):
+            pass
+        return self._print
+
+    def copy(self) -> "Values":
+        return replace(self, is_view=False)
+
+    def become(self, other: "Values") -> None:
+        self.read, self.in_blocks, self._print, self._printed = other.read, other.in_blocks, None, None
+
+    def item(self, index: int) -> "Values":
+        def read(start: int, stop: int) -> Array:
+            return np.asarray(self.rows(index, index + 1)[0, start:stop])
+
+        return Values(self.shape[1:], read, is_view=True, in_blocks=False)
+
+    def with_first_axis(self) -> "Values":
+        return Values((1, *self.shape), lambda start, stop: self.whole()[None])
+
+    def with_rows(self, indices: Array, replacements: Array) -> Read:
+        def read(start: int, stop: int) -> Array:
+            block, inside = self.rows(start, stop).copy(), (indices >= start) & (indices < stop)
+            block[indices[inside] - start] = replacements[inside]
+            return block
+
+        return read
+
+    @staticmethod
+    def joined(parts: Sequence["Values"]) -> Read:
+        firsts = [0, *itertools.accumulate(part.shape[0] for part in parts)]
+
+        def read(start: int, stop: int) -> Array:
+            pieces = [
+                part.rows(max(start, first) - first, min(stop, last) - first)
+                for part, (first, last) in zip(parts, itertools.pairwise(firsts), strict=True)
+                if max(start, first) < min(stop, last)
+            ]
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+        return read
+
+
+def of_tensor(tensor: LazyTensor) -> Values:
+    def read(start: int, stop: int) -> Array:
+        return in_float32(tensor.read_rows(start, stop)).reshape(stop - start, *tensor.shape[1:])
+
+    return Values(tensor.shape, read)

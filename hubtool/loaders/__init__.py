@@ -1,0 +1,1 @@
+"""How users open and run a release, one module for each library."""

@@ -1,0 +1,76 @@
+"""A release as a stock class of transformers loads it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hubtool.gate.pieces import Candidate, Loader, Run, Trial
+from hubtool.gate.torch_run import fingerprints, run_layer, watch_weights
+from hubtool.models import behaviour
+from hubtool.models.running import as_state, lazily_or_whole, load, run_model
+from hubtool.models.skeleton import check_keys
+from hubtool.models.stock import StockClass, read_config
+from hubtool.runtime.errors import CheckFailed, first_few
+
+
+@dataclass(frozen=True)
+class TransformersLoader(Loader):
+    stock: StockClass
+    may_ignore: tuple[str, ...] = ("",)
+    """Parts of the names of stored tensors that the class need not use. The default allows any."""
+
+    @property
+    def library(self) -> str:
+        return "transformers"
+
+    @property
+    def title(self) -> str:
+        return "transformers, with the release's own code," if self.stock.trust_remote_code else "Stock transformers"
+
+    def stock_for(self, candidate: Candidate) -> StockClass:
+        return self.stock
+
+    def runs_tokenizer_code(self, candidate: Candidate) -> bool:
+        return self.stock.trust_remote_code
+
+    def check_names(self, candidate: Candidate) -> None:
+        shapes = {name: tensor.shape for name, tensor in candidate.tensors.items()}
+        unused = check_keys(candidate.folder, self.stock_for(candidate), shapes)
+        if unused := [name for name in unused if not any(part in name for part in self.may_ignore)]:
+            raise CheckFailed(f"With this config, {self.stock.name} has no use for {first_few(unused)}.")
+
+    def run(self, candidate: Candidate, trial: Trial) -> Run:
+        return lazily_or_whole(candidate.tensors, lambda whole: self._run(candidate, trial, whole=whole))
+
+    def outputs(self, model: Any, candidate: Candidate, trial: Trial) -> Run:
+        """A subclass gives them under the truth's names."""
+        return run_model(model, trial.inputs)
+
+    def facts(self, model: Any, config: Any, candidate: Candidate, trial: Trial) -> dict[str, Any]:
+        folder = candidate.folder
+        facts = {
+            behaviour.SETTINGS: behaviour.settings_of(model),
+            behaviour.PREPROCESSING: behaviour.preprocessing_in(folder),
+        }
+        if model.can_generate():
+            facts |= behaviour.generation_facts(behaviour.generation_config_in(folder, model))
+        if trial.texts:
+            tokenizer = behaviour.load_tokenizer(folder, config, trust_remote_code=self.runs_tokenizer_code(candidate))
+            facts |= behaviour.tokenizer_facts(tokenizer, trial.texts)
+        return facts
+
+    def _run(self, candidate: Candidate, trial: Trial, *, whole: bool) -> Run:
+        stock = self.stock_for(candidate)
+        config = read_config(candidate.folder, stock)
+        model, absent = load(stock, config, as_state(candidate.tensors, whole=whole))
+        if absent:
+            raise CheckFailed(f"{stock.name} finds no weights for {first_few(absent)}, and would make them up.")
+        if trial.with_weights:
+            watch_weights(model)
+        run, modules = self.outputs(model, candidate, trial), dict(model.named_modules())
+        alone = {name: values for name, values in trial.layer_inputs.items() if name in modules}
+        return replace(
+            run,
+            layers={name: run_layer(modules[name], values) for name, values in alone.items()},
+            weights=fingerprints(model.state_dict()) if trial.with_weights else {},
+            facts=self.facts(model, config, candidate, trial),
+        )

@@ -1,0 +1,81 @@
+"""In a worker: loads a transformers model through its stock loader, with weights read as they are used, and runs it."""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from hubtool.gate.pieces import Run
+from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, WITHOUT_RUNNING
+from hubtool.gate.torch_run import blocks_of, sampling_blocks
+from hubtool.models.skeleton import Skeleton
+from hubtool.models.stock import StockClass
+from hubtool.runtime.errors import HubtoolError, summary_of
+from hubtool.runtime.frameworks import torch
+from hubtool.runtime.progress import log
+from hubtool.runtime.resources import require_memory
+from hubtool.tensors.lazy import Array, Tensors
+
+T = TypeVar("T")
+
+
+def lazily_or_whole(tensors: Tensors, action: Callable[[bool], T]) -> T:
+    """`action` loads and runs a model of these tensors. It is told whether to hold all of them in memory."""
+    try:
+        return action(False)
+    except (HubtoolError, OSError):
+        raise
+    except Exception as error:
+        cause = summary_of(error, 150)
+    need = BYTES_PER_PARAMETER_HELD * sum(tensor.size for tensor in tensors.values())
+    purpose = f"This model does not run on weights that are read as it goes ({cause}), and holding all of it"
+    require_memory(need, purpose, WITHOUT_RUNNING)
+    result = action(True)
+    log.info(f"The model was loaded whole, as it does not run on weights that are read as it goes ({cause})")
+    return result
+
+
+def as_state(tensors: Tensors, *, whole: bool) -> dict[str, Any]:
+    from hubtool.gate.lazy_weights import as_weight
+
+    return {name: as_weight(tensor, whole=whole) for name, tensor in tensors.items()}
+
+
+def load(stock: StockClass, config: Any, state: dict[str, Any], **options: Any) -> tuple[Any, list[str]]:
+    """The model in float32, and the weights that `state` did not supply."""
+    like = Skeleton(config, stock).model  # an auto class takes no state, so it only chooses the class
+    torch.manual_seed(0)
+    model, report = type(like).from_pretrained(
+        None,
+        config=copy.deepcopy(config if isinstance(config, type(like.config)) else config.get_text_config()),
+        state_dict=state,
+        dtype=torch.float32,
+        output_loading_info=True,
+        use_kernels=False,
+        experts_implementation="eager",  # takes one expert at a time
+        **options,
+    )
+    absent = sorted({*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])})
+    return model.eval(), [name for name in absent if not name.startswith(stock.may_lack)]
+
+
+def run_model(model: Any, inputs: Mapping[str, Array]) -> Run:
+    torch.manual_seed(0)  # a few models draw masks even when evaluating
+    with sampling_blocks(model.base_model) as blocks:
+        result = model(**{name: torch.from_numpy(values.copy()) for name, values in inputs.items()}, return_dict=True)
+    floats = {name: value for name, value in result.items() if torch.is_tensor(value) and value.is_floating_point()}
+    return Run(outputs={name: value.float().numpy() for name, value in floats.items() if value.numel()}, blocks=blocks)
+
+
+class _FarEnough(Exception):
+    pass
+
+
+def run_first_block(model: Any, inputs: Mapping[str, Array]) -> None:
+    def stop(*_: Any) -> None:
+        raise _FarEnough
+
+    for block in blocks_of(model.base_model).values():
+        block.register_forward_hook(stop)
+    with suppress(_FarEnough):
+        run_model(model, inputs)

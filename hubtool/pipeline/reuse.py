@@ -1,0 +1,41 @@
+"""When a build need not be made again."""
+
+from pathlib import Path
+
+from hubtool.pipeline.job import Job, pins_of
+from hubtool.release.finished import Release, is_release_folder
+from hubtool.release.holdings import Holdings, of_folder
+from hubtool.release.manifest import MANIFEST_NAME
+from hubtool.routes.base import Route
+from hubtool.runtime.cache import cache_folder
+from hubtool.runtime.progress import log
+from hubtool.runtime.version import __version__
+
+
+def is_up_to_date(job: Job, route: Route, holdings: Holdings) -> bool:
+    """Whether it holds the release that this job makes. Every byte follows from what is compared."""
+    manifest = holdings.manifest
+    if manifest is None or (manifest.hubtool, manifest.verification.level) != (__version__, job.options.verify):
+        return False
+    if manifest.recipe != job.recipe.stated() or bool(manifest.ran_source_code) != route.runs_source_code:
+        return False
+    sources = {role: source.model_dump() for role, source in pins_of(route).items()}
+    return sources == manifest.model_dump()["sources"] and all(holdings.has(*file) for file in manifest.files.items())
+
+
+def earlier_build(job: Job, route: Route, folders: list[Path]) -> Release | None:
+    """Anyone can write a manifest that says "verified", so only a build that this user's hubtool made is taken."""
+    for folder in filter(is_release_folder, folders):
+        holdings = of_folder(folder)
+        if _receipt(holdings.sha256(MANIFEST_NAME)).exists() and is_up_to_date(job, route, holdings):
+            log.info(f"Using {folder}, which is up to date")
+            return Release(folder, holdings.require_manifest())
+    return None
+
+
+def remember_build(release: Release) -> None:
+    _receipt(release.files[MANIFEST_NAME].sha256).touch()
+
+
+def _receipt(manifest_sha256: str) -> Path:
+    return cache_folder("built") / manifest_sha256

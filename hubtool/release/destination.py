@@ -1,0 +1,54 @@
+"""Where a release goes: a folder or a Hub repo. Files are put there, and then one commit makes them the release."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hubtool.release.finished import Release
+from hubtool.release.holdings import Change, Holdings
+from hubtool.release.manifest import FileRecord
+from hubtool.release.verification import Verification
+
+DIST = Path("dist")
+"""Where `convert` builds by default."""
+
+
+@dataclass(frozen=True)
+class Landing:
+    changes: list[Change] = field(default_factory=list)
+    is_new: bool = False
+    """False when the destination, or an open pull request, already held the release, and for a dry run."""
+    commit: str | None = None
+    pull_request: str | None = None
+
+
+class Destination(ABC):
+    """Opening one takes its lock, and refuses what can be refused before a build. Until `commit`, it is unchanged."""
+
+    holdings: Holdings
+    """What it holds now."""
+    name: str
+    """The repo's id, or the folder."""
+    url: str
+
+    @abstractmethod
+    def begin(self, size: int) -> Path:
+        """An empty folder to write a release of about `size` bytes in."""
+
+    def put(self, name: str, record: FileRecord) -> None:  # noqa: B027
+        """Takes a file in that folder, which is finished."""
+
+    @abstractmethod
+    def commit(self, release: Release, verification: Verification) -> Landing:
+        """`release` is the one that was put, or a finished one that lies elsewhere."""
+
+    def leave_as_it_is(self) -> Landing:
+        """For a destination that already holds the release."""
+        return Landing()
+
+    def earlier_builds(self, name: str) -> list[Path]:
+        """Folders that may hold a release of this name that never landed."""
+        return []
+
+    def refuse_to_hold(self, sources: list[Path]) -> None:  # noqa: B027
+        """Raises if a commit would replace one of these."""

@@ -1,0 +1,1 @@
+"""In a worker: the adapter as peft itself runs and merges it."""

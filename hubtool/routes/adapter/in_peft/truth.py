@@ -1,0 +1,145 @@
+"""The truth of an adapter: the unmerged model. Errors are measured against the adapter's own effect."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from hubtool.gate.judge import norm
+from hubtool.gate.pieces import Expected, Trial, Truth
+from hubtool.gate.torch_run import fingerprint, fingerprints, input_for, run_layer, watch_weights
+from hubtool.gate.weight_values import probe_for, sketch
+from hubtool.models.behaviour import AWKWARD_TEXTS, TOKEN_IDS
+from hubtool.models.inputs import inputs_for
+from hubtool.models.running import lazily_or_whole, run_first_block, run_model
+from hubtool.routes.adapter.in_peft.unmerged import Trained, load_base, load_unmerged
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.frameworks import peft
+from hubtool.tensors.lazy import Array
+
+# A smaller effect than this share of the output counts as this share, or float32's own noise would fail the check.
+_MODEL_FLOOR, _LAYER_FLOOR = 1e-2, 5e-4
+# Once each adapted layer has been judged alone, the whole model's run can leave more room for that noise.
+_MODEL_FLOOR_WITH_LAYERS = 1e-1
+_NO_EFFECT = 1e-7
+
+
+@dataclass(frozen=True)
+class UnmergedTruth(Truth):
+    tolerance: ClassVar[float] = 1e-3
+
+    trained: Trained
+    reach: tuple[int, ...]
+    """Tokens that the adapter added or trained."""
+    changes_base: bool
+    held_bytes: int
+    rescaled_head: str | None = None
+    """A head that untying moved the class's scale into, so that only the logits can judge it."""
+
+    @property
+    def title(self) -> str:
+        return "the unmerged model in peft"
+
+    def memory(self) -> int:
+        return self.held_bytes
+
+    def rehearse(self) -> None:
+        def start(whole: bool) -> None:
+            model = load_unmerged(self.trained, whole=whole).get_base_model()
+            run_first_block(model, inputs_for(model, self.reach))
+
+        lazily_or_whole(self.trained.model.tensors, start)
+
+    def run(self) -> Expected:
+        expected, has_effect = lazily_or_whole(self.trained.model.tensors, self._run)
+        if not has_effect:
+            effects = self._effects(expected)
+            if all(effects[name] <= _NO_EFFECT * norm(values) for name, values in expected.run.outputs.items()):
+                raise InputError("The adapter has no effect on the model. Use a checkpoint from later in training.")
+        return expected
+
+    def refined(self, expected: Expected) -> Expected:
+        effects = self._effects(expected)
+        return replace(expected, output_scales={n: max(s, effects[n]) for n, s in expected.output_scales.items()})
+
+    def _run(self, whole: bool) -> tuple[Expected, bool]:
+        """Also returns whether some layer alone shows that the adapter does anything."""
+        model = load_unmerged(self.trained, whole=whole).get_base_model()
+        inputs = inputs_for(model, self.reach)
+        watch_weights(model)
+        run = run_model(model, inputs)
+
+        layer_inputs, layers, effects = {}, {}, {}
+        for name, (module, plain) in _wrapped_layers(model).items():
+            if f"{name}.weight" != self.rescaled_head and (values := input_for(plain, name, self.reach)) is not None:
+                layer_inputs[name], layers[name] = values, run_layer(module, values)
+                effects[name] = norm(layers[name] - run_layer(plain, values)) if _is_tuner(module) else 0.0
+        weights, adapted_parameters = _weights(model)
+        weights.pop(self.rescaled_head or "", None)
+        tuners = {name for name, module in model.named_modules() if _is_tuner(module) and not _adapts_parameter(module)}
+        floor = _MODEL_FLOOR_WITH_LAYERS if (tuners or adapted_parameters) and tuners <= layers.keys() else _MODEL_FLOOR
+        facts = self.trained.model.facts(model)
+        expected = Expected(
+            Trial(inputs, AWKWARD_TEXTS if TOKEN_IDS in facts else (), layer_inputs, with_weights=True),
+            replace(run, layers=layers, weights=weights, facts=facts),
+            output_scales={name: floor * norm(values) for name, values in run.outputs.items()},
+            layer_scales={name: max(effects[name], _LAYER_FLOOR * norm(values)) for name, values in layers.items()},
+        )
+        moved = any(effects[name] > _NO_EFFECT * norm(values) for name, values in layers.items())
+        return expected, (moved or adapted_parameters) and not self.changes_base
+
+    def _effects(self, expected: Expected) -> dict[str, float]:
+        """How far the adapter moves each output."""
+
+        def effects_over(model: Any) -> dict[str, float]:
+            without = run_model(model, expected.trial.inputs).outputs
+            return {name: norm(values - without[name]) for name, values in expected.run.outputs.items()}
+
+        def measure(whole: bool) -> dict[str, float]:
+            # Only the adapted layers are switched off. A new head would make the effect huge, and hide a wrong merge.
+            if not self.changes_base:
+                model = load_unmerged(self.trained, whole=whole).get_base_model()
+                for module in filter(_is_tuner, model.modules()):
+                    module.enable_adapters(False)
+                effects = effects_over(model)
+                if any(effects[name] > _NO_EFFECT * norm(values) for name, values in expected.run.outputs.items()):
+                    return effects
+                del model
+            return effects_over(load_base(self.trained, whole=whole)[0])
+
+        return lazily_or_whole(self.trained.model.tensors, measure)
+
+
+def _is_tuner(module: Any) -> bool:
+    return isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer)
+
+
+def _adapts_parameter(module: Any) -> bool:
+    return isinstance(module, peft.tuners.lora.ParamWrapper)
+
+
+def _wrapped_layers(model: Any) -> dict[str, tuple[Any, Any]]:
+    """By name: each layer that peft has wrapped, and the base's own layer inside it."""
+    layers = {}
+    for name, module in model.named_modules():
+        if name.endswith(("base_layer", "token_adapter")) or _adapts_parameter(module):
+            continue
+        if isinstance(module, peft.utils.other.AuxiliaryTrainingWrapper):
+            layers[name] = module, module.original_module
+        elif _is_tuner(module):
+            layers[name] = module, module.get_base_layer()
+    return layers
+
+
+def _weights(model: Any) -> tuple[dict[str, Array], bool]:
+    """Fingerprints of what a merged model must hold, by its names, and whether peft adapts any bare parameter."""
+    state = {name.replace(".modules_to_save.default", ""): weight for name, weight in model.state_dict().items()}
+    weights = fingerprints({name: w for name, w in state.items() if not name.endswith(".default.weight")})
+    wrappers = {name: module for name, module in model.named_modules() if _adapts_parameter(module)}
+    for name, wrapper in wrappers.items():
+        parameter, probe = wrapper.get_param(), probe_for(wrapper.get_param().shape[-1]).T
+        if parameter.ndim == 3:
+            left, right, scale = wrapper.get_delta_factors("default")
+            change = scale * (left.detach().double().numpy() @ (right.detach().double().numpy() @ probe))
+        else:
+            change = wrapper.get_delta_weight("default").detach().double().numpy() @ probe
+        weights[f"{name.replace('.base_layer', '')}.{wrapper.parameter_name}"] = sketch(fingerprint(parameter) + change)
+    return weights, bool(wrappers)

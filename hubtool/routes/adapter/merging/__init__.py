@@ -1,0 +1,1 @@
+"""The streamed merge, which needs no framework."""

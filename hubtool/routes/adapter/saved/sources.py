@@ -1,0 +1,56 @@
+"""An adapter and its base, opened."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hubtool.checkpoints.weights import read_tensor_file, read_weights
+from hubtool.recipes.sources import Taken
+from hubtool.routes.adapter.saved.base_model import refuse_quantized
+from hubtool.routes.adapter.saved.config import AdapterConfig
+from hubtool.routes.adapter.saved.keys import AdapterTensors, sort_tensors
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import read_json
+from hubtool.tensors.dtypes import is_float
+from hubtool.tensors.lazy import Tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    label: str
+    config: AdapterConfig
+    own_files: dict[str, Path]
+    own: Tensors
+    """The adapter's tensors, by the names in its file."""
+    adapter: AdapterTensors
+    base_id: str | None
+    base_files: dict[str, Path]
+    base_config: dict[str, Any]
+    base: Tensors
+
+    @property
+    def base_folder(self) -> Path:
+        return self.base_files["config.json"].parent
+
+
+def open_sources(config: AdapterConfig, own: Taken, weights: str, base: Taken, base_weights: list[str]) -> Sources:
+    tensors = read_tensor_file(own.paths[weights])
+    if not tensors:
+        raise InputError(
+            f"{own.paths[weights]} is empty, as happens when a sharded (ZeRO-3 or FSDP) model is saved without "
+            "gathering it. Save the adapter again, or use another checkpoint."
+        )
+    base_tensors = read_weights(base.paths[name] for name in base_weights)
+    if any(not is_float(tensor.dtype) and name.endswith("weight") for name, tensor in base_tensors.items()):
+        refuse_quantized(base.origin.hub or str(base.paths["config.json"].parent), {"quantization": True})
+    return Sources(
+        label=str(own.paths[weights]),
+        config=config,
+        own_files=own.paths,
+        own=tensors,
+        adapter=sort_tensors(tensors, config.saves),
+        base_id=base.origin.hub,
+        base_files=base.paths,
+        base_config=read_json(base.paths["config.json"]),
+        base=base_tensors,
+    )
