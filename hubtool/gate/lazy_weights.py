@@ -163,7 +163,7 @@ def _by_rows(
         offset = slice(given.get("start"), None).indices(len(first))[0]
         return lambda start, stop: first.lazy.rows(offset + start, offset + stop)
     if kind is aten.index_copy and axes == [0]:
-        return first.lazy.with_rows(args[2].numpy(), values_of(args[3]).whole())
+        return values_of(first).with_rows(args[2].numpy(), values_of(args[3]).whole())
     if kind in (aten.view, aten._unsafe_view) and shape[0] == len(first):
         return lambda start, stop: first.lazy.rows(start, stop).reshape(stop - start, *shape[1:])
     on_other_axes = kind in (aten.transpose, aten.cat, aten.slice, aten.split, aten.split_with_sizes) and all(axes)

@@ -19,7 +19,8 @@ def rounding_loss(exact: Tensors, before: Tensors, dtype: DType) -> float | None
     """The rounding error in the changed tensors over the change, on a fixed sample. The same on every machine."""
     if not is_half(dtype):
         return None
-    lost, changed = [], []
+    lost: list[float] = []
+    changed: list[float] = []
     for name in sorted(before, key=lambda name: (zlib.crc32(name.encode()), name))[:_SAMPLED_TENSORS]:
         tensor = exact[name]
         rows = min(tensor.rows, _SAMPLED_ROWS if len(tensor.shape) < 3 else 1)

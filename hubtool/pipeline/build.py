@@ -27,6 +27,7 @@ class Delivered:
 
 def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Verification | None = None) -> Delivered:
     """With `claimed`, the gate is not run, and that record is written in its place."""
+    destination.refuse_to_lose_work()
     require_tools(job)
     route = fetch(job)
     destination.refuse_to_hold([path for taken in route.taken.values() for path in taken.paths.values()])

@@ -23,13 +23,17 @@ class Landing:
 
 
 class Destination(ABC):
-    """Opening one takes its lock, and refuses what can be refused before a build. Until `commit`, it is unchanged."""
+    """Opening one takes its lock. Until `commit`, it is unchanged."""
 
     holdings: Holdings
     """What it holds now."""
     name: str
     """The repo's id, or the folder."""
     url: str
+
+    @abstractmethod
+    def refuse_to_lose_work(self) -> None:
+        """Raises if any release would replace somebody's work. Asked before a source is fetched."""
 
     @abstractmethod
     def begin(self, size: int) -> Path:

@@ -39,8 +39,10 @@ class FolderDestination(Destination):
     def refuse_to_hold(self, sources: list[Path]) -> None:
         refuse_to_overwrite(sources, self.stage.target)
 
-    def begin(self, size: int) -> Path:
+    def refuse_to_lose_work(self) -> None:
         self._changes({})
+
+    def begin(self, size: int) -> Path:
         require_disk(self.stage.folder, size, "The release")
         return self.stage.folder
 

@@ -51,6 +51,8 @@ class HubDestination(Destination):
         self._kept, self._dry_run = kept, dry_run
         self._look()
         self._require_write_access()
+
+    def refuse_to_lose_work(self) -> None:
         self._refuse_conflicts(None)
 
     def earlier_builds(self, name: str) -> list[Path]:
@@ -65,9 +67,7 @@ class HubDestination(Destination):
 
     def commit(self, release: Release, verification: Verification) -> Landing:
         if (named := release.manifest.recipe.get("repo")) != self.repo:
-            log.warning(
-                f"The card's snippets name {named or 'no repo'}. Convert with --set repo={self.repo} to mend that."
-            )
+            log.warning(f"The card's snippets name {named or 'no repo'}. To mend that, use --set repo={self.repo}.")
         if (changes := self.changes(release)) and CARD_NAME in release.files:
             self.check_card(release)
         if self._dry_run:

@@ -130,7 +130,7 @@ FAULTS = {
     "a layer too few": ("t5", stating(num_layers=1), "no use for"),
     "NaN": ("t5", changing("shared.weight", in_last_row(lambda row: row * np.nan)), "NaN"),
     "wrong start token": ("t5", stating("generation_config.json", decoder_start_token_id=0), "decoder_start_token_id"),
-    "shifted vocabulary": ("t5", shifting_the_vocabulary, "tokenizer"),
+    "shifted vocabulary": ("t5", shifting_the_vocabulary, "vocabulary"),
     "missing shard": ("t5 sharded", lambda folder, source: min(folder.glob("*.safetensors")).unlink(), "model-00001"),
     "16-bit head 1% off": (
         "t5 bfloat16",
