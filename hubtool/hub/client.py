@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 import httpx2
 from huggingface_hub import HfApi, constants, errors, get_session, get_token, set_client_factory
 
-from hubtool.hub import retry
+from hubtool.hub import client_internals, retry, xet
 from hubtool.runtime.errors import HubError, HubtoolError, InputError, summary_of
 
 T = TypeVar("T")
@@ -41,6 +41,7 @@ class Hub:
         self.offline = offline or constants.is_offline_mode()
         if not self.offline:
             _give_requests_a_timeout()
+            xet.bound_memory(retry.stated_timeout())
         self._token = token
         self.how_to_log_in = "run `hf auth login` or set HF_TOKEN" if endpoint == constants.ENDPOINT else "set HF_TOKEN"
         self.api = HfApi(endpoint=endpoint, token=token, library_name="hubtool")
@@ -49,8 +50,16 @@ class Hub:
         return bool(self.call("get a token", get_token) if self._token is None else self._token)
 
     def call(self, doing: str, action: Callable[[], T], attempts: int = retry.ATTEMPTS) -> T:
+        def attempt() -> T:
+            try:
+                return action()
+            except Exception as error:
+                if xet.status_of(error) == 401:
+                    client_internals.forget_xet_tokens()
+                raise
+
         try:
-            return retry.with_retries(doing, action, attempts)
+            return retry.with_retries(doing, attempt, attempts)
         except HubtoolError:
             raise
         except Exception as error:
@@ -59,6 +68,10 @@ class Hub:
     def _explained(self, doing: str, error: Exception) -> Exception:
         failed = f"Could not {doing} on {self.endpoint} ({retry.cause_in_words(error)})."
         status = retry.status_of(error)
+        if of_this_machine := xet.system_error(error):
+            return of_this_machine
+        if status == 401 and xet.is_failure(error):
+            return HubError(f"{failed} Run the same command again: it goes on from what has arrived.")
         if retry.is_transient(error):
             return HubError(f"{failed} Check the connection, then run the same command again.")
         if isinstance(error, errors.HFValidationError) or str(error).startswith("Invalid metadata"):

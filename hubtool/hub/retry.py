@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
@@ -10,6 +9,7 @@ from typing import TypeVar
 
 import httpx2
 
+from hubtool.hub import xet
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
 
@@ -44,30 +44,34 @@ def response_of(error: BaseException) -> httpx2.Response | None:
 def status_of(error: BaseException) -> int | None:
     if (response := response_of(error)) is not None:
         return response.status_code
-    from_xet = re.search(r"HTTP status \w+ error \((\d{3})", str(error))  # its errors are only text
-    return int(from_xet[1]) if from_xet else None
+    return xet.status_of(error)
 
 
 def is_transient(error: BaseException) -> bool:
-    if status := status_of(error):
+    status, response = status_of(error), response_of(error)
+    if response is not None and status == 409:
+        return "/commit/" in response.url.path  # another commit is in progress
+    if status == 401:
+        return xet.is_failure(error)  # Xet's tokens are short-lived, and the next try gets a new one
+    if status:
         return status in (408, 429) or status >= 500
+    if xet.is_failure(error):
+        return not xet.system_error(error)
     # A gateway's HTML error page shows as bad JSON, and a short download as the client's "Consistency check".
     kinds = (httpx2.TransportError, json.JSONDecodeError)
-    return any(
-        # Xet raises Python's own ConnectionError. The client's offline switch is a subclass of it.
-        isinstance(cause, kinds) or type(cause) is ConnectionError or str(cause).startswith("Consistency check")
-        for cause in causes(error)
-    )
+    return any(isinstance(cause, kinds) or str(cause).startswith("Consistency check") for cause in causes(error))
 
 
 def cause_in_words(error: BaseException) -> str:
     """Without URLs, which can carry signed credentials."""
-    response = response_of(error)
-    if response is None:
-        if status := status_of(error):
-            return f"HTTP {status}"
-        return type(list(causes(error))[-1] if isinstance(error, RuntimeError) else error).__name__
-    return f"HTTP {response.status_code} {response.headers.get('X-Error-Message', response.reason_phrase)}".strip()
+    status = status_of(error)
+    if (response := response_of(error)) is not None:
+        return f"HTTP {status} {response.headers.get('X-Error-Message', response.reason_phrase)}".strip()
+    if status:
+        return "the transfer outlasted its token" if status == 401 else f"HTTP {status}"
+    if xet.is_failure(error):
+        return "the transfer broke off or stalled"
+    return type(list(causes(error))[-1] if isinstance(error, RuntimeError) else error).__name__
 
 
 def with_retries(doing: str, action: Callable[[], T], attempts: int = ATTEMPTS) -> T:

@@ -33,10 +33,13 @@ class RemoteFile(BaseModel):
     """Git's hash, for the others."""
 
     def matches(self, path: Path, sha256: str) -> bool:
+        """`sha256` is that of `path`, which is read only for a file in git."""
+        if self.sha256:
+            return self.sha256 == sha256
         if path.stat().st_size != self.size:
             return False
-        if self.sha256 or not self.blob_id:
-            return self.sha256 in (None, sha256)
+        if not self.blob_id:
+            return True
         algorithm = "sha256" if len(self.blob_id) == 64 else "sha1"
         return hashlib.new(algorithm, b"blob %d\0" % self.size + path.read_bytes()).hexdigest() == self.blob_id
 

@@ -6,12 +6,11 @@ import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
 from hubtool.hub import retry
-from hubtool.hub.client import ATTEMPTS_OVER_CLIENT
 from hubtool.hub.refs import Refs
 from hubtool.hub.snapshot import list_commit
+from hubtool.hub.upload import Uploader
 from hubtool.release.finished import Release
 from hubtool.release.holdings import Change
-from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
 from hubtool.runtime.sizes import format_size
 
@@ -72,22 +71,10 @@ class PendingCommit:
         return None
 
     def _upload(self, names: list[str]) -> list[CommitOperationAdd]:
-        """Uploading first lets the commit take a fresh token: one from trusted publishing lasts an hour."""
-        hub, repo = self.refs.hub, self.refs.repo
-        additions = [CommitOperationAdd(name, self.release.folder / name) for name in names]
-        for name, addition in zip(names, additions, strict=True):
-            addition.upload_info.sha256 = bytes.fromhex(self.release.files[name].sha256)  # saves hashing it again
-        log.info(f"Uploading {len(additions)} files ({format_size(sum(a.upload_info.size for a in additions))})")
-        hub.call(
-            f"upload to {repo}",
-            lambda: hub.api.preupload_lfs_files(
-                repo, additions, revision=self.branch, create_pr=self.as_pull_request, free_memory=False
-            ),
-            ATTEMPTS_OVER_CLIENT,
-        )
-        if ignored := [addition.path_in_repo for addition in additions if addition._should_ignore]:
-            raise InputError(f"The .gitignore of {repo} would drop {ignored[0]}. Remove that rule on the Hub.")
-        return additions
+        files = self.release.files
+        log.info(f"Uploading {len(names)} files ({format_size(sum(files[name].size for name in names))})")
+        uploader = Uploader(self.refs.hub, self.refs.repo, self.branch, self.as_pull_request)
+        return list(uploader.send(self.release.folder, {name: files[name].sha256 for name in names}).values())
 
     def _is_in(self, commit: str) -> bool:
         remote, folder = list_commit(self.refs.hub, self.refs.repo, commit).files, self.release.folder

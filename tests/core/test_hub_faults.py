@@ -10,9 +10,7 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub.errors import OfflineModeIsEnabled
 
-from hubtool.hub.retry import is_transient
 from tests.support.hubs import commits, pull_requests, remote_hashes, uploads
 from tests.support.plain import UNVERIFIED, hashes, write_adapter
 
@@ -50,12 +48,16 @@ def newer(release, cli, tmp_path):
     return tmp_path / "newer"
 
 
-def each_call(hub, prepare, act):
-    """Yields a fresh repo and the matcher of one call, for each call that `act` makes."""
+def each_call(hub, transport, prepare, act):
+    """Yields a fresh repo and the matcher of one call, for each call that `act` makes.
+
+    Under Xet, only for the calls that LFS does not make too.
+    """
 
     def fresh():
         hub.faults.clear()
         prepare(repo := f"tester/f{uuid.uuid4().hex[:8]}")
+        hub.xet.forget_everything_sent()
         hub.log.clear()
         return repo
 
@@ -63,12 +65,14 @@ def each_call(hub, prepare, act):
     paths = [(entry["method"], re.escape(urlsplit(entry["path"]).path.replace(repo, "REPO"))) for entry in hub.log]
     seen = Counter()
     for method, path in paths:
+        if transport == "xet" and not re.search("xet|xorb|_cas", path):
+            continue
         call = method, re.sub(r"[0-9a-f]{32,}", r"\\w+", path)
         repo = fresh()
         yield repo, {"method": method, "path": call[1].replace("REPO", repo) + "$", "skip": seen[call]}
         assert hub.faults[0].count == 0, f"{call} was never made"
         seen[call] += 1
-    assert len(seen) > 5
+    assert len(seen) > (5 if transport == "lfs" else 2)
 
 
 def settle(hub):
@@ -78,8 +82,12 @@ def settle(hub):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize("scenario", ["first release", "update", "pull request"])
-def test_publish_makes_exactly_one_commit(scenario, fault, release, newer, hub, cli, waits):
+@pytest.mark.parametrize(
+    ("transport", "scenario"),
+    [("lfs", "first release"), ("lfs", "update"), ("lfs", "pull request"), ("xet", "first release")],
+    indirect=["transport"],
+)
+def test_publish_makes_exactly_one_commit(scenario, fault, transport, release, newer, hub, cli, waits):
     as_pr = scenario == "pull request"
 
     def prepare(repo):
@@ -90,7 +98,7 @@ def test_publish_makes_exactly_one_commit(scenario, fault, release, newer, hub, 
         flags = {"first release": ("--tag", "v1"), "update": (), "pull request": ("--create-pr",)}[scenario]
         return cli("publish", newer, "--to", repo, *flags, code=code)
 
-    for repo, call in each_call(hub, prepare, act):
+    for repo, call in each_call(hub, transport, prepare, act):
         hub.add_fault(**call, **FAULTS[fault])
         result = act(repo, code=None)
         settle(hub)
@@ -103,21 +111,29 @@ def test_publish_makes_exactly_one_commit(scenario, fault, release, newer, hub, 
         assert scenario != "first release" or hub.repos[repo].at("v1") is hub.repos[repo].at("main")
 
 
-def test_pull_arrives_whole(fault, release, hub, cli, waits):
+def test_pull_arrives_whole(fault, transport, release, hub, cli, waits):
     def act(repo):
         cli("pull", repo, "--out", "out")
         assert hashes("out") == hashes(release)
         shutil.rmtree("out")
 
-    for repo, call in each_call(hub, lambda repo: cli("publish", release, "--to", repo), act):
+    for repo, call in each_call(hub, transport, lambda repo: cli("publish", release, "--to", repo), act):
         hub.add_fault(**call, **FAULTS[fault])
         act(repo)
 
 
 @pytest.mark.parametrize(
-    ("method", "path"), [("POST", "/preupload/"), ("PUT", "/_lfs/"), ("POST", "/commit/"), ("POST", "/tag/")]
+    ("transport", "method", "path"),
+    [
+        *(("lfs", "POST", path) for path in ("/preupload/", "/commit/", "/tag/")),
+        ("lfs", "PUT", "/_lfs/"),
+        *(("xet", "POST", path) for path in ("/v1/xorbs/", "/commit/")),
+    ],
+    indirect=["transport"],
 )
-def test_lasting_fault_gives_up_and_the_next_run_finishes(method, path, adapter, release, repo, hub, cli, waits):
+def test_lasting_fault_gives_up_and_the_next_run_finishes(
+    transport, method, path, adapter, release, repo, hub, cli, waits
+):
     cli("publish", release, "--to", repo)
     write_adapter(adapter.parent, seed="b")
     arguments = ("publish", adapter, "--to", repo, "--tag", "v2", *UNVERIFIED, "--json")
@@ -140,23 +156,15 @@ def test_retry_after_is_honoured_within_a_bound(release, repo, hub, cli, waits):
     assert waits == [7]
 
 
-def test_failed_pull_leaves_the_last_one(release, newer, repo, hub, cli, waits):
+def test_commit_waits_for_another_that_is_in_progress(release, repo, hub, cli, waits):
+    hub.add_fault("POST", "/commit/", status=409, count=2)
+    cli("publish", release, "--to", repo)
+    assert commits(hub, repo) == 1 and hub.faults[0].count == 0
+
+
+def test_failed_pull_leaves_the_last_one(transport, release, newer, repo, hub, cli, waits):
     cli("pull", release, "--out", "out")
     cli("publish", newer, "--to", repo)
-    hub.add_fault("GET", "/resolve/.*safetensors", status=503, count=1000)
+    hub.add_fault("GET", "/resolve/.*safetensors|/_xorbs/", status=503, count=1000)
     cli("pull", repo, "--out", "out", code=3)
     assert hashes("out") == hashes(release) and not list(Path().glob(".*"))
-
-
-@pytest.mark.parametrize(
-    ("error", "expected"),
-    [
-        (RuntimeError("Request error: HTTP status server error (503 Service Unavailable)"), True),
-        (ConnectionError("Network error: HTTP status client error (429 Too Many Requests)"), True),
-        (ConnectionError("Network error: HTTP status client error (403 Forbidden)"), False),
-        (ConnectionError("Network error: error sending request"), True),
-        (OfflineModeIsEnabled("HF_HUB_OFFLINE is set"), False),
-    ],
-)
-def test_xet_failures_are_told_apart_by_their_text(error, expected):
-    assert is_transient(error) == expected

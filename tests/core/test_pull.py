@@ -13,7 +13,7 @@ def published(release, repo, cli):
     return cli("publish", release, "--to", repo, "--json").json["commit"]
 
 
-def test_pulls_one_commit(published, release, repo, cli):
+def test_pulls_one_commit(transport, published, release, repo, cli):
     put(repo, "model.safetensors", b"later")
     assert cli("pull", f"{repo}@{published}", "--json").json["commit"] == published
     cli("pull", release, "--out", "from-folder")
@@ -46,14 +46,15 @@ def test_repos_that_are_not_releases(repo, cli):
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "hubtool.json"])
 @pytest.mark.parametrize("action", ["corrupt", "truncate"])
-def test_bad_download_is_fetched_again(action, file, published, release, repo, hub, cli):
-    hub.add_fault("GET", f"/resolve/.*/{file}", action=action)
+def test_bad_download_is_fetched_again(action, file, transport, published, release, repo, hub, cli):
+    in_xet = (transport, file) == ("xet", "model.safetensors")
+    hub.add_fault("GET", "/_xorbs/" if in_xet else f"/resolve/.*/{file}", action=action)
     cli("pull", repo, "--out", "out")
     assert hashes("out") == hashes(release) and hub.faults[0].count == 0
 
 
-def test_download_that_stays_corrupt_fails_and_is_not_cached(published, release, repo, hub, cli):
-    hub.add_fault("GET", "/resolve/.*/model.safetensors", action="corrupt", count=3)
+def test_download_that_stays_corrupt_fails_and_is_not_cached(transport, published, release, repo, hub, cli):
+    hub.add_fault("GET", "/resolve/.*/model.safetensors|/_xorbs/", action="corrupt", count=3)
     assert "corrupt" in cli("pull", repo, "--out", "out", code=1).err
     assert not Path("out").exists()
     assert "dropped" not in cli("pull", repo, "--out", "out").err

@@ -1,12 +1,15 @@
 """Looking at the loopback Hub, writing to it as another person would, and reading public models from the real one."""
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
 import pytest
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
+
+_IMPATIENT_XET = {"HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms", "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "1"}
 
 
 def commits(hub, repo, revision="main"):
@@ -24,7 +27,22 @@ def pull_requests(hub, repo):
 
 
 def uploads(hub):
-    return [entry for entry in hub.log if entry["method"] == "PUT"]
+    """The requests that carried a file's content, through LFS or Xet."""
+    return [entry for entry in hub.log if entry["method"] == "PUT" or "/v1/xorbs/" in entry["path"]]
+
+
+@contextmanager
+def through(transport, hub):
+    """Makes the client, here and in new processes, move large files through "lfs" or "xet"."""
+    hub.xet.forget_everything_sent()
+    with pytest.MonkeyPatch.context() as patch:
+        if transport == "xet":
+            patch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+            # Or a file that an earlier test's repo held would not be downloaded.
+            patch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_SHARED_BLOBS", True)
+            for name, value in (hub.xet.env | _IMPATIENT_XET).items():
+                patch.setenv(name, value)
+        yield transport
 
 
 def put(repo, name, content):

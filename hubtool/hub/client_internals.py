@@ -1,0 +1,40 @@
+"""Every use of huggingface_hub's private API."""
+
+from collections.abc import Iterator
+
+from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub.utils import XetFileData, _xet  # type: ignore[attr-defined]
+
+
+def validate_card(api: HfApi, card: str) -> None:
+    """The public `ModelCard.validate` asks the default Hub, whichever the release goes to."""
+    api._validate_yaml(card)
+
+
+def is_ignored(addition: CommitOperationAdd) -> bool:
+    return bool(addition._should_ignore)
+
+
+def is_uploaded(addition: CommitOperationAdd) -> bool:
+    """False for a file that the Hub keeps in git, whose content travels with the commit."""
+    return addition._is_uploaded
+
+
+def forget_xet_tokens() -> None:
+    _xet.XET_CONNECTION_INFO_CACHE.clear()
+
+
+def xet_range(file: XetFileData, size: int, start: int, stop: int, headers: dict[str, str]) -> Iterator[bytes]:
+    """The client itself downloads only whole files through Xet."""
+    from hf_xet import XetFileInfo  # type: ignore[import-untyped]
+
+    access = _xet.refresh_xet_connection_info(file_data=file, headers=headers)
+    group = _xet.get_xet_session().new_download_stream_group(  # type: ignore[no-untyped-call]
+        endpoint=access.endpoint,
+        token=access.access_token,
+        token_expiry_unix_secs=access.expiration_unix_epoch,
+        token_refresh_url=file.refresh_route,
+        token_refresh_headers=headers,
+        custom_headers=_xet.xet_headers_without_auth(headers),
+    )
+    yield from group.download_stream(XetFileInfo(file.file_hash, size), start=start, end=stop)

@@ -1,0 +1,69 @@
+"""Sends files ahead of the commit that will name them, and holds each to the hash that it was written with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd
+
+from hubtool.hub import client_internals, retry, xet
+from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, Hub
+from hubtool.runtime.errors import CheckFailed, InputError
+from hubtool.runtime.progress import log
+
+_SMALL_BYTES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Uploader:
+    hub: Hub
+    repo: str
+    branch: str
+    as_pull_request: bool
+
+    def send(self, folder: Path, hashes: Mapping[str, str]) -> dict[str, CommitOperationAdd]:
+        """What is returned can be committed after the files are deleted.
+
+        A transfer keeps the token that it starts with, and one from trusted publishing lasts an hour. So each large
+        file has a call of its own, and the commit another.
+        """
+        small = [name for name in hashes if (folder / name).stat().st_size < _SMALL_BYTES]
+        additions = {name: CommitOperationAdd(name, (folder / name).read_bytes()) for name in small}
+        if additions:
+            self._transfer(list(additions.values()))
+        for name in sorted(hashes.keys() - additions.keys()):
+            additions[name] = CommitOperationAdd(name, folder / name)
+            self._transfer([additions[name]])
+            if not client_internals.is_uploaded(additions[name]):
+                additions[name] = CommitOperationAdd(name, (folder / name).read_bytes())
+        for name, addition in additions.items():
+            # The client hashed what it sent. Xet would take our own hash on trust, so it is never given it.
+            if addition.upload_info.sha256.hex() != hashes[name]:
+                raise CheckFailed(
+                    f"{folder / name} changed after it was checked, so nothing was published. Build it again."
+                )
+        return additions
+
+    def _transfer(self, additions: list[CommitOperationAdd]) -> None:
+        def preupload() -> None:
+            self.hub.api.preupload_lfs_files(
+                self.repo, additions, revision=self.branch, create_pr=self.as_pull_request, free_memory=False
+            )
+
+        def attempt() -> None:
+            try:
+                preupload()
+            except Exception as error:
+                if xet.was_rejected(error):
+                    log.info("The Hub no longer has chunks that Xet's cache says it has, so they are sent again")
+                    with xet.empty_cache():
+                        preupload()
+                elif retry.status_of(error) == 401:
+                    log.info("The token ran out during the upload, which goes on with a new one")
+                    preupload()
+                else:
+                    raise
+
+        self.hub.call(f"upload to {self.repo}", attempt, ATTEMPTS_OVER_CLIENT)
+        if ignored := [addition.path_in_repo for addition in additions if client_internals.is_ignored(addition)]:
+            raise InputError(f"The .gitignore of {self.repo} would drop {ignored[0]}. Remove that rule on the Hub.")
