@@ -1,7 +1,7 @@
 """Finds and opens the weights of a folder in the Hub's layout: one file, or shards with an index."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log
-from hubtool.tensors.lazy import LazyTensor
+from hubtool.tensors.lazy import LazyTensor, Tensors
 
 # In transformers' order of preference.
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -91,9 +91,11 @@ def with_twin(found: StateDicts, checkpoint_at: Callable[[Keys], Checkpoint]) ->
     return replace(usual, is_averaged=is_averaged, twin=replace(twin, is_averaged=not is_averaged, others=found.others))
 
 
-def open_weights(paths: Iterable[Path]) -> Checkpoint:
-    """One file, or the files that `weight_names` listed."""
+def open_weights(paths: Iterable[Path], streamed: Mapping[str, Tensors] | None = None) -> Checkpoint:
+    """One file, or the files that `weight_names` listed. `streamed` has the tensors of those that stay on the Hub."""
     tensors: dict[str, LazyTensor] = {}
+    for name, found in (streamed or {}).items():
+        _add_shard(tensors, found, name)
     indexed: dict[str, Path] = {}
     shards = []
     for path in paths:
@@ -101,16 +103,22 @@ def open_weights(paths: Iterable[Path]) -> Checkpoint:
             indexed = dict.fromkeys(read_json(path)["weight_map"], path)
             continue
         shards.append(shard := open_tensor_file(path))
-        if repeated := sorted(shard.tensors.keys() & tensors.keys()):
-            raise InputError(f"{path} repeats {first_few(repeated)} from another shard. Fetch the whole model again.")
-        tensors |= shard.tensors
+        _add_shard(tensors, shard.tensors, str(path))
     if absent := sorted(indexed.keys() - tensors.keys()):
         raise InputError(f"{indexed[absent[0]]} lists {first_few(absent)}, but no shard has it. Fetch the model again.")
+    if streamed:
+        return Checkpoint(format="safetensors", tensors=tensors)
     if len(shards) == 1:
         return shards[0]
     second = {name: tensor for shard in shards for name, tensor in shard.witnesses[0].tensors.items()}
     witness = replace(shards[0].witnesses[0], tensors=second)
     return Checkpoint(format=shards[0].format, tensors=tensors, witnesses=[witness])
+
+
+def _add_shard(tensors: dict[str, LazyTensor], found: Tensors, file: str) -> None:
+    if repeated := sorted(found.keys() & tensors.keys()):
+        raise InputError(f"{file} repeats {first_few(repeated)} from another shard. Fetch the whole model again.")
+    tensors.update(found)
 
 
 def read_tensor_file(path: Path) -> dict[str, LazyTensor]:
