@@ -49,7 +49,7 @@ def _describe_pulled(result: "Pulled") -> list[str]:
 @app.command(epilog=examples("verify me/resnet50-a1", "verify ./merged-by-a-script --source ./adapter"))
 @with_options(*_LOCATING, "verify", "max_disk")
 def verify(release: ReleaseName, *, options: Options, endpoint: Endpoint = None, as_json: Json = False) -> None:
-    """Check a release's hashes, and compare it with its source. With --source, judge any tool's folder."""
+    """Check a release's hashes, and compare it with its source. With --source, judge any tool's folder or GGUF."""
     run(lambda: hubtool.verify(release, options=options, endpoint=endpoint), _describe_verified, as_json)
 
 
@@ -60,7 +60,8 @@ def _describe_verified(result: "Verified") -> list[str]:
         (measure.name, f"error {measure.error:.1e}, tolerance {measure.tolerance:g}") for measure in report.measures
     ]
     rows += gate_rows(report)[1:] if report.measures else [("outputs", f"not compared (--verify {report.level})")]
-    return [f"Passed: {result.release}", *columns(rows, "  ")]
+    verdict = "Passed in part" if report.measures and report.level != "forward" else "Passed"
+    return [f"{verdict}: {result.release}", *columns(rows, "  ")]
 
 
 @app.command(epilog=examples("reproduce me/resnet50-a1", "reproduce dist/my-model --source ./checkpoint"))

@@ -80,12 +80,17 @@ def columns(rows: Iterable[Iterable[object]], indent: str = "") -> list[str]:
 
 
 def gate_rows(report: "Verification") -> list[tuple[str, str]]:
-    if report.level != "forward":
+    if report.level != "forward" and not report.measures:
         return [("verified", f"no (--verify {report.level})")]
     if not report.measures:
         return [("verified", f"when it was built, to a tolerance of {report.tolerance:g}")]
     error = max(measure.error for measure in report.measures)
     rows = [("verified", f"in {', '.join(report.loaders)}: largest error {error:.1e}, tolerance {report.tolerance:g}")]
-    return rows + (
-        [] if report.delta_lost is None else [("rounding", f"lost {report.delta_lost:.1%} of the adapter's delta")]
-    )
+    if report.level != "forward":  # another tool's file, whose type lets only some of it be proven
+        rows += [("in part", check) for check in report.checks]
+    if report.delta_lost is not None:
+        rows.append(("rounding", f"lost {report.delta_lost:.1%} of the adapter's delta"))
+    if drift := report.drift:
+        agreement = f"the same top token at {drift.top_token_agreement:.0%} of {drift.positions} positions"
+        rows.append(("drift", f"KL divergence {drift.kl_divergence:.2g}, and {agreement}"))
+    return rows

@@ -35,6 +35,10 @@ class Format(ABC):
     def size(self) -> int:
         """About how many bytes `write` writes."""
 
+    def scratch_size(self, level: Level) -> int:
+        """The most bytes that writing and proving hold in the scratch folder at once."""
+        return 0
+
     @abstractmethod
     def write(self, folder: Path) -> Iterator[Written]:
         """Yields each file as it is finished."""

@@ -11,10 +11,11 @@ from hubtool.release.destination import Destination, Landing
 from hubtool.release.finished import Release
 from hubtool.release.folder import folder_destination
 from hubtool.release.manifest import Manifest
-from hubtool.release.verification import Verification
+from hubtool.release.verification import Level, Verification
 from hubtool.routes.base import Plan
 from hubtool.runtime.errors import first_few
 from hubtool.runtime.progress import log
+from hubtool.runtime.resources import require_disk
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Ve
     _say_what_is_left_out(plan)
     output = job.format(plan, job.recipe, job.fetcher.scratch)
     folder = destination.begin(output.size)
+    _require_scratch(output, "none" if claimed else job.options.verify, folder)
     gate = open_gate("none" if claimed else job.options.verify, plan.truth, plan.tensors, plan.before)
 
     files = {}
@@ -66,6 +68,12 @@ def build_in_scratch(job: Job, claimed: Verification | None = None) -> Release:
     folder: Path = job.fetcher.scratch / "release"
     with folder_destination(folder, force=False) as destination:
         return Release(folder, build(job, destination, reuse=False, claimed=claimed).manifest)
+
+
+def _require_scratch(output: Format, level: Level, folder: Path) -> None:
+    if size := output.scratch_size(level):
+        shares_disk = folder.stat().st_dev == output.scratch.stat().st_dev
+        require_disk(output.scratch, size + (output.size if shares_disk else 0), "This format, with its float32 copy,")
 
 
 def _say_what_is_left_out(plan: Plan) -> None:

@@ -16,6 +16,16 @@ class Measure:
 
 
 @dataclass(frozen=True)
+class Drift:
+    """How far a rounded or quantized file's next-token predictions are from the exact ones."""
+
+    kl_divergence: float
+    """The mean, in nats."""
+    top_token_agreement: float
+    positions: int
+
+
+@dataclass(frozen=True)
 class Verification:
     level: Level
     tolerance: float | None = None
@@ -26,7 +36,8 @@ class Verification:
     """Empty when the gate did not run in this call."""
     delta_lost: float | None = None
     """The rounding error of 16-bit weights, as a share of an adapter's change."""
+    drift: Drift | None = None
 
     def unmeasured(self) -> "Verification":
         """As a release's files hold it: measured figures depend on the machine."""
-        return replace(self, measures=[], delta_lost=None)
+        return replace(self, measures=[], delta_lost=None, drift=None)
