@@ -9,6 +9,10 @@ inputs:
     description: The repo, as NAMESPACE/NAME. The default is the recipe's own.
   token:
     description: A token that may write to the repo. Without one, trusted publishing is used.
+  read-token:
+    description: A token that may read the recipe's private or gated sources.
+  stream-over:
+    description: A recipe with sources over this size is built and published in one streaming step. The default is 3GB.
   tag:
     description: A tag for the commit.
 
@@ -33,6 +37,8 @@ runs:
         RECIPE: ${{ inputs.recipe }}
         REPO: ${{ inputs.to }}
         NEEDS_REPO: "true"
+        STREAM_OVER: ${{ inputs.stream-over }}
+        HUBTOOL_READ_TOKEN: ${{ inputs.read-token || env.HF_TOKEN }}
       run: |
         RECIPES="${RECIPE:?Give the input recipe.}" \
           "$RUNNER_TEMP/hubtool/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/plan.py" >> "$GITHUB_OUTPUT"
@@ -43,14 +49,22 @@ runs:
         EXTRA: ${{ fromJSON(steps.plan.outputs.recipes)[0].extra }}
       run: |
         "$GITHUB_ACTION_PATH/.github/scripts/install" "$GITHUB_ACTION_PATH" "$RUNNER_TEMP/hubtool" "$EXTRA"
+    - name: Install llama.cpp
+      if: fromJSON(steps.plan.outputs.recipes)[0].llama
+      shell: bash
+      run: |
+        "$GITHUB_ACTION_PATH/.github/scripts/install-llama" "$RUNNER_TEMP/llama"
     - name: Convert and verify
+      if: steps.plan.outputs.small != '[]'
       shell: bash
       env:
         RECIPE: ${{ inputs.recipe }}
         REPO: ${{ fromJSON(steps.plan.outputs.recipes)[0].repo }}
+        HUBTOOL_READ_TOKEN: ${{ inputs.read-token || env.HF_TOKEN }}
       run: |
         "$GITHUB_ACTION_PATH/.github/scripts/build"
     - name: Publish
+      if: steps.plan.outputs.small != '[]'
       shell: bash
       env:
         REPO: ${{ fromJSON(steps.plan.outputs.recipes)[0].repo }}
@@ -58,3 +72,14 @@ runs:
         HF_TOKEN: ${{ inputs.token }}
       run: |
         "$GITHUB_ACTION_PATH/.github/scripts/publish"
+    - name: Convert, verify and publish
+      if: steps.plan.outputs.large != '[]'
+      shell: bash
+      env:
+        RECIPE: ${{ inputs.recipe }}
+        REPO: ${{ fromJSON(steps.plan.outputs.recipes)[0].repo }}
+        TAG: ${{ inputs.tag }}
+        HF_TOKEN: ${{ inputs.token }}
+        HUBTOOL_READ_TOKEN: ${{ inputs.read-token || env.HF_TOKEN }}
+      run: |
+        "$GITHUB_ACTION_PATH/.github/scripts/stream"

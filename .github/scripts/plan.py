@@ -1,6 +1,7 @@
-"""Turns `hubtool list --json` into a job matrix, as a line for $GITHUB_OUTPUT.
+"""Turns `hubtool list --json` into job matrices, as lines for $GITHUB_OUTPUT. It needs only the core install.
 
-RECIPES picks some by name. A recipe goes to REPO, else to its own `repo`, else to NAMESPACE/NAME.
+RECIPES picks some by name. A recipe goes to REPO, else to its own `repo`, else to NAMESPACE/NAME. It is large if its
+sources are over the size STREAM_OVER.
 """
 
 import json
@@ -9,26 +10,81 @@ import subprocess
 import sys
 from pathlib import Path
 
+from source_size import source_size
 
-def main() -> None:
+from hubtool import HubtoolError
+from hubtool.runtime.sizes import format_size, parse_size
+
+# With the frameworks and a release of twice the size, this fills a runner's 14 GB.
+DEFAULT_STREAM_OVER = "3GB"
+X86, ARM = "ubuntu-24.04", "ubuntu-24.04-arm"
+
+
+def chosen_recipes():
     listing = subprocess.run([sys.executable, "-P", "-m", "hubtool", "list", "--json"], stdout=subprocess.PIPE)
     if listing.returncode:
         sys.exit(listing.returncode)
-    known = {recipe["name"]: recipe for recipe in json.loads(listing.stdout)["recipes"]}
-    names = os.environ.get("RECIPES", "").replace(",", " ").split() or list(known)
-    if unknown := [name for name in names if name not in known]:
-        sys.exit(f"There is no recipe {unknown[0]!r}. Choose from {', '.join(known)}.")
+    result = json.loads(listing.stdout)
+    known = {recipe["name"]: recipe for recipe in result["recipes"]}
+    broken = result.get("broken", {})
+    names = os.environ.get("RECIPES", "").replace(",", " ").split() or [*known, *broken]
+    for name in names:
+        if name in broken:
+            sys.exit(broken[name])
+        if name not in known:
+            sys.exit(f"There is no recipe {name!r}. Choose from {', '.join(known)}.")
+    return [known[name] for name in dict.fromkeys(names)]
 
-    namespace, matrix = os.environ.get("NAMESPACE"), []
-    for name in dict.fromkeys(names):
-        recipe = known[name]
-        repo = os.environ.get("REPO") or recipe["repo"] or (f"{namespace}/{name}" if namespace else "")
-        if not repo and os.environ.get("NEEDS_REPO") == "true":
-            sys.exit(f"{name} has no destination. Give it a `repo`, or see docs/ci.md in hubtool for the other ways.")
-        source = Path(recipe["source"] or "")
-        local_source = os.path.relpath(source) if source.is_absolute() else ""
-        matrix.append({"name": name, "extra": recipe["extra"], "repo": repo, "local_source": local_source})
-    print(f"recipes={json.dumps(matrix)}")
+
+def destination(recipe):
+    namespace = os.environ.get("NAMESPACE")
+    repo = os.environ.get("REPO") or recipe["repo"] or (f"{namespace}/{recipe['name']}" if namespace else "")
+    if not repo and os.environ.get("NEEDS_REPO") == "true":
+        sys.exit(f"{recipe['name']} has no destination. Give it a `repo`, or see docs/ci.md in hubtool for other ways.")
+    return repo
+
+
+def is_large(recipe):
+    """A recipe that cannot be sized goes to a job of its own, where it fails without holding the others back."""
+    try:
+        limit = parse_size(os.environ.get("STREAM_OVER") or DEFAULT_STREAM_OVER)
+    except ValueError as error:
+        sys.exit(f"The size to stream over: {error}.")
+    try:
+        size = source_size(recipe["name"]) if recipe["pinned"] else 0
+    except HubtoolError as error:
+        print(f"{recipe['name']} is taken to be small, because its size is unknown. {error}", file=sys.stderr)
+        return False
+    if size > limit:
+        note = f"{recipe['name']} has {format_size(size)} of sources, so it is built only while it is published."
+        with Path(os.environ["GITHUB_STEP_SUMMARY"]).open("a", encoding="utf-8") as summary:
+            print(f"    {note}\n", file=summary)
+    return size > limit
+
+
+def job_for(recipe):
+    source = Path(recipe["source"] or "")
+    return {
+        "name": recipe["name"],
+        "extra": recipe["extra"],
+        "llama": recipe.get("format") == "gguf",
+        "repo": destination(recipe),
+        "local_source": os.path.relpath(source) if source.is_absolute() else "",
+        "large": is_large(recipe),
+    }
+
+
+def main():
+    jobs = [job_for(recipe) for recipe in chosen_recipes()]
+    matrices = {
+        "recipes": jobs,
+        "small": [job for job in jobs if not job["large"]],
+        "large": [job for job in jobs if job["large"]],
+        # GitHub's Arm runners have no conda to install llama.cpp with.
+        "rebuilds": [job | {"os": system} for job in jobs for system in ([X86] if job["llama"] else [X86, ARM])],
+    }
+    for name, matrix in matrices.items():
+        print(f"{name}={json.dumps(matrix)}")
 
 
 if __name__ == "__main__":

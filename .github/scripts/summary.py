@@ -1,4 +1,4 @@
-"""Turns the output of `hubtool convert --json` into Markdown for $GITHUB_STEP_SUMMARY."""
+"""Turns the output of `hubtool convert --json` or `publish --json` into Markdown for $GITHUB_STEP_SUMMARY."""
 
 import html
 import json
@@ -8,8 +8,12 @@ import sys
 def main() -> None:
     result = json.load(sys.stdin)
     report = result["verification"]
-    print(f"### <code>{html.escape(result['name'])}</code>\n")
-    print(f"{len(result['files'])} files, {result['size'] / 1e6:.1f} MB, verified at the level `{report['level']}`.\n")
+    if "destination" in result:
+        title, outcome = result["destination"], f"{'Published' if result['changed'] else 'Already'} at {result['url']}"
+    else:
+        title, outcome = result["name"], f"{len(result['files'])} files, {result['size'] / 1e6:.1f} MB"
+    print(f"### <code>{html.escape(title)}</code>\n")
+    print(f"{outcome}, verified at the level `{report['level']}`.\n")
     print("| Comparison | Error | Tolerance |\n|---|---|---|")
     for measure in report["measures"]:
         print(f"| {measure['name']} | {measure['error']:.1e} | {measure['tolerance']:g} |")

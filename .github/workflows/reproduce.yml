@@ -26,7 +26,7 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 10
     outputs:
-      recipes: ${{ steps.plan.outputs.recipes }}
+      rebuilds: ${{ steps.plan.outputs.rebuilds }}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -42,19 +42,20 @@ jobs:
           RECIPES: ${{ inputs.recipes }}
           NAMESPACE: ${{ vars.HF_NAMESPACE }}
           NEEDS_REPO: "true"
+          STREAM_OVER: ${{ vars.STREAM_OVER }}
+          HUBTOOL_READ_TOKEN: ${{ secrets.HF_READ_TOKEN }}
         run: |
           "$RUNNER_TEMP/hubtool/bin/python" .github/scripts/plan.py >> "$GITHUB_OUTPUT"
 
   reproduce:
-    name: Reproduce ${{ matrix.recipe.name }} (${{ matrix.os }})
+    name: Reproduce ${{ matrix.recipe.name }} (${{ matrix.recipe.os }})
     needs: plan
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm]
-        recipe: ${{ fromJSON(needs.plan.outputs.recipes) }}
-    runs-on: ${{ matrix.os }}
-    timeout-minutes: 60
+        recipe: ${{ fromJSON(needs.plan.outputs.rebuilds) }}
+    runs-on: ${{ matrix.recipe.os }}
+    timeout-minutes: ${{ matrix.recipe.large && 360 || 60 }}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -65,15 +66,12 @@ jobs:
       - name: Install the core
         run: .github/scripts/install . "$RUNNER_TEMP/hubtool"
       - id: made
-        name: Pull the release, and read which version made it
+        name: Read which version made the release
         env:
           REPO: ${{ matrix.recipe.repo }}
-        # pull has checked the manifest, so the version is only digits, letters and dots.
+          HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
         run: |
-          bin="$RUNNER_TEMP/hubtool/bin"
-          "$bin/hubtool" pull --out "$RUNNER_TEMP/release" -- "$REPO"
-          "$bin/python" -c 'import json, sys; print("tag=v" + json.load(sys.stdin)["hubtool"])' \
-            < "$RUNNER_TEMP/release/hubtool.json" >> "$GITHUB_OUTPUT"
+          "$RUNNER_TEMP/hubtool/bin/python" .github/scripts/manifest.py "$REPO" "$RUNNER_TEMP/hubtool.json" >> "$GITHUB_OUTPUT"
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           ref: refs/tags/${{ steps.made.outputs.tag }}
@@ -83,10 +81,15 @@ jobs:
         env:
           EXTRA: ${{ matrix.recipe.extra }}
         run: .github/scripts/install made-by "$RUNNER_TEMP/made-by" "$EXTRA"
+      - name: Install that version's llama.cpp
+        if: matrix.recipe.llama
+        run: made-by/.github/scripts/install-llama "$RUNNER_TEMP/llama"
       - name: Build again, and compare
         working-directory: made-by
         env:
+          RELEASE: ${{ matrix.recipe.repo }}@${{ steps.made.outputs.commit }}
+          HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
           SOURCE: ${{ matrix.recipe.local_source }}
         run: |
-          "$RUNNER_TEMP/made-by/bin/hubtool" reproduce "$RUNNER_TEMP/release" ${SOURCE:+"--source=$SOURCE"} |
+          "$RUNNER_TEMP/made-by/bin/hubtool" reproduce ${SOURCE:+"--source=$SOURCE"} -- "$RELEASE" |
             sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"

@@ -1,16 +1,18 @@
 """The workflows' own shell steps, against the loopback Hub."""
 
+import json
 import re
 import shutil
 from pathlib import Path
 from subprocess import CalledProcessError
 
 import pytest
+import yaml
 from huggingface_hub import HfApi
 
 from hubtool import __version__
-from tests.support.hubs import commits, put, remote_hashes
-from tests.support.plain import ROOT, commit_everything, write_adapter
+from tests.support.hubs import commits, put, remote_hashes, upload_folder
+from tests.support.plain import ROOT, UNVERIFIED, commit_everything, in_new_process, serving, write_adapter
 from tests.support.runner import Runner
 
 TAG = f"v{__version__}"
@@ -31,6 +33,80 @@ def runner(name, cli, core_environment, tmp_path, monkeypatch):
     commit_everything(".", TAG)
     usual = {"inputs": {"recipes": name}, "vars": {"HF_NAMESPACE": "tester"}}
     return lambda **context: Runner(".", core_environment, **usual | context)
+
+
+@pytest.fixture
+def private_base(runner, name, repo, hub, cli, tmp_path, monkeypatch):
+    """Moves the recipe's base to a private repo, and leaves the runners with cold caches."""
+    base = f"{repo}-base"
+    HfApi().create_repo(base, private=True)
+    upload_folder(base, "sources/base")
+    put(base, "pytorch_model.bin", b"the same weights again" * 5000)
+    cli("init", "sources/adapter", "--base", base, "--set", f"name={name}", "--force")
+    cli("lock")
+    shutil.rmtree(".git")
+    commit_everything(".", TAG)
+    for variable in ("HUBTOOL_CACHE", "HF_HUB_CACHE"):
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+    hub.log.clear()
+    return base
+
+
+def planned(run, **environment):
+    """The names of the small recipes and of the large ones."""
+    steps = yaml.safe_load((ROOT / ".github/workflows/release.yml").read_bytes())["jobs"]["plan"]["steps"]
+    outputs = run.run_steps(steps, run.context, environment)["steps"]["plan"]["outputs"]
+    return [[job["name"] for job in json.loads(outputs[size])] for size in ("small", "large")]
+
+
+def streaming_over(size):
+    return {"HF_NAMESPACE": "tester", "STREAM_OVER": str(size)}
+
+
+def test_plan_goes_by_the_pinned_weights_and_downloads_none(runner, private_base, name, hub):
+    adapter = sum(path.stat().st_size for path in Path("sources/adapter").iterdir())
+    size = adapter + Path("sources/base/model.safetensors").stat().st_size
+    secrets = {"HF_READ_TOKEN": hub.read_token}
+    assert planned(runner(vars=streaming_over(1 + adapter))) == [[name], []]  # with no token, its own job will fail
+    assert planned(runner(vars=streaming_over(size), secrets=secrets)) == [[name], []]
+    assert planned(runner(vars=streaming_over(size - 1), secrets=secrets)) == [[], [name]]
+    assert hub.log and all(entry["path"].startswith("/api/models/") for entry in hub.log)
+
+
+def test_plan_sizes_a_link(runner, name, cli):
+    size = Path(shutil.make_archive("www/tuned", "gztar", "sources/adapter")).stat().st_size
+    with serving("www") as (url, _):
+        cli("init", f"{url}/tuned.tar.gz", "--base", "sources/base", "--set", f"name={name}", "--force")
+        cli("lock")
+        size += sum(path.stat().st_size for path in Path("sources/base").iterdir())
+        assert planned(runner(vars=streaming_over(size))) == [[name], []]
+        assert planned(runner(vars=streaming_over(size - 1))) == [[], [name]]
+
+
+def test_large_private_release_streams_and_is_reproduced(runner, private_base, hub, repo):
+    HfApi().create_repo(repo, private=True)
+    context = {"vars": streaming_over("10kB"), "secrets": {"HF_READ_TOKEN": hub.read_token}}
+    release = runner(github=TAGGED, **context)
+    assert release.run_workflow("release.yml", HF_OIDC_ID_TOKEN="identity") == ["plan", "stream"]
+    assert commits(hub, repo, TAG) == commits(hub, repo) == 1 and release.artifacts == {}
+    assert release.attested == [Path(HfApi().hf_hub_download(repo, "hubtool.json")).read_bytes()]
+    assert "`forward`" in release.summary and f"Published at {hub.url}/{repo}" in release.summary
+
+    (again := runner(github=TAGGED, **context)).run_workflow("release.yml", HF_OIDC_ID_TOKEN="identity")
+    assert commits(hub, repo) == 1 and again.attested == [] and "Already at" in again.summary
+    (weekly := runner(**context)).run_workflow("reproduce.yml")
+    assert weekly.summary.count("every byte is the same") == 2
+
+
+def test_large_recipe_gets_no_credentials_on_a_pull_request(runner):
+    run = runner(github={"event_name": "pull_request"}, vars=streaming_over("1kB"))
+    assert run.run_workflow("release.yml") == ["plan"] and "built only while it is published" in run.summary
+
+
+def test_sources_are_read_with_their_own_token(private_base, name, repo, hub):
+    tokens = {"HF_TOKEN": "hf_for_another_repo", "HUBTOOL_READ_TOKEN": ""}
+    in_new_process("convert", name, *UNVERIFIED, code=3, **tokens)
+    in_new_process("convert", name, *UNVERIFIED, **tokens | {"HUBTOOL_READ_TOKEN": hub.read_token})
 
 
 def test_tag_is_released_and_then_reproduced(runner, hub, repo):
@@ -68,6 +144,7 @@ def test_pull_request_is_built_and_not_published(runner, hub):
         ({"inputs": {"recipes": "$(touch${IFS}ran)"}}, "There is no recipe"),
         ({"inputs": {"recipes": "t5-pegasus-small"}}, "is not pinned"),
         ({"vars": {}}, "has no destination"),
+        ({"vars": {"HF_NAMESPACE": "tester", "STREAM_OVER": "big"}}, "'big' is not a size"),
     ],
 )
 def test_release_stops_early(context, expected, runner, hub, capfd):
@@ -76,13 +153,16 @@ def test_release_stops_early(context, expected, runner, hub, capfd):
     assert expected in "".join(capfd.readouterr()) and hub.log == [] and not Path("ran").exists()
 
 
-def test_action(runner, name, hub, repo):
-    runner(inputs={"recipe": name, "to": f"{repo}-x", "token": hub.token, "tag": "v7"}).run_action()
+@pytest.mark.parametrize(("limit", "steps"), [("", ["Publish"]), ("10kB", ["Convert, verify and publish"])])
+def test_action(limit, steps, runner, private_base, name, hub, repo):
+    inputs = {"recipe": name, "to": f"{repo}-x", "tag": "v7", "token": hub.token, "read-token": hub.read_token}
+    (run := runner(inputs=inputs | {"stream-over": limit})).run_action()
     assert "model.safetensors" in remote_hashes(hub, f"{repo}-x", "v7")
+    assert [step for step, environment in run.environments.items() if hub.token in environment.values()] == steps
 
 
-def test_actions_are_pinned_and_only_publishing_holds_credentials():
+def test_actions_are_pinned_and_only_publishing_can_write():
     texts = {path.name: path.read_text() for path in [ROOT / "action.yml", *ROOT.glob(".github/workflows/*.yml")]}
     assert all(re.search(r"@[0-9a-f]{40}$", use) for text in texts.values() for use in re.findall(r"uses: (\S+)", text))
     before_publishing = texts["release.yml"].partition("\n  publish:")[0] + texts["ci.yml"] + texts["reproduce.yml"]
-    assert not re.search(r"secrets\.|: write", before_publishing)
+    assert not re.search(r"secrets\.(?!HF_READ_TOKEN)|: write", before_publishing)

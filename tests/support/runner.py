@@ -18,13 +18,14 @@ class Context(dict):
     """As in GitHub's expressions, a name that is not there is empty."""
 
     def __getattr__(self, name):
-        value = self.get(name, Context())
+        value = self.get(name, self.get(name.replace("_", "-"), Context()))
         return Context(value) if isinstance(value, dict) else value
 
 
 def evaluate(expression, context):
     python = expression.strip().removeprefix("${{").removesuffix("}}").replace("&&", "and").replace("||", "or")
-    python = re.sub(r"!(?!=)", "not ", python).replace("python-path", "python_path")
+    python = re.sub(r"!(?!=)", "not ", python)
+    python = re.sub(r"(?<=\.)\w+-\w+", lambda name: name[0].replace("-", "_"), python)
     names = {name: getattr(Context(context), name) for name in re.findall(r"\w+", python)}
     functions = {"fromJSON": lambda text: json.loads(text, object_hook=Context), "cancelled": lambda: False}
     return eval(python.strip(), names | functions)
@@ -42,6 +43,10 @@ class Runner:
     def __init__(self, workspace, core_environment, **context):
         self.workspace, self.core, self.context = Path(workspace).absolute(), core_environment, context
         self.artifacts, self.attested, self.summary = {}, [], ""
+        self.installed = []
+        """The extras and programs that the steps asked for."""
+        self.environments = {}
+        """What each shell step was given, by the step's name."""
 
     def run_workflow(self, name, **environment):
         """Returns the names of the jobs that ran."""
@@ -50,15 +55,16 @@ class Runner:
             context = self.context | {"needs": needs}
             if evaluate(job.get("if", "1"), context):
                 recipes = job.get("strategy", {}).get("matrix", {}).get("recipe")
+                assert not recipes or evaluate(recipes, context), "GitHub fails a job whose matrix is empty"
                 for recipe in evaluate(recipes, context) if recipes else [None]:
                     after = self.run_steps(job["steps"], context | {"matrix": {"recipe": recipe}}, environment)
                 outputs = {key: interpolate(value, after) for key, value in job.get("outputs", {}).items()}
                 needs[job_name] = {"result": "success", "outputs": outputs}
         return list(needs)
 
-    def run_action(self):
+    def run_action(self, **environment):
         steps = yaml.safe_load((ROOT / "action.yml").read_bytes())["runs"]["steps"]
-        self.run_steps(steps, self.context, {"GITHUB_ACTION_PATH": str(ROOT)})
+        self.run_steps(steps, self.context | {"env": environment}, environment | {"GITHUB_ACTION_PATH": str(ROOT)})
 
     def run_steps(self, steps, context, environment):
         temp = Path(tempfile.mkdtemp(dir=self.workspace.parent))
@@ -83,13 +89,19 @@ class Runner:
             self.attested.append(Path(given["subject-path"]).read_bytes())
         elif "ref" in given:
             tag = given["ref"].removeprefix("refs/tags/")
+            shutil.rmtree(self.workspace / given["path"], ignore_errors=True)  # each job has a new machine
             subprocess.run(["git", "clone", "-q", "-b", tag, ".", given["path"]], cwd=self.workspace, check=True)
-        return {"python_path": sys.executable}
+        return {"python-path": sys.executable}
 
     def _shell(self, step, environment, temp):
         assert "${{" not in step["run"], "inputs must reach the shell through the environment"
+        self.environments[step.get("name")] = environment
+        if "scripts/install-llama" in step["run"]:  # the tests' own is on PATH
+            self.installed.append("llama.cpp")
+            return {}
         if install := re.search(r'scripts/install.*RUNNER_TEMP/([\w-]+)"', step["run"]):
             # A route's frameworks are gigabytes, so the tests' own environment serves. The core's is the script's work.
+            self.installed += filter(None, environment.get("EXTRA", "").split(","))
             (temp / install[1]).unlink(missing_ok=True)
             (temp / install[1]).symlink_to(sys.prefix if environment.get("EXTRA") else self.core)
             return {}
