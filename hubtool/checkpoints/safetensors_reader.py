@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.files import MAX_TEXT_BYTES, refuse_lfs_pointer
 from hubtool.runtime.memory import memory_for
 from hubtool.tensors.dtypes import NAMES_BY_CODE, DType, named
-from hubtool.tensors.lazy import Array, LazyTensor, Rows
+from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
 
 # What the library may take to parse each byte of a header.
 _HEADER_GROWTH = 48
@@ -32,19 +33,60 @@ def _tensors_in(path: Path, length: int) -> dict[str, LazyTensor]:
         with safe_open(path, "numpy"):  # the library judges the header: its size, its offsets and the file's length
             pass
     except SafetensorError as error:
-        raise InputError(f"{path} is truncated or corrupt ({summary_of(error)}). Fetch it again.") from None
+        raise _corrupt(str(path), summary_of(error)) from None
     with path.open("rb") as file:
         file.seek(8)
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        if entry["dtype"] not in NAMES_BY_CODE:
-            raise InputError(f"{path}: {name} has the type {entry['dtype']}. Use the model in full precision.")
-        dtype, shape = named(NAMES_BY_CODE[entry["dtype"]]), tuple(entry["shape"])
-        place = InFile(path, 8 + length + entry["data_offsets"][0], dtype, math.prod(shape[1:]))
-        tensors[name] = LazyTensor(shape, dtype, place, frozenset({name}))
-    return tensors
+        entries = parse_header(file.read(length), path.stat().st_size, str(path))
+    return {name: e.tensor(name, InFile(path, e.offset, e.dtype, e.width)) for name, e in entries.items()}
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: Shape
+    dtype: DType
+    offset: int
+    """From the start of the file."""
+    size: int
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    def tensor(self, name: str, origin: Rows) -> LazyTensor:
+        return LazyTensor(self.shape, self.dtype, origin, frozenset({name}))
+
+
+def header_length(first_bytes: bytes, file_size: int, label: str) -> int:
+    if not 0 < (length := int.from_bytes(first_bytes, "little")) <= min(MAX_TEXT_BYTES, file_size - 8):
+        raise _corrupt(label, "its header is too large")
+    return length
+
+
+def parse_header(text: bytes, file_size: int, label: str) -> dict[str, Entry]:
+    """It checks for itself that the tensors fill the file, since the library cannot judge one that is on the Hub."""
+    start, entries = 8 + len(text), {}
+    try:
+        for name, stated in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            if stated["dtype"] not in NAMES_BY_CODE:
+                raise InputError(f"{label}: {name} has the type {stated['dtype']}. Use the model in full precision.")
+            (first, last), shape = map(operator.index, stated["data_offsets"]), map(operator.index, stated["shape"])
+            entries[name] = Entry(tuple(shape), named(NAMES_BY_CODE[stated["dtype"]]), start + first, last - first)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise _corrupt(label, summary_of(error)) from None
+    for entry in sorted(entries.values(), key=lambda entry: (entry.offset, entry.size)):
+        is_whole = entry.size == math.prod(entry.shape) * entry.dtype.itemsize and min(entry.shape, default=0) >= 0
+        if entry.offset != start or not is_whole:
+            raise _corrupt(label, "its offsets do not fit its shapes")
+        start += entry.size
+    if start != file_size:
+        raise _corrupt(label, "its tensors do not fill it")
+    return entries
+
+
+def _corrupt(label: str, how: str) -> InputError:
+    return InputError(f"{label} is truncated or corrupt ({how}). Fetch it again.")
 
 
 @dataclass(frozen=True)

@@ -37,18 +37,20 @@ def assign_shards(tensors: Tensors, max_shard_bytes: int) -> dict[str, list[str]
 
 def write_weights(folder: Path, tensors: Tensors, max_shard_bytes: int, advance: Advance) -> dict[str, str]:
     """Writes the shards and, for more than one, their index. Returns each file's sha256."""
+    return dict(write_each(folder, tensors, max_shard_bytes, advance))
+
+
+def write_each(folder: Path, tensors: Tensors, max_shard_bytes: int, advance: Advance) -> Iterator[tuple[str, str]]:
+    """Yields each file's name and sha256, and starts the next file only when it is asked for."""
     shards = assign_shards(tensors, max_shard_bytes)
-    digests = {
-        file: _write_hashed(folder / file, _shard_bytes({name: tensors[name] for name in names}, advance))
-        for file, names in shards.items()
-    }
+    for file, names in shards.items():
+        yield file, _write_hashed(folder / file, _shard_bytes({name: tensors[name] for name in names}, advance))
     if len(shards) > 1:
         index = {
             "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
             "weight_map": {name: file for file, names in shards.items() for name in names},
         }
-        digests[INDEX_NAME] = _write_hashed(folder / INDEX_NAME, iter([memoryview(json_bytes(index))]))
-    return digests
+        yield INDEX_NAME, _write_hashed(folder / INDEX_NAME, iter([memoryview(json_bytes(index))]))
 
 
 def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:

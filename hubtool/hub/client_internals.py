@@ -1,9 +1,11 @@
 """Every use of huggingface_hub's private API."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from huggingface_hub import CommitOperationAdd, HfApi
-from huggingface_hub.utils import XetFileData, _xet  # type: ignore[attr-defined]
+from huggingface_hub.utils import XetFileData, _runtime, _xet  # type: ignore[attr-defined]
+
+XetRanges = Callable[[int, int], Iterator[bytes]]
 
 
 def validate_card(api: HfApi, card: str) -> None:
@@ -24,7 +26,11 @@ def forget_xet_tokens() -> None:
     _xet.XET_CONNECTION_INFO_CACHE.clear()
 
 
-def xet_range(file: XetFileData, size: int, start: int, stop: int, headers: dict[str, str]) -> Iterator[bytes]:
+def uses_xet() -> bool:
+    return _runtime.is_xet_available()
+
+
+def xet_ranges(file: XetFileData, size: int, headers: dict[str, str]) -> XetRanges:
     """The client itself downloads only whole files through Xet."""
     from hf_xet import XetFileInfo  # type: ignore[import-untyped]
 
@@ -37,4 +43,4 @@ def xet_range(file: XetFileData, size: int, start: int, stop: int, headers: dict
         token_refresh_headers=headers,
         custom_headers=_xet.xet_headers_without_auth(headers),
     )
-    yield from group.download_stream(XetFileInfo(file.file_hash, size), start=start, end=stop)
+    return lambda start, stop: group.download_stream(XetFileInfo(file.file_hash, size), start=start, end=stop)

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import time
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,10 +18,10 @@ from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_me
 from hubtool.runtime.files import sha256_of, stays_inside
 from hubtool.runtime.progress import Advance, log, step
 from hubtool.runtime.resources import require_disk
+from hubtool.runtime.stamps import stamp_of
 
 DOWNLOAD_ATTEMPTS = 3
 _LARGE_BYTES = 5_000_000
-_COARSEST_CLOCK_SECONDS = 2
 
 
 class RemoteFile(BaseModel):
@@ -62,6 +61,14 @@ class Snapshot:
     def sha256(self, name: str) -> str:
         return self.files[name].sha256 or self._checked_file(name)[1]
 
+    def uncached(self, names: Iterable[str]) -> dict[str, int]:
+        """The size of each of these files that is not on this machine."""
+        return {name: self.files[name].size for name in names if self._in_cache(name) is None}
+
+    def _in_cache(self, name: str) -> Path | None:
+        cached = try_to_load_from_cache(self.repo, name, revision=self.commit)
+        return Path(cached) if isinstance(cached, str) else None
+
     def _checked_file(self, name: str) -> tuple[Path, str]:
         for attempt in range(DOWNLOAD_ATTEMPTS):
             if name in self._checked:
@@ -74,12 +81,12 @@ class Snapshot:
                 path.resolve().unlink(missing_ok=True)
                 path.unlink(missing_ok=True)
         if name not in self._checked:
-            raise CheckFailed(f"{name} of {self.repo} keeps arriving corrupt. Check the network or proxy, and retry.")
+            raise keeps_arriving_corrupt(f"{name} of {self.repo}")
         return self._checked[name]
 
     def _download(self, name: str, *, again: bool) -> Path:
-        if isinstance(cached := try_to_load_from_cache(self.repo, name, revision=self.commit), str):
-            return Path(cached)
+        if cached := self._in_cache(name):
+            return cached
         if self.hub.offline:
             raise HubError(f"{name} of {self.repo} is not in the cache. Run once with the network to fetch it.")
         size = self.files[name].size
@@ -96,18 +103,21 @@ class Snapshot:
             return self.hub.call(doing, lambda: download(advance))
 
 
+def keeps_arriving_corrupt(label: str) -> CheckFailed:
+    return CheckFailed(f"{label} keeps arriving corrupt. Check the network or proxy, and retry.")
+
+
 def _sha256_of_download(path: Path) -> str:
     """A large file's hash is remembered until something writes to it."""
-    status, now = path.stat(), time.time()
-    if status.st_size < _LARGE_BYTES:
+    if path.stat().st_size < _LARGE_BYTES:
         return sha256_of(path)
-    receipt = cache_folder("hub") / f"{cache_key(str(path.resolve()))}.sha256"
-    stamp = f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns} "
-    if receipt.exists() and (known := receipt.read_text()).startswith(stamp):
-        return known.removeprefix(stamp)
+    receipt, stamp = cache_folder("hub") / f"{cache_key(str(path.resolve()))}.sha256", stamp_of(path)
+    prefix = "".join(f"{number} " for number in stamp.status or ())
+    if receipt.exists() and (known := receipt.read_text()).startswith(prefix):
+        return known.removeprefix(prefix)
     sha256 = sha256_of(path)
-    if now - status.st_mtime > _COARSEST_CLOCK_SECONDS:  # or a write in the same tick would leave the stamp as it is
-        _remember(receipt, (stamp + sha256).encode())
+    if not stamp.is_recent:
+        _remember(receipt, (prefix + sha256).encode())
     return sha256
 
 

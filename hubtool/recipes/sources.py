@@ -1,20 +1,25 @@
 """Opens a recipe's sources, hashes the files that are used, and holds them to their pins."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from hubtool.checkpoints.archive import CorruptArchive, is_archive, is_archive_file, unpack
+from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.tree import LocalTree, Tree
+from hubtool.checkpoints.weights import open_weights
 from hubtool.recipes.schema import Source
+from hubtool.recipes.streams import Streams
 from hubtool.recipes.urls import file_name, hash_in_name, public_url
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import sha256_of
 from hubtool.runtime.progress import log
+from hubtool.runtime.stamps import Stamp, stamps_of
+from hubtool.tensors.lazy import Tensors
 
 if TYPE_CHECKING:
     from hubtool.hub.client import Hub
@@ -27,12 +32,31 @@ class Taken:
 
     origin: Source
     paths: dict[str, Path]
+    """Without the files in `streamed`."""
     _hashes: Future[dict[str, str]]
+    _stamps: dict[Path, Stamp]
+    streamed: dict[str, Tensors]
+    """The tensors of each file that stays on the Hub."""
 
     @property
     def record(self) -> Source:
         """What a manifest or a lock says of it. Waits for the hashes, which are computed beside the build."""
-        return self.origin.model_copy(update={"files": self._hashes.result()})
+        hashes = self._hashes.result()
+        if changed := [str(p) for name, p in self.paths.items() if not self._stamps[p].still_holds(p, hashes[name])]:
+            raise CheckFailed(
+                f"{first_few(changed)} changed while it was being read. If training is still saving there, wait "
+                "for it or use a copy, and run the command again."
+            )
+        return self.origin.model_copy(update={"files": hashes})
+
+    def open_weights(self, names: Collection[str]) -> Checkpoint:
+        """`names` are those that `take` was given as weights."""
+        here = [self.paths[name] for name in names if name not in self.streamed]
+        checkpoint = open_weights(here, {name: self.streamed[name] for name in names if name in self.streamed})
+        if self.origin.hub and checkpoint.format == "safetensors":
+            # The library reads only whole files, and a release's record must not depend on whether it was streamed.
+            return replace(checkpoint, witnesses=[])
+        return checkpoint
 
 
 @dataclass(frozen=True)
@@ -45,6 +69,8 @@ class Fetcher:
     release_endpoint: str | None = None
     from_manifest: bool = False
     """Whether the pins are a release's own record, and so name exactly the files to use."""
+    streams: Streams | None = None
+    """Set for a command that keeps to a disk budget."""
 
     @cached_property
     def hub(self) -> "Hub":
@@ -59,7 +85,8 @@ class Fetcher:
                 "`hubtool init` writes one for a bare checkpoint."
             )
         if path := local_copy or source.path:
-            return Opened(self, role, source, self.local_tree(path.expanduser(), role), is_copy=True)
+            tree = self.local_tree(path.expanduser(), role)
+            return Opened(self, role, source, tree, is_copy=True, stamps=stamps_of(tree.fetch(tree.names).values()))
         if source.hub:
             return Opened(self, role, source, self.snapshot(source), is_copy=False)
         if source.url:
@@ -100,17 +127,27 @@ class Opened:
     source: Source
     tree: Tree
     is_copy: bool
+    stamps: dict[Path, Stamp] = field(default_factory=dict)
+    """From before anything was read."""
 
-    def take(self, names: Mapping[str, str]) -> Taken:
-        """`names` maps the name to record to the file's name in the tree."""
-        fetched = self.tree.fetch(names.values())
-        paths = {label: fetched[name] for label, name in sorted(names.items())}
+    def take(self, names: Mapping[str, str], weights: Collection[str] = ()) -> Taken:
+        """`names` maps the name to record to the file's name in the tree.
+
+        `weights` are those that will be read only through `Taken.open_weights`, and so need not be on this machine.
+        """
         source, revision = self.source, self.source.revision
+        snapshot = cast("Snapshot", self.tree) if source.hub and not self.is_copy else None
+        streamed: dict[str, Tensors] = {}
+        if snapshot and (streams := self.fetcher.streams):
+            streamed = streams.leave_on_hub(snapshot, [names[label] for label in weights])
+            streams.charge(snapshot, [name for name in names.values() if name not in streamed])
+        fetched = self.tree.fetch(name for name in names.values() if name not in streamed)
+        paths = {label: fetched[name] for label, name in sorted(names.items()) if name in fetched}
+        stamps = stamps_of(paths.values()) | self.stamps
         hashes: Future[dict[str, str]] = Future()
-        if source.hub and not self.is_copy:
-            snapshot: Snapshot = self.tree  # type: ignore[assignment]
+        if snapshot:
             revision = snapshot.commit
-            hashes.set_result({label: snapshot.sha256(names[label]) for label in paths})
+            hashes.set_result({label: snapshot.sha256(name) for label, name in sorted(names.items())})
         else:
             threading.Thread(target=_hash_into, args=(hashes, paths), daemon=True).start()
         if source.files:
@@ -120,7 +157,8 @@ class Opened:
         elif self.is_copy and source.url:
             self._match_url(source.url, hashes)
         url = public_url(source.url) if source.url else None
-        return Taken(Source(url=url, hub=source.hub, revision=revision), paths, hashes)
+        by_label = {label: streamed[name] for label, name in names.items() if name in streamed}
+        return Taken(Source(url=url, hub=source.hub, revision=revision), paths, hashes, stamps, by_label)
 
     def _match_pins(self, hashes: dict[str, str]) -> None:
         pins = self.source.files

@@ -1,0 +1,79 @@
+"""Decides which weights on the Hub are downloaded whole, and which are read through a window."""
+
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hubtool.runtime.budget import DiskBudget
+from hubtool.runtime.errors import first_few
+from hubtool.tensors.lazy import Tensors
+
+if TYPE_CHECKING:
+    from hubtool.hub.snapshot import Snapshot
+    from hubtool.hub.window import Window
+
+
+@dataclass
+class Streams:
+    """One command's disk, and the windows that share it."""
+
+    budget: DiskBudget
+    scratch: Path
+    closing: ExitStack
+    growth: float | None = 1
+    """How many bytes the command goes on to need for each byte of these weights. None if it cannot stream them."""
+    windows: list["Window"] = field(default_factory=list)
+    downloaded: int = 0
+
+    def leave_on_hub(self, snapshot: "Snapshot", weights: Collection[str]) -> dict[str, Tensors]:
+        """The tensors of each of these files that is not to be downloaded whole. One in the cache is read there."""
+        from hubtool.hub.window import Window
+
+        shards = [name for name in weights if name.endswith(".safetensors") and snapshot.files[name].sha256]
+        missing = snapshot.uncached(shards)
+        if self.growth is None or snapshot.hub.offline or not missing:
+            return {}
+        if sum(missing.values()) + self.growth * sum(snapshot.files[name].size for name in shards) <= self.budget.left:
+            return {}
+        window = Window(snapshot, missing, self.scratch / f"window-{len(self.windows)}")
+        self.windows.append(self.closing.enter_context(window))
+        self.budget.require(self.least_room, f"Streaming {snapshot.repo}, one shard at a time,")
+        return dict(window.tensors)
+
+    def charge(self, snapshot: "Snapshot", names: Collection[str]) -> None:
+        """For files that are about to be downloaded whole."""
+        missing = snapshot.uncached(names)
+        largest = sorted(missing, key=lambda name: -missing[name])
+        self.budget.spend(sum(missing.values()), f"Downloading {first_few(largest, 1)} of {snapshot.repo}")
+        self.downloaded += sum(missing.values())
+
+    @property
+    def least_room(self) -> int:
+        return sum(window.least_room for window in self.windows)
+
+    @property
+    def size(self) -> int:
+        return sum(window.size for window in self.windows)
+
+    def share_out(self, room: int) -> None:
+        for window in self.windows:
+            window.allow(window.least_room + (room - self.least_room) * window.size // self.size)
+
+    def check_the_rest(self) -> None:
+        for window in self.windows:
+            window.check_the_rest()
+
+
+@contextmanager
+def streams_within(max_disk: int | None, scratch: Path) -> Iterator[Streams]:
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    folders = (scratch, next(folder for folder in (cache, *cache.parents) if folder.exists()))
+    free = min(shutil.disk_usage(folder).free for folder in folders)
+    is_stated = max_disk is not None and max_disk <= free
+    with ExitStack() as closing:
+        yield Streams(DiskBudget(min(free, max_disk or free), is_stated), scratch, closing)
