@@ -38,6 +38,8 @@ class Checkpoint:
     """The other of those two sets."""
     others: list[str] = field(default_factory=list)
     """The keys of further sets of tensors in the file."""
+    modules: frozenset[str] = frozenset()
+    """The model's layers, with those that have no weights, where the file lists them."""
     has_master_weights: bool = False
     """Whether the trainer keeps float32 weights whatever the model's type, so that their type says nothing."""
 

@@ -15,7 +15,7 @@ Keys = tuple[Any, ...]
 """The way from the top of a file to something in it."""
 
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "net", "module", "model_state")
-_AVERAGED = re.compile(r"(^|_)(ema|swa)(_|$)", re.I)
+_AVERAGED = re.compile(r"(^|[_.])(ema|swa)([_.]|$)", re.I)
 _UNDER_LIGHTNINGS_AVERAGE = "current_model_state"
 _TRAINING_STATE = re.compile(
     r"(^|_)(optim|optimizers?|opt|schedulers?|scaler|criterion|loss|rng|loops|callbacks|metrics?|dataloader)(_|\d|$)",
@@ -62,16 +62,20 @@ def find_state_dicts(saved: Unpickled, path: Path) -> StateDicts:
         trained: Keys = (_UNDER_LIGHTNINGS_AVERAGE,)
         averaged: Keys | None = usual
     else:
-        trained, averaged = usual, next((keys for keys in rest if _is_average(keys)), None)
+        trained, averaged = usual, next((keys for keys in rest if is_average(dotted(keys))), None)
     return StateDicts(usual, trained, averaged, [dotted(keys) for keys in rest if keys not in (trained, averaged)])
 
 
-def tensors_at(content: Any, keys: Keys) -> dict[str, LazyTensor]:
+def entry_at(content: Any, keys: Keys) -> Any:
     for key in keys:
         content = content[key]
+    return content
+
+
+def tensors_at(content: Any, keys: Keys) -> dict[str, LazyTensor]:
     return {
         str(name): replace(value, sources=frozenset({str(name)}))
-        for name, value in content.items()
+        for name, value in entry_at(content, keys).items()
         if isinstance(value, LazyTensor)
     }
 
@@ -89,15 +93,15 @@ def _state_dicts(value: Any, keys: Keys) -> Iterator[Keys]:
 
 
 def _usual_one(found: list[Keys]) -> Keys | None:
-    trained = [keys for keys in found if not _is_average(keys)] or found
+    trained = [keys for keys in found if not is_average(dotted(keys))] or found
     named = [keys for keys in trained if keys and keys[-1] in _USUAL_KEYS]
     if named:
         return min(named, key=lambda keys: (len(keys), _USUAL_KEYS.index(keys[-1])))
     return trained[0] if len(trained) == 1 or () in trained else None
 
 
-def _is_average(keys: Keys) -> bool:
-    return any(_AVERAGED.search(str(key)) for key in keys)
+def is_average(name: str) -> bool:
+    return bool(_AVERAGED.search(name))
 
 
 def _pickled_model(content: Any) -> Keys | None:

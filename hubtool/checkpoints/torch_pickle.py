@@ -9,7 +9,7 @@ from typing import Any
 
 from hubtool.checkpoints.pickle_reader import unpickle
 from hubtool.checkpoints.stand_ins import stand_in_for
-from hubtool.checkpoints.state_dicts import Keys, find_state_dicts
+from hubtool.checkpoints.state_dicts import Keys, entry_at, find_state_dicts
 from hubtool.runtime.errors import InputError, first_few, summary_of
 from hubtool.runtime.frameworks import torch
 from hubtool.tensors.dtypes import named
@@ -40,7 +40,9 @@ def load_any(path: Path) -> dict[str, Any]:
 
         return dict(load_file(path))
     keys = find_state_dicts(unpickle(path), path).usual
-    return {str(name): value.detach() for name, value in _at(torch_load(path), keys).items() if torch.is_tensor(value)}
+    return {
+        str(name): value.detach() for name, value in entry_at(torch_load(path), keys).items() if torch.is_tensor(value)
+    }
 
 
 def save_as_pickle(shards: list[Path], target: Path) -> None:
@@ -97,7 +99,7 @@ class _OpenFiles:
                 self.close()
             if path not in self._contents:
                 self._contents[path] = torch_load(path)
-            rows = as_rows(torch.atleast_1d(_at(self._contents[path], keys))[start:stop])
+            rows = as_rows(torch.atleast_1d(entry_at(self._contents[path], keys))[start:stop])
             self._bytes_held += rows.nbytes
             return rows
 
@@ -116,9 +118,3 @@ class _ThroughTorch(Rows):
 
     def read(self, start: int, stop: int) -> Array:
         return OPEN_FILES.rows(self.path, self.keys, start, stop)
-
-
-def _at(content: Any, keys: Keys) -> Any:
-    for key in keys:
-        content = content[key]
-    return content

@@ -8,7 +8,8 @@ from pathlib import Path
 from hubtool.checkpoints import pickle_reader
 from hubtool.checkpoints.checkpoint import Checkpoint, Witness
 from hubtool.checkpoints.safetensors_reader import read_safetensors
-from hubtool.checkpoints.state_dicts import Keys, StateDicts, dotted, find_state_dicts, tensors_at
+from hubtool.checkpoints.stand_ins import fields_of
+from hubtool.checkpoints.state_dicts import Keys, StateDicts, dotted, entry_at, find_state_dicts, tensors_at
 from hubtool.checkpoints.torch_pickle import through_safetensors, through_torch
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.runtime.errors import InputError, first_few
@@ -75,7 +76,8 @@ def open_tensor_file(path: Path) -> Checkpoint:
     def checkpoint_at(keys: Keys) -> Checkpoint:
         tensors = tensors_at(saved.content, keys)
         witness = Witness(_CLAIM.format("`torch.load`"), through_torch(path, tensors, keys))
-        return Checkpoint(format="torch", tensors=tensors, witnesses=[witness], saved=saved.content)
+        modules = frozenset(map(str, fields_of(getattr(entry_at(saved.content, keys), "_metadata", None))))
+        return Checkpoint(format="torch", tensors=tensors, witnesses=[witness], saved=saved.content, modules=modules)
 
     return with_twin(find_state_dicts(saved, path), checkpoint_at)
 
