@@ -1,1 +1,1 @@
-"""Image classifiers with a torchvision architecture."""
+"""Image models with an architecture of torchvision or of timm."""

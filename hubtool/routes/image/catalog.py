@@ -1,8 +1,9 @@
-"""In a worker: what torchvision and timm know about an architecture."""
+"""In a worker: what torchvision knows about an architecture, and whether timm has the same one."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from hubtool.loaders.image_config import Preprocessing, shapes_of
 from hubtool.runtime.errors import InputError, did_you_mean
 from hubtool.runtime.frameworks import timm, torch, torchvision
 from hubtool.tensors.lazy import Shape
@@ -12,24 +13,22 @@ _INCEPTION_LIKE = {"googlenet": "aux1.", "inception_v3": "AuxLogits."}
 
 
 @dataclass(frozen=True)
-class Preprocessing:
-    resize: int
-    crop: int
-    interpolation: str
-    mean: list[float]
-    std: list[float]
-
-
-@dataclass(frozen=True)
 class Architecture:
     name: str
     arguments: dict[str, Any]
     shapes: dict[str, Shape]
     preprocessing: Preprocessing
     """Of the stated weight set, or else of the first."""
-    imagenet_labels: list[str]
     timm_layers: dict[str, str] | None
     """Its first convolution and its classifier, if timm has a model with the same name and the same tensors."""
+
+
+def libraries_with(arch: str) -> list[str]:
+    known = {"torchvision": torchvision.models.list_models(module=torchvision.models), "timm": timm.list_models()}
+    if found := [library for library, names in known.items() if arch.partition(".")[0] in names]:
+        return found
+    hint = did_you_mean(arch, [*known["torchvision"], *known["timm"]])
+    raise InputError(f"Neither torchvision nor timm has a model '{arch}'.{hint} Pass --set arch=NAME.")
 
 
 def weight_set(arch: str, weights: str | None) -> Any:
@@ -46,6 +45,10 @@ def weights_url(arch: str, weights: str) -> str:
     return str(weight_set(arch, weights).url)
 
 
+def imagenet_labels() -> list[str]:
+    return list(weight_set("resnet18", None).meta["categories"])
+
+
 def build(arch: str, arguments: dict[str, Any]) -> Any:
     """On the meta device, where the builder allows it."""
     with torch.device("cpu" if arch.startswith("regnet") else "meta"):
@@ -53,8 +56,7 @@ def build(arch: str, arguments: dict[str, Any]) -> Any:
 
 
 def describe_architecture(arch: str, weights: str | None, crop: int | None, stored: dict[str, Shape]) -> Architecture:
-    chosen = weight_set(arch, weights)
-    steps = chosen.transforms()
+    steps = weight_set(arch, weights).transforms()
     preprocessing = Preprocessing(
         steps.resize_size[0], steps.crop_size[0], steps.interpolation.value, list(steps.mean), list(steps.std)
     )
@@ -64,15 +66,16 @@ def describe_architecture(arch: str, weights: str | None, crop: int | None, stor
         arguments = {"aux_logits": has_auxiliary, "transform_input": True, "init_weights": False}
     if arch.startswith("vit_") and (size := crop or preprocessing.crop) != 224:
         arguments["image_size"] = size
-    last_bias = [name for name in _shapes(build(arch, arguments)) if name.endswith(("weight", "bias"))][-1]
-    arguments["num_classes"] = (stored.get(last_bias) or (1000,))[0]
-    shapes = _shapes(build(arch, arguments))
-    labels = list(chosen.meta["categories"])
-    return Architecture(arch, arguments, shapes, preprocessing, labels, _timm_layers(arch, arguments, shapes))
+    last_bias = [name for name in shapes_of(build(arch, arguments)) if name.endswith(("weight", "bias"))][-1]
+    arguments["num_classes"] = classes_in(stored, last_bias.rpartition(".")[0]) or 1000
+    shapes = shapes_of(build(arch, arguments))
+    return Architecture(arch, arguments, shapes, preprocessing, _timm_layers(arch, arguments, shapes))
 
 
-def _shapes(model: Any) -> dict[str, Shape]:
-    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+def classes_in(stored: dict[str, Shape], head: str) -> int:
+    """The rows of the head, which a dropout before it may have moved. Zero if there is none."""
+    places = (f"{place}.weight" for place in (head, f"{head}.1", head.removesuffix(".1")))
+    return next((stored[name][0] for name in places if stored.get(name)), 0)
 
 
 def _timm_layers(arch: str, arguments: dict[str, Any], shapes: dict[str, Shape]) -> dict[str, str] | None:
@@ -80,6 +83,5 @@ def _timm_layers(arch: str, arguments: dict[str, Any], shapes: dict[str, Shape])
         return None
     with torch.device("meta"):
         model = timm.create_model(arch, num_classes=arguments["num_classes"])
-    return (
-        {key: model.pretrained_cfg[key] for key in ("first_conv", "classifier")} if _shapes(model) == shapes else None
-    )
+    layers = {key: model.pretrained_cfg[key] for key in ("first_conv", "classifier")}
+    return layers if shapes_of(model) == shapes else None

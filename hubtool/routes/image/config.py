@@ -1,12 +1,11 @@
-"""The `config.json` of a classifier, which is its processor's config too."""
+"""The `config.json` of a classifier with a torchvision architecture."""
 
 import math
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from hubtool.routes.image.catalog import Architecture, Preprocessing
-from hubtool.runtime.errors import InputError
+from hubtool.loaders.image_config import Preprocessing
+from hubtool.routes.image.catalog import Architecture
 
 # timm's loaders would take an `architecture` whose tensors differ from torchvision's, and make up the weights.
 _NOT_FOR_TIMM = "torchvision_architecture"
@@ -25,7 +24,7 @@ def release_config(architecture: Architecture, steps: Preprocessing, labels: lis
         "pretrained_cfg": {
             "input_size": [3, steps.crop, steps.crop],
             "interpolation": steps.interpolation,
-            "crop_pct": _crop_pct(steps),
+            "crop_pct": crop_share(steps.crop, steps.resize),
             "crop_mode": "center",
             "mean": steps.mean,
             "std": steps.std,
@@ -34,30 +33,12 @@ def release_config(architecture: Architecture, steps: Preprocessing, labels: lis
     }
 
 
-def _crop_pct(steps: Preprocessing) -> float:
+def crop_share(crop: int, resize: int) -> float:
     """The shortest decimal from which timm, rounding down, gets the resize back."""
-    candidates = (math.floor(steps.crop / steps.resize * 10**digits) / 10**digits for digits in range(1, 12))
-    return float(next(share for share in candidates if share and math.floor(steps.crop / share) == steps.resize))
+    candidates = (math.floor(crop / resize * 10**digits) / 10**digits for digits in range(1, 12))
+    return float(next(share for share in candidates if share and math.floor(crop / share) == resize))
 
 
 def architecture_in(config: dict[str, Any]) -> str | None:
     name = config.get("architecture") or config.get(_NOT_FOR_TIMM)
     return str(name) if name else None
-
-
-def preprocessing_in(config: dict[str, Any], path: Path) -> Preprocessing:
-    try:
-        if "preprocessing" in config:
-            return Preprocessing(**config["preprocessing"])
-        stated = config["pretrained_cfg"]
-        channels, height, width = stated["input_size"]
-        if (channels, width, stated.get("crop_mode", "center")) != (3, height, "center"):
-            raise InputError(
-                f"{path} asks for more than a square crop from the middle of an RGB picture. hubtool cannot."
-            )
-        mean, std = ([float(value) for value in stated[key]] for key in ("mean", "std"))
-        return Preprocessing(math.floor(height / stated["crop_pct"]), height, stated["interpolation"], mean, std)
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise InputError(
-            f"{path} does not describe its preprocessing as timm does ({error!r}). Fetch it again."
-        ) from None

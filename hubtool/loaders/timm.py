@@ -1,0 +1,61 @@
+"""A release as timm loads it, and as transformers does through timm."""
+
+from dataclasses import dataclass, replace
+
+from hubtool.gate.pieces import Candidate, Loader, Run, Trial
+from hubtool.loaders.image_config import BATCH_COUNTER, config_of, require_shapes, shapes_of
+from hubtool.loaders.pictures import LABELS, PREPROCESSING, pixels_through, run_on
+from hubtool.models.running import as_state
+from hubtool.runtime.errors import CheckFailed, first_few
+from hubtool.runtime.frameworks import timm, torch, transformers
+
+
+@dataclass(frozen=True)
+class TimmLoader(Loader):
+    is_optional: bool = False
+    """Whether the release has another way in, so that timm need load it only if its config says that it can."""
+
+    @property
+    def library(self) -> str:
+        return "timm"
+
+    def applies_to(self, candidate: Candidate) -> bool:
+        return not self.is_optional or ("pretrained_cfg" in config_of(candidate) and not candidate.is_sharded)
+
+    def check_names(self, candidate: Candidate) -> None:
+        model = timm.create_model(f"local-dir:{candidate.folder}")
+        require_shapes(candidate, shapes_of(model), f"timm's {model.pretrained_cfg['architecture']}")
+
+    def run(self, candidate: Candidate, trial: Trial) -> Run:
+        # The weights go through timm's own loading, which may rename or resample them, but not through a file.
+        weights = {"source": "", "state_dict": as_state(candidate.tensors, whole=True)}
+        model = timm.create_model(f"local-dir:{candidate.folder}", pretrained=True, pretrained_cfg_overlay=weights)
+        steps = timm.data.resolve_model_data_config(model)
+        run = run_on(model, pixels_through(timm.data.create_transform(**steps), steps["input_size"][0]))
+        return replace(run, facts={PREPROCESSING: True, LABELS: config_of(candidate).get("label_names")})
+
+
+@dataclass(frozen=True)
+class TimmInTransformers(Loader):
+    @property
+    def library(self) -> str:
+        return "transformers"
+
+    def applies_to(self, candidate: Candidate) -> bool:
+        return "pretrained_cfg" in config_of(candidate)
+
+    def check_names(self, candidate: Candidate) -> None:
+        """They are those of the loader beside it."""
+
+    def run(self, candidate: Candidate, trial: Trial) -> Run:
+        model, report = transformers.TimmWrapperForImageClassification.from_pretrained(
+            None,
+            config=transformers.AutoConfig.from_pretrained(candidate.folder, trust_remote_code=False),
+            state_dict=as_state(candidate.tensors, whole=True),
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        if missing := sorted(name for name in report["missing_keys"] if not name.endswith(BATCH_COUNTER)):
+            raise CheckFailed(f"transformers finds no weights for {first_few(missing)}.")
+        processor = transformers.AutoImageProcessor.from_pretrained(candidate.folder, trust_remote_code=False)
+        return run_on(model, pixels_through(lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0]))

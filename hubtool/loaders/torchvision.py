@@ -1,0 +1,46 @@
+"""A release as the card's torchvision snippet loads it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hubtool.gate.pieces import Candidate, Loader, Run, Trial
+from hubtool.loaders.image_config import Preprocessing, config_of, preprocessing_in, require_shapes, with_weights
+from hubtool.loaders.pictures import LABELS, PREPROCESSING, pixels_through, run_on
+from hubtool.models.running import as_state
+from hubtool.runtime.frameworks import torch, torchvision
+from hubtool.tensors.lazy import Shape
+
+
+@dataclass(frozen=True)
+class TorchvisionLoader(Loader):
+    arch: str
+    arguments: dict[str, Any]
+    shapes: dict[str, Shape]
+    """Of torchvision's class."""
+
+    @property
+    def library(self) -> str:
+        return "torchvision"
+
+    def check_names(self, candidate: Candidate) -> None:
+        require_shapes(candidate, self.shapes, f"torchvision's {self.arch}")
+
+    def run(self, candidate: Candidate, trial: Trial) -> Run:
+        config = config_of(candidate)
+        steps = preprocessing_in(config)
+        pixels = pixels_through(transforms_for(steps)) if steps else torch.tensor(trial.inputs["pixels"])
+        model = torchvision.models.get_model(self.arch, **self.arguments)
+        run = run_on(with_weights(model, as_state(candidate.tensors, whole=True)), pixels)
+        return replace(run, facts={PREPROCESSING: True if steps else None, LABELS: config.get("label_names")})
+
+
+def transforms_for(steps: Preprocessing) -> Any:
+    transforms = torchvision.transforms
+    return transforms.Compose(
+        [
+            transforms.Resize(steps.resize, transforms.InterpolationMode(steps.interpolation)),
+            transforms.CenterCrop(steps.crop),
+            transforms.ToTensor(),
+            transforms.Normalize(steps.mean, steps.std),
+        ]
+    )

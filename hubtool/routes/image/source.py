@@ -1,0 +1,115 @@
+"""What an image model's checkpoint says of itself: its architecture, preprocessing and classes."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hubtool.checkpoints.stand_ins import fields_of
+from hubtool.checkpoints.weights import open_tensor_file
+from hubtool.checkpoints.wrappers import Naming, Unwrapped, is_ignored, trainers_rule_for, unwrap
+from hubtool.loaders.image_config import BATCH_COUNTER
+from hubtool.recipes.schema import Recipe
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.files import read_json
+from hubtool.runtime.progress import log
+from hubtool.tensors.lazy import LazyTensor, Shape, from_array
+
+STEPS = ("resize", "crop", "interpolation", "mean", "std")
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    path: Path
+    unwrapped: Unwrapped
+    naming: Naming
+    config_file: Path | None
+    config: dict[str, Any]
+    """timm's, if one lies beside the weights."""
+    script_arguments: dict[str, Any]
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        return dict(self.unwrapped.checkpoint.saved)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self.naming.tensors.items()}
+
+    @property
+    def is_from_timms_script(self) -> bool:
+        return {"model", "crop_pct"} <= self.script_arguments.keys()
+
+    @property
+    def arch(self) -> str | None:
+        stated = (self.config.get("architecture"), self.script_arguments.get("model"), self.saved.get("arch"))
+        return next((name for name in stated if isinstance(name, str) and name), None)
+
+
+def open_source(recipe: Recipe, path: Path, config_file: Path | None) -> ImageSource:
+    unwrapped = unwrap(open_tensor_file(path), ema=recipe.ema, ignore=recipe.ignore)
+    if others := [key for key in unwrapped.checkpoint.others if not is_ignored(key, recipe.ignore)]:
+        log.warning(f"{path.name} also holds weights under {first_few(others)}. To use those, save them alone.")
+    naming = unwrapped.namings[-1]  # no image model has a single child
+    naming = naming.without({name: rule for name in naming.tensors if (rule := trainers_rule_for(name))})
+    naming = Naming({_current_name(name): tensor for name, tensor in naming.tensors.items()}, naming.skipped)
+    arguments = fields_of(unwrapped.checkpoint.saved.get("args"))
+    return ImageSource(path, unwrapped, naming, config_file, read_json(config_file) if config_file else {}, arguments)
+
+
+def _current_name(name: str) -> str:
+    """With DenseNet's old `norm.1` as `norm1`."""
+    return re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", name)
+
+
+def overrides_in(recipe: Recipe) -> dict[str, Any]:
+    return {key: value for key in STEPS if (value := getattr(recipe, key)) is not None}
+
+
+@dataclass(frozen=True)
+class Fitted:
+    tensors: dict[str, LazyTensor]
+    """Under the architecture's names."""
+    moved_head: str | None
+    """Where the checkpoint had its head, if not where the architecture does."""
+    problems: list[str]
+
+
+def fit(source: ImageSource, expected: dict[str, Shape]) -> Fitted:
+    tensors = dict(source.naming.tensors)
+    for name in expected:
+        if name.endswith(BATCH_COUNTER):
+            tensors.setdefault(name, from_array(np.array(0, np.int64)))
+    heads = _moved_head(source, [n for n in expected if n not in tensors], [n for n in tensors if n not in expected])
+    for part in ("weight", "bias") if heads else ():
+        tensors[f"{heads[1]}.{part}"] = tensors.pop(f"{heads[0]}.{part}")
+    faults = {
+        "lacks": [name for name in expected if name not in tensors],
+        "also has": [name for name in tensors if name not in expected],
+        "has another shape for": [name for name, t in tensors.items() if t.shape != expected.get(name, t.shape)],
+    }
+    problems = [f"{verb} {first_few(names, 3)}" for verb, names in faults.items() if names]
+    return Fitted(tensors, heads[0] if heads else None, problems)
+
+
+def _moved_head(source: ImageSource, lacking: list[str], extra: list[str]) -> tuple[str, ...]:
+    """The old and the new name of a head that was replaced by Sequential(Dropout, Linear), or the other way round."""
+    modules = [{name.rpartition(".")[0] for name in names} for names in (extra, lacking)]
+    parts = [{name.rpartition(".")[2] for name in names} for names in (extra, lacking)]
+    if any(len(found) != 1 for found in modules) or any(found != {"weight", "bias"} for found in parts):
+        return ()
+    old, new = (min(found) for found in modules)
+    if old == re.sub(r"\.1$", "", new):
+        return old, new
+    # A layer after the head, such as a softmax, would change the outputs. Most files list it though it has no weights.
+    is_last = not any(module.endswith(f"{new}.2") for module in source.unwrapped.checkpoint.modules)
+    return (old, new) if old == f"{new}.1" and is_last else ()
+
+
+def misfit(source: ImageSource, fitted: Fitted, model: str) -> InputError:
+    return InputError(
+        f"{source.path} is not {model}: it {'; and it '.join(fitted.problems)}. Check --set arch. A model whose "
+        "layers were changed, but for its number of classes, cannot be converted."
+    )
