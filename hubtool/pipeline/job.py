@@ -43,6 +43,7 @@ class Job:
     fetcher: Fetcher
     source: Opened | None
     """Set where the source had to be looked at, to tell the name or the route."""
+    has_default_name: bool = False
 
     @property
     def format(self) -> type[Format]:
@@ -54,6 +55,7 @@ class Job:
 
 def resolve(recipe: Recipe, options: Options, fetcher: Fetcher) -> Job:
     route, name, source = stated_route(recipe), recipe.name, None
+    has_default_name = name is None and recipe.repo is None
     if route is None or name is None:
         source = _open_source(recipe, options, fetcher)
         route = route or recognised_route(source.tree)
@@ -70,7 +72,15 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher) -> Job:
             recipe = recipe.model_copy(update={"name": name})
     elif not name.endswith(suffix := FORMATS[recipe.format].name_suffix):
         name += suffix
-    return Job(name=name, recipe=recipe, route=route, options=options, fetcher=fetcher, source=source)
+    return Job(
+        name=name,
+        recipe=recipe,
+        route=route,
+        options=options,
+        fetcher=fetcher,
+        source=source,
+        has_default_name=has_default_name,
+    )
 
 
 def require_tools(job: Job) -> None:

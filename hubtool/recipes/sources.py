@@ -161,10 +161,7 @@ class Opened:
         return Taken(Source(url=url, hub=source.hub, revision=revision), paths, hashes, stamps, by_label)
 
     def _match_pins(self, hashes: dict[str, str]) -> None:
-        pins = self.source.files
-        faults = [f"{name} is missing" for name in pins if name not in hashes]
-        faults += [f"{name} is not pinned" for name in hashes if name not in pins]
-        faults += [f"{name} has changed" for name in hashes if pins.get(name, hashes[name]) != hashes[name]]
+        faults = pin_faults(self.source.files, hashes)
         if faults and self.fetcher.from_manifest:
             raise CheckFailed(
                 f"{self.tree.label} is not the {self.role} that the release was built from, by its sha256: "
@@ -198,6 +195,12 @@ class Opened:
             raise InputError("--locked: an archive's hash cannot vouch for a local copy. Run `hubtool lock` first.")
         if not expected:
             log.info(f"The recipe does not pin its files, so {self.tree.label} is taken to be {file_name(url)}")
+
+
+def pin_faults(pins: Mapping[str, str], hashes: Mapping[str, str]) -> list[str]:
+    faults = [f"{name} is missing" for name in pins if name not in hashes]
+    faults += [f"{name} is not pinned" for name in hashes if name not in pins]
+    return faults + [f"{name} has changed" for name in hashes if pins.get(name, hashes[name]) != hashes[name]]
 
 
 def _hash_into(hashes: Future[dict[str, str]], paths: dict[str, Path]) -> None:

@@ -30,6 +30,8 @@ class Destination(ABC):
     name: str
     """The repo's id, or the folder."""
     url: str
+    may_overwrite: bool
+    """Whether the user asked to replace other people's work, or only proposes to."""
 
     @abstractmethod
     def refuse_to_lose_work(self) -> None:

@@ -26,7 +26,7 @@ class FolderDestination(Destination):
     """A release is written beside the folder, and swapped in."""
 
     def __init__(self, stage: Stage, *, force: bool, dry_run: bool) -> None:
-        self.stage, self._force, self._dry_run = stage, force, dry_run
+        self.stage, self.may_overwrite, self._dry_run = stage, force, dry_run
         self.name, self.url = str(stage.target), stage.target.as_uri()
         self.holdings = of_folder(stage.target)
         self._seen = self._fingerprint()
@@ -64,7 +64,7 @@ class FolderDestination(Destination):
         """With nothing incoming yet, this refuses early what can be refused early."""
         if (now := self._fingerprint()) != self._seen:  # someone wrote here during the build
             self.holdings, self._seen = of_folder(self.stage.target), now
-        if not self._force:
+        if not self.may_overwrite:
             self.holdings.refuse_to_lose_work(incoming, "--force")
         return self.holdings.changes(incoming) if incoming else []
 

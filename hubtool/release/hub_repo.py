@@ -49,6 +49,7 @@ class HubDestination(Destination):
         self.branch = target.revision or constants.DEFAULT_REVISION
         self.name, self.url = self.repo, f"{hub.endpoint}/{self.repo}"
         self._kept, self._dry_run = kept, dry_run
+        self.may_overwrite = target.force or target.create_pr
         self._look()
         self._require_write_access()
 
@@ -118,7 +119,7 @@ class HubDestination(Destination):
             self.hub.call(f"get write access to {self.repo}", lambda: api.auth_check(self.repo, write=True))
 
     def _refuse_conflicts(self, release: Release | None) -> None:
-        if not (self.target.force or self.target.create_pr):
+        if not self.may_overwrite:
             self.holdings.refuse_to_lose_work(release.files if release else {}, "--force or --create-pr")
 
     def changes(self, release: Release) -> list[Change]:
