@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from hubtool.formats.base import Format
 from hubtool.gate.prove import open_gate
 from hubtool.pipeline.describe import describe
 from hubtool.pipeline.job import Job, fetch, require_tools
