@@ -24,7 +24,7 @@ _HINTS = {
     "dtype": '"bfloat16"  # the default is the source\'s',
 }
 _ROUTE_HINTS = {
-    "trained_with": '"bert4keras"  # T5 only; or "mesh-tensorflow". Inferred where the files beside it tell',
+    "trained_with": '"bert4keras"  # or "mesh-tensorflow" (T5), or "google". Inferred where the files tell',
     "lowercase": "true  # inferred from vocab.txt",
     "arch": '"resnet18"  # torchvision\'s name for the architecture',
     "labels": '["cat", "dog"]  # for a classifier; or the path of a file with one on each line',

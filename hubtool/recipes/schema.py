@@ -128,8 +128,9 @@ class Recipe(Table):
 
     # TensorFlow checkpoints
     shapes: dict[str, int] = {}
-    trained_with: Literal["bert4keras", "mesh-tensorflow"] | None = None
+    trained_with: Literal["bert4keras", "mesh-tensorflow", "google"] | None = None
     lowercase: bool | None = None
+    cut_words: bool | None = None
 
     # transformers models
     config: Settings = {}
