@@ -35,6 +35,11 @@ class Format(ABC):
     def size(self) -> int:
         """About how many bytes `write` writes."""
 
+    @property
+    def room(self) -> int:
+        """The most that the folder holds at once, which is less than `size` if shards leave it as they are written."""
+        return self.size
+
     def scratch_size(self, level: Level) -> int:
         """The most bytes that writing and proving hold in the scratch folder at once."""
         return 0

@@ -24,6 +24,8 @@ class Candidate:
     """Its configs, tokenizer and other small files."""
     tensors: Tensors
     is_sharded: bool = False
+    is_streamed: bool = False
+    """Whether each pass over the tensors may cost a download."""
 
 
 @dataclass(frozen=True)

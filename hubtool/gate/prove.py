@@ -45,10 +45,14 @@ class Gate:
             raise _source_fails(error) from None
 
 
+def memory_to_verify(level: Level, truth: Truth) -> int:
+    return {"none": 0, "load": _FRAMEWORKS_BYTES, "forward": _FRAMEWORKS_BYTES + truth.memory()}[level]
+
+
 def open_gate(level: Level, truth: Truth, planned: Tensors, before: Tensors) -> Gate:
     if level != "forward":
         return Gate(level, truth, planned, before)
-    require_memory(_FRAMEWORKS_BYTES + truth.memory(), "Comparing this model's outputs", WITHOUT_RUNNING)
+    require_memory(memory_to_verify(level, truth), "Comparing this model's outputs", WITHOUT_RUNNING)
     whole = _FRAMEWORKS_BYTES + BYTES_PER_PARAMETER_HELD * sum(tensor.size for tensor in planned.values())
     if whole > available_memory():
         try:
@@ -65,8 +69,9 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
         return Verification("none")
     loaders = [loader for loader in loaders if loader.applies_to(candidate)]
     compared = stored.paired(candidate.tensors, gate.planned, gate.before)
+    as_read = {name: each for name, each in compared.items() if each.is_rounded or candidate.is_streamed}
     if gate.level == "forward":
-        _compare_tensors({name: each for name, each in compared.items() if not each.is_rounded})
+        _compare_tensors({name: each for name, each in compared.items() if name not in as_read})
         gate.expected()
     with step("Checking names and shapes"):
         for loader in loaders:
@@ -76,8 +81,7 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
 
     expected, measures, faults, runs = gate.expected(), [], [], []
     for loader in loaders:
-        findings = {name: each for name, each in compared.items() if each.is_rounded}
-        run, seen = _ask(loader, f"Running it in {loader.library}", _run, loader, candidate, findings, expected.trial)
+        run, seen = _ask(loader, f"Running it in {loader.library}", _run, loader, candidate, as_read, expected.trial)
         for name, found in seen.items():
             compared[name].findings = found
         expected, own_measures = _measured(gate.truth, expected, loader.library, run)
@@ -116,12 +120,12 @@ def _ask(loader: Loader, doing: str | None, function: Callable[P, T], /, *args: 
 
 
 def _run(
-    loader: Loader, candidate: Candidate, rounded: Mapping[str, stored.Compared], trial: Trial
+    loader: Loader, candidate: Candidate, as_read: Mapping[str, stored.Compared], trial: Trial
 ) -> tuple[Run, dict[str, stored.Findings]]:
-    """In the loader's worker, where rounded tensors are compared as they are read, to be computed only once."""
-    tensors = {**candidate.tensors, **{name: each.as_loaded() for name, each in rounded.items()}}
+    """In the loader's worker, where these tensors are compared as they are read, to be computed or fetched once."""
+    tensors = {**candidate.tensors, **{name: each.as_loaded() for name, each in as_read.items()}}
     run = loader.run(replace(candidate, tensors=tensors), trial)
-    return run, {name: each.findings for name, each in rounded.items()}
+    return run, {name: each.findings for name, each in as_read.items()}
 
 
 def _compare_tensors(compared: Mapping[str, stored.Compared]) -> None:

@@ -15,15 +15,20 @@ _NOTABLE_LOSS = 0.1
 _LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
 
 
+def sampled_rows(before: Tensors) -> dict[str, int]:
+    """The tensors of the sample, and how many of the first rows of each."""
+    names = sorted(before, key=lambda name: (zlib.crc32(name.encode()), name))[:_SAMPLED_TENSORS]
+    return {name: min(before[name].rows, _SAMPLED_ROWS if len(before[name].shape) < 3 else 1) for name in names}
+
+
 def rounding_loss(exact: Tensors, before: Tensors, dtype: DType) -> float | None:
     """The rounding error in the changed tensors over the change, on a fixed sample. The same on every machine."""
     if not is_half(dtype):
         return None
     lost: list[float] = []
     changed: list[float] = []
-    for name in sorted(before, key=lambda name: (zlib.crc32(name.encode()), name))[:_SAMPLED_TENSORS]:
+    for name, rows in sampled_rows(before).items():
         tensor = exact[name]
-        rows = min(tensor.rows, _SAMPLED_ROWS if len(tensor.shape) < 3 else 1)
         if tensor.size:
             values = tensor.read_rows(0, rows).astype(FLOAT32)
             with np.errstate(over="ignore"):

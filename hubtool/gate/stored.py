@@ -73,7 +73,7 @@ class Compared(Rows):
         return is_half(self.stored.dtype) and self.planned.dtype != self.stored.dtype
 
     def as_loaded(self) -> LazyTensor:
-        return replace(self.planned, origin=self) if self.is_rounded else self.stored
+        return replace(self.planned, origin=self)
 
     def read(self, start: int, stop: int) -> Array:
         planned = self.planned.read_rows(start, stop)

@@ -1,5 +1,7 @@
 """The adapter route: fetches the adapter and its base, and nothing that the merge does not need."""
 
+from collections.abc import Collection
+
 from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.checkpoints.weights import weight_names
 from hubtool.models import side_files as carried
@@ -48,7 +50,12 @@ class AdapterRoute(Route):
         code = [name for name in base.tree.names if name.endswith(".py") and "/" not in name]
         self.taken = {
             "source": _take(source, [CONFIG_NAME, self._weights], carried.of_adapter(tree.names, base.tree.names)),
-            "base": _take(base, self._base_weights + code * _names_code(base.tree), carried.of_base(base.tree.names)),
+            "base": _take(
+                base,
+                self._base_weights + code * _names_code(base.tree),
+                carried.of_base(base.tree.names),
+                weights=self._base_weights,
+            ),
         }
 
     @staticmethod
@@ -82,7 +89,7 @@ def _names_code(tree: Tree) -> bool:
     return any("auto_map" in read_json(path) for path in tree.fetch(configs).values())
 
 
-def _take(opened: Opened, needed: list[str], side_files: list[str]) -> Taken:
+def _take(opened: Opened, needed: list[str], side_files: list[str], weights: Collection[str] = ()) -> Taken:
     optional = [
         *side_files,
         *(name for name in ("config.json", "README.md", "trainer_state.json") if name in opened.tree.names),
@@ -91,4 +98,4 @@ def _take(opened: Opened, needed: list[str], side_files: list[str]) -> Taken:
         optional = [name for name in optional if name != "trainer_state.json"]
     if opened.fetcher.from_manifest:  # an offline build may have seen only some of them
         optional = [name for name in optional if name in opened.source.files]
-    return opened.take({name: name for name in (*needed, *optional)})
+    return opened.take({name: name for name in (*needed, *optional)}, weights)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hubtool.checkpoints.weights import read_tensor_file, read_weights
+from hubtool.checkpoints.weights import read_tensor_file
 from hubtool.recipes.sources import Taken
 from hubtool.routes.adapter.saved.base_model import refuse_quantized
 from hubtool.routes.adapter.saved.config import AdapterConfig
@@ -40,7 +40,7 @@ def open_sources(config: AdapterConfig, own: Taken, weights: str, base: Taken, b
             f"{own.paths[weights]} is empty, as happens when a sharded (ZeRO-3 or FSDP) model is saved without "
             "gathering it. Save the adapter again, or use another checkpoint."
         )
-    base_tensors = read_weights(base.paths[name] for name in base_weights)
+    base_tensors = base.open_weights(base_weights).tensors
     if any(not is_float(tensor.dtype) and name.endswith("weight") for name, tensor in base_tensors.items()):
         refuse_quantized(base.origin.hub or str(base.paths["config.json"].parent), {"quantization": True})
     return Sources(
