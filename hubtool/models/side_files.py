@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from hubtool.runtime.files import read_json
+from hubtool.runtime.files import read_bytes, read_json
 from hubtool.runtime.progress import log
 
 VOCABULARIES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
@@ -58,7 +58,7 @@ def carried_files(base: Mapping[str, Path], adapter: Mapping[str, Path]) -> dict
     for name in sorted(set(_overruling(inherited, own)) & inherited.keys() - own.keys()):
         log.info(f"Leaving out the base's {name}, which would overrule the files saved with the adapter")
         del inherited[name]
-    return {name: path.read_bytes() for name, path in (inherited | own).items()}
+    return {name: read_bytes(path) for name, path in (inherited | own).items()}
 
 
 def _overruling(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[str]:
@@ -80,7 +80,7 @@ def _overruling(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[s
 
 def _content(vocabulary: Path) -> object:
     """Saving again changes a JSON vocabulary's bytes, and not its tokens."""
-    return read_json(vocabulary) if vocabulary.suffix == ".json" else vocabulary.read_bytes()
+    return read_json(vocabulary) if vocabulary.suffix == ".json" else read_bytes(vocabulary)
 
 
 def _spelling(token: object) -> object:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hubtool.runtime.errors import HubtoolError, summary_of
+from hubtool.runtime.memory import memory_for
 from hubtool.runtime.progress import Display, ShowLayers, displayed_by, log
 from hubtool.runtime.workers import FrameworkError, WorkerBug
 
@@ -33,7 +34,7 @@ def _listen(requests: BinaryIO, inbox: "queue.Queue[bytes]") -> None:
 def _answer(request: bytes) -> tuple[Any, ...]:
     try:
         folder, os.environ["HUBTOOL_MEMORY"], function, args, kwargs = pickle.loads(request)
-        with chdir(folder):
+        with chdir(folder), memory_for("a framework was running"):
             return "result", function(*args, **kwargs)
     except Exception as error:
         return "error", _for_the_parent(error), traceback.format_exc()

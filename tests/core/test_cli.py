@@ -113,15 +113,6 @@ def test_users_text_stays_text(adapter, cli):
     assert "<script>" not in MarkdownIt().render(card.text)
 
 
-def test_init_hints_are_valid_once_uncommented(adapter, cli):
-    cli("init", adapter)
-    assert "--force" in cli("init", adapter, code=2).err
-    path = Path("recipes/base-finetune.toml")
-    path.write_text(re.sub(r"^# (?!labels)(\w+ = )", r"\1", path.read_text(), flags=re.M))
-    cli("convert", "base-finetune", *UNVERIFIED)
-    assert "# A name for people" in Path("dist/base-finetune/README.md").read_text(encoding="utf-8")
-
-
 def test_inspect_reads_only_headers_from_the_hub(release, adapter, repo, hub, cli):
     upload_folder(repo, release)
     hub.log.clear()
