@@ -53,7 +53,12 @@ def write_each(folder: Path, tensors: Tensors, max_shard_bytes: int, advance: Ad
         yield INDEX_NAME, _write_hashed(folder / INDEX_NAME, iter([memoryview(json_bytes(index))]))
 
 
-def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
+def shard_size(tensors: Tensors) -> int:
+    return len(_layout(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _layout(tensors: Tensors) -> tuple[list[str], bytes]:
+    """The order of the tensors, and all that comes before them."""
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # widest first keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -63,7 +68,12 @@ def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
         header[name] = {"dtype": SAFETENSORS_CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    yield memoryview(len(text).to_bytes(8, "little") + text)
+    return names, len(text).to_bytes(8, "little") + text
+
+
+def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
+    names, header = _layout(tensors)
+    yield memoryview(header)
     for name in names:
         tensor = tensors[name]
         for (start, stop), block in zip(tensor.spans(), tensor.blocks(), strict=True):

@@ -46,9 +46,7 @@ class Uploader:
 
     def _transfer(self, additions: list[CommitOperationAdd]) -> None:
         def preupload() -> None:
-            self.hub.api.preupload_lfs_files(
-                self.repo, additions, revision=self.branch, create_pr=self.as_pull_request, free_memory=False
-            )
+            self.hub.api.preupload_lfs_files(self.repo, additions, revision=self.branch, create_pr=self.as_pull_request)
 
         def attempt() -> None:
             try:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from hubtool.hub.snapshot import Snapshot
     from hubtool.hub.window import Window
 
+_WINDOWS = "windows"
+
 
 @dataclass
 class Streams:
@@ -36,11 +38,11 @@ class Streams:
         missing = snapshot.uncached(shards)
         if self.growth is None or snapshot.hub.offline or not missing:
             return {}
-        if sum(missing.values()) + self.growth * sum(snapshot.files[name].size for name in shards) <= self.budget.left:
+        room = self.budget.left - self.least_room
+        if sum(missing.values()) + self.growth * sum(snapshot.files[name].size for name in shards) <= room:
             return {}
-        window = Window(snapshot, missing, self.scratch / f"window-{len(self.windows)}")
+        window = Window(snapshot, missing, self.scratch / _WINDOWS / str(len(self.windows)))
         self.windows.append(self.closing.enter_context(window))
-        self.budget.require(self.least_room, f"Streaming {snapshot.repo}, one shard at a time,")
         return dict(window.tensors)
 
     def charge(self, snapshot: "Snapshot", names: Collection[str]) -> None:
@@ -49,6 +51,12 @@ class Streams:
         largest = sorted(missing, key=lambda name: -missing[name])
         self.budget.spend(sum(missing.values()), f"Downloading {first_few(largest, 1)} of {snapshot.repo}")
         self.downloaded += sum(missing.values())
+
+    def charge_for_scratch(self) -> None:
+        """For what planning has left there, such as an unpacked archive."""
+        folders = (folder for folder in self.scratch.iterdir() if folder.name != _WINDOWS)
+        size = sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
+        self.budget.spend(size, "Preparing the source")
 
     @property
     def least_room(self) -> int:

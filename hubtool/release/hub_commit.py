@@ -1,5 +1,6 @@
 """Sends a release to the Hub as one commit or pull request, and never as two."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import httpx2
@@ -30,9 +31,13 @@ class PendingCommit:
     parent: str
     as_pull_request: bool
 
-    def send(self, changes: list[Change], title: str, description: str) -> Landed:
+    def send(
+        self, changes: list[Change], sent: Mapping[str, CommitOperationAdd], title: str, description: str
+    ) -> Landed:
+        """`sent` are files that went up ahead."""
         hub, repo = self.refs.hub, self.refs.repo
-        additions = self._upload([change.path for change in changes if change.action != "delete"])
+        names = [change.path for change in changes if change.action != "delete"]
+        additions = [sent[name] for name in names if name in sent] + self._upload([n for n in names if n not in sent])
         deletions = [CommitOperationDelete(c.path, is_folder=False) for c in changes if c.action == "delete"]
         failures: list[Exception] = []
 

@@ -2,24 +2,28 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from hubtool.hub.client import Hub, Refused, RepoNotFound, RevisionNotFound
+from hubtool.hub.client_internals import validate_card
 from hubtool.hub.refs import Refs
 from hubtool.hub.snapshot import Snapshot, list_commit
-from hubtool.release.destination import DIST, Destination, Landing
+from hubtool.hub.upload import Uploader
+from hubtool.release.conveyor import Conveyor
+from hubtool.release.destination import DIST, Landing
 from hubtool.release.finished import Release, is_release_folder
 from hubtool.release.holdings import Change, of_snapshot
 from hubtool.release.hub_commit import Landed, PendingCommit
-from hubtool.release.manifest import CARD_NAME
+from hubtool.release.manifest import CARD_NAME, FileRecord
+from hubtool.release.outlet import Outlet
 from hubtool.release.target import Target
 from hubtool.release.verification import Verification
-from hubtool.runtime.cache import cache_folder, cache_key, exclusive
+from hubtool.runtime.cache import cache_folder, cache_key, exclusive, scratch_folder
 from hubtool.runtime.errors import HubError, InputError
 from hubtool.runtime.files import read_text
 from hubtool.runtime.progress import log
@@ -32,24 +36,31 @@ _RACES_TO_ENTER = 3
 def hub_destination(hub: Hub, target: Target, *, dry_run: bool) -> Iterator["HubDestination"]:
     # A build stays here until it has landed, so that a run after a failed upload need not make it again.
     kept = cache_folder("builds") / cache_key(f"{hub.endpoint}/{target.repo}")
-    with exclusive(str(kept)):
+    with exclusive(str(kept)), ExitStack() as closing:
+        _drop_if_unfinished(kept)
         try:
-            yield HubDestination(hub, target, kept, dry_run=dry_run)
-        except BaseException:
-            if not is_release_folder(kept):
-                shutil.rmtree(kept, ignore_errors=True)
-            raise
+            yield HubDestination(hub, target, kept, closing, dry_run=dry_run)
+        finally:
+            _drop_if_unfinished(kept)
         if not dry_run:
             shutil.rmtree(kept, ignore_errors=True)
 
 
-class HubDestination(Destination):
-    def __init__(self, hub: Hub, target: Target, kept: Path, *, dry_run: bool) -> None:
+def _drop_if_unfinished(build: Path) -> None:
+    if not is_release_folder(build):
+        shutil.rmtree(build, ignore_errors=True)
+
+
+class HubDestination(Outlet):
+    def __init__(self, hub: Hub, target: Target, kept: Path, closing: ExitStack, *, dry_run: bool) -> None:
         self.hub, self.target, self.repo, self.refs = hub, target, target.repo, Refs(hub, target.repo)
         self.branch = target.revision or constants.DEFAULT_REVISION
         self.name, self.url = self.repo, f"{hub.endpoint}/{self.repo}"
-        self._kept, self._dry_run = kept, dry_run
         self.may_overwrite = target.force or target.create_pr
+        self._kept, self._closing, self.dry_run = kept, closing, dry_run
+        self._shards: Collection[str] = ()
+        self._overlapping = False
+        self._conveyor: Conveyor | None = None
         self._look()
         self._require_write_access()
 
@@ -59,19 +70,34 @@ class HubDestination(Destination):
     def earlier_builds(self, name: str) -> list[Path]:
         return [DIST / name, self._kept]
 
+    def stream(self, shards: Collection[str], *, overlapping: bool) -> None:
+        self._shards, self._overlapping = shards, overlapping
+
     def begin(self, size: int) -> Path:
         self.check_tag(will_commit=True)
         shutil.rmtree(self._kept, ignore_errors=True)
         require_disk(self._kept, size, "The release")
-        self._kept.mkdir()
-        return self._kept
+        if not self._shards:
+            self._kept.mkdir()
+            return self._kept
+        if not self.head.commit:
+            self._create()  # the Hub takes files only for a repo that exists
+        folder = self._closing.enter_context(scratch_folder())
+        branch = self.branch if self._branch_exists else constants.DEFAULT_REVISION
+        uploader = Uploader(self.hub, self.repo, branch, self.target.create_pr)
+        self._conveyor = self._closing.enter_context(Conveyor(uploader, folder, overlapping=self._overlapping))
+        return folder
+
+    def put(self, name: str, record: FileRecord) -> None:
+        if self._conveyor and name in self._shards:
+            self._conveyor.take(name, record, is_there=self.holdings.has(name, record))
 
     def commit(self, release: Release, verification: Verification) -> Landing:
         if (named := release.manifest.recipe.get("repo")) != self.repo:
             log.warning(f"The card's snippets name {named or 'no repo'}. To mend that, use --set repo={self.repo}.")
         if (changes := self.changes(release)) and CARD_NAME in release.files:
             self.check_card(release)
-        if self._dry_run:
+        if self.dry_run:
             return Landing(changes)
         title = f"Publish {self.repo.partition('/')[2]} with hubtool {release.manifest.hubtool}"
         landed = self.publish(release, title, _description(verification))
@@ -131,7 +157,7 @@ class HubDestination(Destination):
     def check_card(self, release: Release) -> None:
         """The commit would check it too, but only after the repo is made and the weights are sent."""
         card = read_text(release.folder / CARD_NAME)
-        self.hub.call("check the card's metadata", lambda: self.hub.api._validate_yaml(card))
+        self.hub.call("check the card's metadata", lambda: validate_card(self.hub.api, card))
 
     def check_tag(self, *, will_commit: bool) -> None:
         tagged = self.refs.tagged(self.target.tag) if self.target.tag and self.head.commit else None
@@ -144,20 +170,23 @@ class HubDestination(Destination):
     def _unchanged(self) -> Landed:
         self.check_tag(will_commit=False)
         landed = Landed(self.head.commit, is_new=False)
-        return landed if self._dry_run else self._finish(landed)
+        return landed if self.dry_run else self._finish(landed)
 
     def publish(self, release: Release, title: str, description: str) -> Landed:
         if not self.head.commit:
             self._create()
+        sent = self._conveyor.sent() if self._conveyor else {}
         for _ in range(_RACES_TO_ENTER):
             if not (changes := self.changes(release)):
                 return self._unchanged()
+            if any(change.path in self._shards and change.path not in sent for change in changes):
+                break  # the other writer replaced a shard that the repo had, and ours is gone
             commit = PendingCommit(self.refs, release, self.branch, self.head.commit, self.target.create_pr)
             if self.target.create_pr and (opened := commit.find()):
                 return replace(opened, is_new=False)
             self._make_branch()
             try:
-                return self._finish(commit.send(changes, title, description))
+                return self._finish(commit.send(changes, sent, title, description))
             except Refused as refusal:
                 if refusal.status != 412:
                     raise
