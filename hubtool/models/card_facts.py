@@ -1,22 +1,23 @@
-"""What the card says of a transformers model."""
+"""What the card says of a transformers model, be it a merged adapter, a full checkpoint or a sentence embedder."""
 
-import re
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from hubtool.hub.names import is_repo_id
+from hubtool.models.card_examples import sentence_example, transformers_example
 from hubtool.models.layout import Layout
 from hubtool.release.card import CardFacts
-from hubtool.runtime.files import read_text
-from hubtool.runtime.progress import log
+from hubtool.release.card.carried import carried_over
+from hubtool.release.card.document import words
+from hubtool.runtime.errors import first_few
 
 # By the end of a class's name.
-_PIPELINE_TAGS = {
+_TASKS = {
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
     "ForConditionalGeneration": "text-generation",
+    "MarianMTModel": "text-generation",
     "ForMaskedLM": "fill-mask",
     "ForSequenceClassification": "text-classification",
     "ForTokenClassification": "token-classification",
@@ -27,12 +28,14 @@ _PIPELINE_TAGS = {
     "ForCTC": "automatic-speech-recognition",
     "Model": "feature-extraction",
 }
-_PIPELINE_SAMPLES = {
-    "automatic-speech-recognition": "np.zeros(16000, np.float32)",
-    "text-generation": '"Once upon a time", max_new_tokens=20',
-    "text-classification": '"What a fine day."',
+_SENTENCE_TASKS = {
+    "SentenceTransformer": "sentence-similarity",
+    "SparseEncoder": "feature-extraction",
+    "CrossEncoder": "text-ranking",
 }
-_LICENSE_KEYS = ("license", "license_name", "license_link")
+_PURPOSES = {"fill-mask": "filling in masked words", "image-text-to-text": "questions about pictures"}
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "max_seq_len")
+_LABELS_SHOWN = 12
 
 
 def card_facts(
@@ -47,55 +50,68 @@ def card_facts(
     same_class: bool,
     untied: bool,
 ) -> CardFacts:
-    """`files` are the release's small files. `own_files` are those taken from the checkpoint."""
-    inherited, own = (_front_matter(taken.get("README.md")) for taken in (base_files, own_files))
-    tag = next((tag for ending, tag in _PIPELINE_TAGS.items() if layout.class_name.endswith(ending)), None)
-    is_seq2seq = layout.class_name.endswith("ForConditionalGeneration")
-    if is_seq2seq and "num_mel_bins" in config:
-        tag = "automatic-speech-recognition"
-    can_run = "tokenizer_config.json" in files and not (is_seq2seq and tag == "text-generation")
-    sample = _PIPELINE_SAMPLES.get(tag or "") if can_run else None
-    if same_class and not sample and isinstance(inherited.get("pipeline_tag"), str):
-        tag = inherited["pipeline_tag"]
-    metadata = {
-        "library_name": "transformers",
-        "pipeline_tag": tag,
-        "language": _words(own.get("language") or inherited.get("language")),
-        **_license(inherited, own),
-        **({"base_model": base_id, "base_model_relation": "finetune"} if base_id and is_repo_id(base_id) else {}),
-    }
+    """`files` are the release's small files, `own_files` those taken from the checkpoint, and `method` an adapter's."""
+    carried, task = carried_over(own_files, base_files, base_id), _task(layout.class_name, config)
+    rows = _table(task, config, files)
+    if "modules.json" in files:
+        kind = str(_json(files, "config_sentence_transformers.json").get("model_type"))
+        kind = kind if kind in _SENTENCE_TASKS else "SentenceTransformer"
+        library, task = "sentence-transformers", _SENTENCE_TASKS[kind]
+        example = sentence_example(kind, carried.metadata.get("widget"))
+    else:
+        library = "transformers"
+        is_chat = "chat_template.jinja" in files or "chat_template.json" in files
+        is_chat = is_chat or bool(_json(files, "tokenizer_config.json").get("chat_template"))
+        is_seq2seq = bool(config.get("is_encoder_decoder")) or "decoder_start_token_id" in config
+        is_seq2seq = is_seq2seq and not layout.class_name.endswith(("ForCausalLM", "LMHeadModel"))
+        example = transformers_example(task, files, is_chat=is_chat, is_seq2seq=is_seq2seq)
+        if same_class and example.kind != "pipeline":  # the class alone does not tell translation from summary
+            task = carried.task_of_base or task
+    metadata = carried.metadata | {"library_name": library}
+    metadata["pipeline_tag"] = next(iter(words(metadata.get("pipeline_tag"))), task)
     values = {
-        "base": base_id,
+        "base": carried.base,
         "model_type": str(config.get("model_type", "transformers")),
+        "purpose": task and _PURPOSES.get(task, task.replace("-", " ")),
         "method": method,
         "auto_class": layout.stock.name,
         "remote_code": layout.stock.trust_remote_code,
-        "pipeline_tag": tag,
-        "pipeline_sample": sample,
+        "example": example,
         "untied": untied,
     }
-    return CardFacts("adapter.md.jinja", f"Fine-tuned {values['model_type']} model", metadata, values)
+    title = f"Fine-tuned {values['model_type']} model"
+    return CardFacts("transformers.md.jinja", title, metadata, values, carried.prose, rows)
 
 
-def _front_matter(readme: Path | None) -> dict[str, Any]:
-    block = re.match(r"\s*---\n(.*?)\n---", read_text(readme), re.S) if readme else None
+def _task(class_name: str, config: dict[str, Any]) -> str | None:
+    task = next((task for ending, task in _TASKS.items() if class_name.endswith(ending)), None)
+    is_audio = "num_mel_bins" in config or "conv_dim" in config
+    if task == "text-generation" and "vision_config" in config:
+        return "image-text-to-text"
+    if task == "text-generation" and is_audio:
+        return "automatic-speech-recognition"
+    return "audio-classification" if task == "text-classification" and is_audio else task
+
+
+def _table(task: str | None, config: dict[str, Any], files: Mapping[str, bytes]) -> dict[str, str]:
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    lengths = [next((text[key] for key in _LENGTH_KEYS if key in text), None)]
+    if "max_target_positions" in text:  # of the output alone
+        lengths = []
+    elif "modules.json" in files or str(text.get("model_type")).endswith(("roberta", "camembert", "mpnet")):
+        # These cut their input shorter than their table of positions.
+        lengths.append(_json(files, "tokenizer_config.json").get("model_max_length"))
+        lengths.append(_json(files, "sentence_bert_config.json").get("max_seq_length"))
+    rows = {}
+    if known := [length for length in lengths if isinstance(length, int) and 0 < length < 1 << 32]:
+        rows["Context length"] = f"{min(known):,} tokens"
+    if str(task).endswith(("classification", "detection")) and isinstance(labels := config.get("id2label"), dict):
+        rows["Labels"] = first_few(map(str, labels.values()), _LABELS_SHOWN)
+    return rows
+
+
+def _json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
     try:
-        values = yaml.load(block[1], yaml.BaseLoader) if block else None  # all text, or Norwegian's `no` is false
-    except yaml.YAMLError:
-        values = None
-    return values if isinstance(values, dict) else {}
-
-
-def _words(value: object) -> list[str]:
-    return [word for word in (value if isinstance(value, list) else [value]) if isinstance(word, str) and word]
-
-
-def _license(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
-    """The base's licence, unless the adapter's card states another: then which one holds is the publisher's call."""
-    of_base, of_adapter = (_words(card.get("license")) for card in (inherited, own))
-    if len(of_base) != 1 or of_adapter not in ([], of_base):
-        if of_base and of_adapter:
-            log.info(f"The base's card says {', '.join(of_base)}, and the adapter's says {', '.join(of_adapter)}.")
+        return dict(json.loads(files.get(name, b"{}")))
+    except (ValueError, TypeError):  # the gate reports a broken file, if it runs
         return {}
-    license = {key: words[0] for key in _LICENSE_KEYS if (words := _words(inherited.get(key)))}
-    return license if license["license"] != "other" or len(license) == len(_LICENSE_KEYS) else {}

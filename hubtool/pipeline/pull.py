@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hubtool.pipeline.releases import find_release
-from hubtool.release.folder import folder_destination
-from hubtool.release.holdings import raise_faults
+from hubtool.release.card.sent import Sent, last_sent, remember
+from hubtool.release.folder import FolderDestination, folder_destination
+from hubtool.release.holdings import Holdings, raise_faults
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
 from hubtool.release.verification import Verification
+from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.progress import log
 
 
@@ -34,15 +36,24 @@ def pull(
     """Copies `NS/NAME[@REVISION]`, or a release folder, to `out`, by default `./NAME`."""
     found = find_release(release, endpoint, offline=offline)
     holdings, manifest = found.holdings, found.holdings.require_manifest()
-    faults = holdings.faults(manifest)
-    if card_edited := CARD_NAME in faults and CARD_NAME in holdings.sizes:
-        log.warning(f"The card ({CARD_NAME}) of {holdings.label} was edited after the release was built.")
-        del faults[CARD_NAME]
+    faults = holdings.faults_in_copy(manifest)
     raise_faults(holdings.label, faults, "Nothing was written. Ask its publisher, or pull an earlier NAME@COMMIT.")
+    if card_edited := holdings.card_was_edited():
+        fault = holdings.card_fault(manifest)
+        say = log.warning if fault else log.info
+        say(
+            f"The card of {holdings.label} was edited after the release was built" + (f": it {fault}." if fault else "")
+        )
+    if strays := holdings.strays(manifest.files):
+        log.warning(f"Leaving out {first_few(strays)}, which is no part of the release, though loaders would read it.")
     files = {name: holdings.record(name) for name in sorted([*manifest.files, MANIFEST_NAME])}
     target = Path(out).expanduser() if out else Path(found.name)
     with folder_destination(target, force=force) as destination:
+        if not force:
+            _refuse_to_lose_edits(destination, holdings)
         destination.receive(files, holdings.path)
+    if card_edited:
+        remember(target, holdings.label, Sent(manifest.card, _text_of(target / CARD_NAME)))
     return Pulled(
         destination.stage.target,
         found.commit,
@@ -52,3 +63,18 @@ def pull(
         manifest.verification,
         manifest.loader.line(target.as_posix()),
     )
+
+
+def _refuse_to_lose_edits(destination: FolderDestination, source: Holdings) -> None:
+    """A pull is an exact copy, so cards are not merged."""
+    here = destination.holdings
+    if not here.card_was_edited() or CARD_NAME not in source.sizes or here.has(CARD_NAME, source.record(CARD_NAME)):
+        return
+    sent = last_sent(destination.stage.target, source.label)
+    if not sent or sent.edited != _text_of(here.path(CARD_NAME)):
+        raise InputError(f"{CARD_NAME} in {here.label} was edited there. Publish or save the edit, or use --force.")
+
+
+def _text_of(card: Path) -> str:
+    """Whatever became of a card, its release can be pulled."""
+    return card.read_text(encoding="utf-8-sig", errors="replace")

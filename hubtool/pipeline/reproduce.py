@@ -10,6 +10,8 @@ from hubtool.pipeline.job import resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options
 from hubtool.pipeline.releases import Found, find_release
 from hubtool.pipeline.verify import recipe_of
+from hubtool.recipes.schema import Recipe, Source
+from hubtool.release.manifest import CARD_NAME
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
 from hubtool.runtime.version import __version__
@@ -41,16 +43,30 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
     files = holdings.faults(manifest)
     options = replace(options, verify="none" if manifest.reproducible else "forward")
     with workspace(options, endpoint) as fetcher:
-        job = resolve(recipe_of(manifest, options), options, replace(fetcher, from_manifest=True))
+        job = resolve(
+            _with_included(recipe_of(manifest, options), found, files), options, replace(fetcher, from_manifest=True)
+        )
         built = build_in_scratch(job, claimed=manifest.verification)
         rebuilt, folder = built.files, built.folder
         for name in sorted((rebuilt.keys() | manifest.files.keys()) - files.keys()):
             if name not in rebuilt:
                 files[name] = "is not in the rebuild"
+            elif name == CARD_NAME:  # its author's part may have been edited since
+                if rebuilt[name] != manifest.files.get(name):
+                    files[name] = "differs from the rebuild"
             elif not holdings.has(name, rebuilt[name]):
                 files[name] = "differs from the rebuild" if name in holdings.sizes else "is only in the rebuild"
         tensors = _differing_tensors(found, folder) if any(map(is_loaded_as_weights, files)) else []
     return Reproduced(str(release), not files, manifest.hubtool, __version__, dict(sorted(files.items())), tensors)
+
+
+def _with_included(recipe: Recipe, found: Found, faults: dict[str, str]) -> Recipe:
+    """Included files are copied as they are, so the release's own copies serve as their source."""
+    manifest, pins = found.holdings.require_manifest(), recipe.included.files
+    whole = {name: pins[name] for name, record in manifest.files.items() if pins.get(name) == record.sha256}
+    whole = {name: sha256 for name, sha256 in whole.items() if name not in faults}
+    folder = found.local_folder(list(whole)) if whole else None
+    return recipe.model_copy(update={"included": Source(path=folder, files=whole)})
 
 
 def _differing_tensors(found: Found, rebuilt: Path) -> list[str]:

@@ -1,13 +1,16 @@
 """Finds recipes by name or file, and applies overrides to them."""
 
 import json
+import os
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import model_cards
 from hubtool.hub.names import is_name
+from hubtool.recipes.licenses import check_license
 from hubtool.recipes.schema import Recipe, parse_recipe
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_text
@@ -15,6 +18,7 @@ from hubtool.runtime.files import read_text
 PROJECT_FOLDER = Path("recipes")
 BUILTIN_FOLDER = Path(__file__).parent / "builtin"
 MAX_RECIPE_BYTES = 10_000_000
+MAX_BODY_BYTES = 1_000_000
 _PLACE_KEYS = ("path", "url", "hub")
 
 
@@ -46,11 +50,22 @@ def load_recipe(path: Path, overrides: Mapping[str, object]) -> Recipe:
     if is_name(path.stem):
         values.setdefault("name", path.stem)
     _resolve_files(values, path.parent)
-    return with_overrides(values, overrides, f"{path}" + (" with its overrides" if overrides else ""))
+    values["included"] = {"path": path.parent.absolute()}
+    if "license" not in overrides:
+        check_license(values.get("license"))
+    recipe = with_overrides(values, overrides, f"{path}" + (" with its overrides" if overrides else ""))
+    needs_text = recipe.license == "other" and recipe.license_link in (None, "LICENSE")
+    if needs_text and "include" not in overrides and path.with_name("LICENSE").is_file():
+        return recipe.model_copy(update={"include": list(dict.fromkeys([*recipe.include, "LICENSE"]))})
+    return recipe
 
 
 def with_overrides(values: dict[str, Any], overrides: Mapping[str, object], origin: str) -> Recipe:
+    check_license(overrides.get("license"))
+    if "include" in overrides:
+        values["included"] = {"path": Path.cwd()}
     for dotted, value in overrides.items():
+        _require_utf_8(dotted, value)
         head, _, rest = dotted.replace("-", "_").partition(".")
         if not rest:
             values[head] = value
@@ -68,6 +83,13 @@ def with_overrides(values: dict[str, Any], overrides: Mapping[str, object], orig
     return parse_recipe(values, origin)
 
 
+def _require_utf_8(dotted: str, value: object) -> None:
+    """Python hands on the bytes of an argument in another encoding as surrogates. A path may hold them."""
+    text = dotted if dotted.endswith((".path", ".body")) else f"{dotted}={value}"
+    if any(unicodedata.category(character) == "Cs" for character in text):
+        raise InputError(f"--set {text!a} is not UTF-8 text. Set the terminal to UTF-8, or put the value in a recipe.")
+
+
 def _set_nested(table: dict[str, Any], keys: list[str], value: object) -> None:
     """A model's settings have no schema here, so text is read as JSON where it is JSON: 4, true, [1, 2]."""
     for key in keys[:-1]:
@@ -81,14 +103,22 @@ def _set_nested(table: dict[str, Any], keys: list[str], value: object) -> None:
 
 
 def _resolve_files(values: dict[str, Any], folder: Path) -> None:
-    """Paths in a recipe are relative to it. A labels file becomes its labels, so that they travel in the manifest."""
+    """Paths in a recipe are relative to it. The labels and the body are read, so that they travel in the manifest."""
     for role in ("source", "base"):
         if isinstance(table := values.get(role), dict) and isinstance(table.get("path"), str):
             table["path"] = (folder / Path(table["path"].replace("\\", "/")).expanduser()).absolute()
+    if isinstance(card := values.get("card"), dict) and isinstance(card.get("body"), str | Path):
+        card["text"] = _read_body(folder / Path(str(card.pop("body")).replace("\\", "/")).expanduser())
     if isinstance(labels := values.get("labels"), str | Path):
         path = folder / Path(labels).expanduser()
         if "," not in str(labels) or (path.suffix in (".txt", ".json") and path.is_file()):
             values["labels"] = _read_labels(path)
+
+
+def _read_body(path: Path) -> str:
+    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a very long name
+        raise InputError(f"card.body: {path} does not exist. Name a Markdown file, or put Markdown in card.text.")
+    return read_text(path, MAX_BODY_BYTES)
 
 
 def _read_labels(path: Path) -> object:

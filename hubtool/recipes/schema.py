@@ -56,6 +56,10 @@ Words = Annotated[list[str], BeforeValidator(_listed)]
 PerChannel = Annotated[
     list[Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(_listed), Field(min_length=3, max_length=3)
 ]
+Task = Annotated[
+    str, BeforeValidator(_lowered), _must(re.compile(r"[a-z0-9-]+\Z").match, "a Hub task, such as text-generation")
+]
+Word = Annotated[str, _must(re.compile(r"\S.*\Z").match, "one line of text")]
 Settings = dict[str, JsonValue]
 Pixels = Annotated[int, Field(gt=0, le=4096)]
 
@@ -100,6 +104,17 @@ class CardText(Table):
     homepage: Url | None = None
     citation: Prose | None = None
     limits: Prose | None = None
+    text: str | None = None
+    """Markdown. The file that `card.body` names becomes this, so that it travels in the manifest."""
+
+
+class Result(Table):
+    dataset: Word
+    metric: Word
+    value: int | Annotated[float, Field(allow_inf_nan=False)]
+    config: Word | None = None
+    split: Word | None = None
+    task: Task | None = None
 
 
 class Recipe(Table):
@@ -124,7 +139,15 @@ class Recipe(Table):
     license_link: Url | Literal["LICENSE", "LICENSE.md"] | None = None
     language: Words = []
     tags: Words = []
+    datasets: Words = []
+    pipeline_tag: Task | None = None
+    results: list[Result] = []
     card: CardText = CardText.model_construct()
+
+    include: Words = []
+    included: Source = Source.model_construct()
+    """Filled in by hubtool: the folder that the patterns of `include` start from, and the pins of their files."""
+    include_adapter: bool = False
 
     # TensorFlow checkpoints
     shapes: dict[str, int] = {}
@@ -154,8 +177,8 @@ class Recipe(Table):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        if self.license == "other" and not (self.license_name and self.license_link):
-            raise ValueError("license 'other' needs license_name and license_link")
+        if self.license == "other" and not self.license_name:
+            raise ValueError("license 'other' needs license_name, and a LICENSE file or a license_link")
         if self.quantize and self.format == "safetensors":
             raise ValueError("quantize goes with format gguf")
         if self.std and min(self.std) <= 0:
@@ -164,7 +187,8 @@ class Recipe(Table):
 
     def stated(self) -> dict[str, Any]:
         """The keys that differ from the defaults, but for the sources, as a manifest holds them."""
-        return self.model_dump(mode="json", exclude_defaults=True, exclude={"source", "base"})
+        stated = self.model_dump(mode="json", exclude_defaults=True, exclude={"source", "base", "included"})
+        return stated | ({"included": {"files": self.included.files}} if self.included.files else {})
 
 
 def parse_recipe(values: dict[str, Any], origin: str) -> Recipe:
@@ -185,13 +209,17 @@ def first_problem(error: ValidationError, known_keys: list[str] | None = None) -
         misplaced = key.rpartition(".")[2]
         if "." in key and misplaced in (known_keys or []):
             return f"unknown key '{key}'. Move '{misplaced}' above the first [table]."
+        key = re.sub(r"\.\d+\.", ".", key)
         inside = [known for known in known_keys or [] if known.endswith(f".{key}")]
         return f"unknown key '{key}'." + did_you_mean(inside[0] if inside else key, known_keys or [])
+    if problem["type"] == "list_type" and key == "results":
+        return "write each result under a heading of its own, [[results]], with two brackets."
     if problem["type"] == "model_type":
         return f"'{key}' must be a table: write [{key}], and its keys on the lines below."
     return f"{key + ': ' if key else ''}{problem['msg'].removeprefix('Value error, ')}."
 
 
 def _all_keys() -> list[str]:
-    tables: dict[str, type[Table]] = {"source": Source, "base": Source, "card": CardText}
-    return [*Recipe.model_fields, *(f"{name}.{key}" for name, table in tables.items() for key in table.model_fields)]
+    tables: dict[str, type[Table]] = {"source": Source, "base": Source, "card": CardText, "results": Result}
+    inside = [f"{name}.{key}" for name, table in tables.items() for key in table.model_fields]
+    return [*(key for key in Recipe.model_fields if key != "included"), *inside, "card.body"]

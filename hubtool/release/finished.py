@@ -4,22 +4,30 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from hubtool.release.holdings import of_folder, raise_faults
-from hubtool.release.manifest import MANIFEST_NAME, FileRecord, Manifest
+from hubtool.release.card.document import LOST_SECTION
+from hubtool.release.holdings import NOBODYS_WORK, of_folder, raise_faults
+from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord, Manifest
+from hubtool.runtime.errors import first_few
 from hubtool.runtime.files import sha256_of
-from hubtool.runtime.progress import step
+from hubtool.runtime.progress import log, step
 
 
 @dataclass(frozen=True)
 class Release:
     folder: Path
     manifest: Manifest
+    edited_card: Path | None = None
+    """The card to send in place of the folder's."""
+
+    def path(self, name: str) -> Path:
+        return self.edited_card if name == CARD_NAME and self.edited_card else self.folder / name
 
     @cached_property
     def files(self) -> dict[str, FileRecord]:
-        """The manifest's files, and the manifest."""
-        path = self.folder / MANIFEST_NAME
-        return self.manifest.files | {MANIFEST_NAME: FileRecord(size=path.stat().st_size, sha256=sha256_of(path))}
+        """The manifest's files, with the card as it is now, and the manifest."""
+        paths = {name: self.path(name) for name in (CARD_NAME, MANIFEST_NAME)}
+        as_found = {name: FileRecord(size=path.stat().st_size, sha256=sha256_of(path)) for name, path in paths.items()}
+        return self.manifest.files | as_found
 
 
 def is_release_folder(path: Path) -> bool:
@@ -30,6 +38,14 @@ def open_checked(folder: Path) -> Release:
     holdings = of_folder(folder)
     manifest = holdings.require_manifest()
     with step(f"Checking the hashes of {folder}"):
-        faults = holdings.faults(manifest)
-    raise_faults(str(folder), faults, "Build or pull the release again; a card's prose belongs in the recipe.")
+        faults = holdings.faults_in_copy(manifest)
+    raise_faults(str(folder), faults, "Build or pull the release again.")
+    if (fault := holdings.card_fault(manifest)) and fault != LOST_SECTION:  # a lost one is put back
+        raise_faults(str(folder), {CARD_NAME: fault}, "Undo that edit, or convert again with --force.")
+    own = (*manifest.files, MANIFEST_NAME, *NOBODYS_WORK)
+    if added := [name for name in holdings.sizes if name not in own and not name.startswith(".")]:
+        log.warning(
+            f"{first_few(added)} in {folder} is no part of the release, and is not published. "
+            "To publish a file, name it in the recipe's `include` and convert again."
+        )
     return Release(folder, manifest)

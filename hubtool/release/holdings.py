@@ -6,8 +6,17 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from hubtool.checkpoints.weights import is_loaded_as_weights
-from hubtool.release.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRecord, LaterFormat, Manifest, read_manifest
+from hubtool.release.card.document import Card, fault_in, parse_card, read_card
+from hubtool.release.manifest import (
+    CARD_NAME,
+    MANIFEST_NAME,
+    MAX_MANIFEST_BYTES,
+    FileRecord,
+    LaterFormat,
+    Manifest,
+    read_manifest,
+)
+from hubtool.release.strays import holds_weights, is_loaded, is_loaded_as_settings
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import sha256_of
 from hubtool.runtime.progress import log
@@ -17,7 +26,7 @@ if TYPE_CHECKING:
 
 Files = Mapping[str, FileRecord]
 
-_NOBODYS_WORK = (".gitattributes", ".DS_Store", "Thumbs.db")
+NOBODYS_WORK = (".gitattributes", ".DS_Store", "Thumbs.db")
 
 
 @dataclass(frozen=True)
@@ -60,23 +69,62 @@ class Holdings:
         return self.sizes.get(name) == record.size and self.sha256(name) == record.sha256
 
     def faults(self, manifest: Manifest) -> dict[str, str]:
-        """Each file that is not as the manifest says, and how."""
+        """Each file that is not as the manifest says, and how. Of the card, only hubtool's part counts."""
         faults = {
             name: "does not match the manifest" if name in self.sizes else "is missing"
             for name, record in manifest.files.items()
             if not self.has(name, record)
         }
-        return faults | dict.fromkeys(self.stray_weights(manifest.files), "is not in the manifest, and loaders read it")
+        if CARD_NAME in faults and CARD_NAME in self.sizes:
+            del faults[CARD_NAME]
+            if fault := self.card_fault(manifest):
+                faults[CARD_NAME] = fault
+        return faults | dict.fromkeys(self.strays(manifest.files), "is not in the manifest, and loaders read it")
+
+    def faults_in_copy(self, manifest: Manifest) -> dict[str, str]:
+        """The faults that matter when the manifest's files are copied elsewhere, but for the card's edits."""
+        harmless = [name for name in self.strays(manifest.files) if is_loaded_as_settings(name)]
+        if CARD_NAME in self.sizes:
+            harmless.append(CARD_NAME)
+        return {name: how for name, how in self.faults(manifest).items() if name not in harmless}
+
+    def is_whole(self, manifest: Manifest) -> bool:
+        """Whether the release is all here, whatever people added to it or to its card."""
+        return not self.faults(manifest).keys() & manifest.files.keys()
+
+    def strays(self, files: Files) -> list[str]:
+        """Files that are not among `files`, and that loaders read all the same."""
+        return [name for name in self.sizes if name not in files and is_loaded(name)]
 
     def stray_weights(self, files: Files) -> list[str]:
-        return [name for name in self.sizes if name not in files and is_loaded_as_weights(name)]
+        return [name for name in self.strays(files) if not is_loaded_as_settings(name)]
+
+    def card(self) -> Card:
+        return read_card(self.path(CARD_NAME), f"the {CARD_NAME} of {self.label}")
+
+    def card_was_edited(self) -> bool:
+        built = self.manifest.files.get(CARD_NAME) if self.manifest else None
+        return CARD_NAME in self.sizes and not (built and self.has(CARD_NAME, built))
+
+    def card_fault(self, manifest: Manifest) -> str | None:
+        """How hubtool's part of the card differs from what was built."""
+        if not self.card_was_edited():
+            return None
+        try:
+            card = self.card()
+        except InputError:
+            return "is not UTF-8 text under valid YAML"
+        if manifest.card is not None:
+            return fault_in(card, parse_card(manifest.card, MANIFEST_NAME))
+        # 0.1.0 marked no section, and kept no copy of its card.
+        return None if f"Level `{manifest.verification.level}`" in card.text else "no longer says what was checked"
 
     def refuse_to_lose_work(self, incoming: Files, ways_out: str) -> None:
-        """Raises if writing `incoming` would replace something that hubtool did not write."""
+        """Raises if writing `incoming` would replace something that hubtool did not write. Cards are merged instead."""
         if self.manifest is None:
-            theirs = [name for name in self.sizes if name not in _NOBODYS_WORK]
+            theirs = [name for name in self.sizes if name not in (*NOBODYS_WORK, CARD_NAME)]
             if any(name not in incoming or not self.has(name, incoming[name]) for name in theirs):
-                doomed = first_few(self.stray_weights(incoming), 8)
+                doomed = first_few(self.strays(incoming) if incoming else self.stray_weights({}), 8)
                 raise InputError(
                     f"{self.label} holds files that are not a hubtool release ({first_few(theirs)}). "
                     f"Choose another place, or use {ways_out}." + (f" That would remove {doomed}." if doomed else "")
@@ -86,29 +134,37 @@ class Holdings:
         edited = [
             name
             for name in self.sizes
-            if name != MANIFEST_NAME and (name in ours or name in incoming)
+            if name not in (MANIFEST_NAME, CARD_NAME) and (name in ours or name in incoming)
             if not any(name in files and self.has(name, files[name]) for files in (ours, incoming))
         ]
         if edited:
             raise InputError(
                 f"{first_few(edited)} in {self.label} was edited or added since hubtool wrote the release. "
-                f"Save the edit (a card's prose belongs in the recipe's [card]), then use {ways_out}."
+                f"Save the edit, then use {ways_out}."
             )
 
     def changes(self, incoming: Files) -> list[Change]:
-        """Files that people added stay. In a place that was not ours, old weights go, or loaders would mix them in."""
+        """Files that people added stay. In a place that was not ours, those that loaders would mix in go."""
         changes = [
             Change("change" if name in self.sizes else "add", name, record.size)
             for name, record in sorted(incoming.items())
             if not self.has(name, record)
         ]
-        outgoing = self.manifest.files if self.manifest else self.stray_weights(incoming)
+        outgoing = self.manifest.files if self.manifest else self.strays(incoming)
         gone = sorted(name for name in outgoing if name in self.sizes and name not in incoming)
         if gone and not self.manifest:
             log.warning(f"The release takes the place of {first_few(gone, 8)} in {self.label}.")
-        if kept := [name for name in self.stray_weights(incoming) if name not in gone]:
+        if kept := [name for name in self.strays(incoming) if name not in gone]:
             log.warning(f"{self.label} also holds {first_few(kept)}, which loaders may read in place of the release.")
-        return changes + [Change("delete", name, self.sizes[name]) for name in gone]
+        changes += [Change("delete", name, self.sizes[name]) for name in gone]
+        if any(holds_weights(change.path) for change in changes):
+            accounted = {*incoming, *gone, *kept}
+            if stale := [name for name in self.sizes if holds_weights(name) and name not in accounted]:
+                log.warning(
+                    f"The weights change, so what was added to {self.label} beside the old ones is stale: "
+                    f"{first_few(stale)}. Make it again, or delete it."
+                )
+        return changes
 
 
 def raise_faults(label: str, faults: dict[str, str], remedy: str) -> None:

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from hubtool.recipes.lockfile import Pins
-from hubtool.recipes.schema import Recipe, Sha256, first_problem, parse_recipe
+from hubtool.recipes.schema import Recipe, Sha256, Source, first_problem, parse_recipe
+from hubtool.release.strays import holds_weights
 from hubtool.release.verification import Verification
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes, read_json, stays_inside
@@ -75,6 +76,8 @@ class Manifest(_Record):
     """The version of each other program that wrote bytes of the release."""
     verification: Annotated[Verification, AfterValidator(Verification.unmeasured)]
     loader: LoaderRecord
+    card: str | None = None
+    """The card as it was built, against which people's edits are found."""
     files: Annotated[dict[Annotated[str, AfterValidator(_inside)], FileRecord], Field(min_length=1)]
 
     def to_bytes(self) -> bytes:
@@ -82,11 +85,20 @@ class Manifest(_Record):
         values["sources"] = {role: s.model_dump(mode="json", exclude_defaults=True) for role, s in self.sources.items()}
         return json_bytes(values)
 
+    def has_weights_of(self, other: "Manifest") -> bool:
+        """Whether both were made from the same files of weights."""
+        ours, theirs = (
+            {sha for source in each.sources.values() for name, sha in source.files.items() if holds_weights(name)}
+            for each in (self, other)
+        )
+        return ours == theirs
+
     def to_recipe(self) -> Recipe:
         """The recipe, pinned to the sources that were used. A manifest is a stranger's, so it names no local path."""
         stated = {key: value for key, value in self.recipe.items() if key not in ("source", "base")}
         pins = {role: source.model_copy(update={"path": None}) for role, source in self.sources.items()}
-        return parse_recipe(stated, f"The recipe in {MANIFEST_NAME}").model_copy(update=pins)  # type: ignore[arg-type]
+        recipe = parse_recipe(stated, f"The recipe in {MANIFEST_NAME}")
+        return recipe.model_copy(update={**pins, "included": Source(files=recipe.included.files)})  # type: ignore[dict-item]
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -1,0 +1,27 @@
+"""The licence ids that the Hub takes, to catch a misspelt one before a build."""
+
+import re
+
+from hubtool.runtime.errors import InputError, did_you_mean
+from hubtool.runtime.progress import log
+
+_IDS = """
+afl-3.0 agpl-3.0 apache-2.0 artistic-2.0 bigcode-openrail-m bigscience-bloom-rail-1.0 bigscience-openrail-m bsd
+bsd-2-clause bsd-3-clause bsd-3-clause-clear bsl-1.0 c-uda cc cc-by-2.0 cc-by-2.5 cc-by-3.0 cc-by-4.0 cc-by-nc-2.0
+cc-by-nc-3.0 cc-by-nc-4.0 cc-by-nc-nd-3.0 cc-by-nc-nd-4.0 cc-by-nc-sa-2.0 cc-by-nc-sa-3.0 cc-by-nc-sa-4.0 cc-by-nd-4.0
+cc-by-sa-3.0 cc-by-sa-4.0 cc0-1.0 cdla-permissive-1.0 cdla-permissive-2.0 cdla-sharing-1.0 creativeml-openrail-m
+deepfloyd-if-license ecl-2.0 epl-1.0 epl-2.0 etalab-2.0 eupl-1.1 eupl-1.2 fair-noncommercial-research-license gemma gfdl
+gpl gpl-2.0 gpl-3.0 isc lgpl lgpl-2.1 lgpl-3.0 lgpl-lr llama2 llama3 llama3.1 llama3.2 llama3.3 llama4 lppl-1.3c mit
+mpl-2.0 ms-pl ncsa odbl odc-by ofl-1.1 openrail openrail++ osl-3.0 other pddl postgresql unknown unlicense wtfpl zlib
+"""
+HUB_LICENSES = _IDS.split()
+
+
+def check_license(stated: object) -> None:
+    """The Hub adds ids over time, so one that is like none of these is left for the Hub to judge."""
+    if not isinstance(stated, str) or (spelling := stated.strip().lower()) in HUB_LICENSES:
+        return
+    or_other = 'For a licence that the Hub does not list, set license = "other" and license_name.'
+    if suggestion := did_you_mean(re.sub(r"[\s,]*\b(the|licen[cs]e|version)\b", "", spelling).strip(), HUB_LICENSES):
+        raise InputError(f"'{stated}' is not a licence id of the Hub.{suggestion} {or_other}")
+    log.warning(f"hubtool does not know the licence id '{stated}', and the Hub may refuse it. {or_other}")

@@ -1,0 +1,117 @@
+"""Finds the structure of authors' Markdown, and puts plain values into ours."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from markdown_it.token import Token
+
+
+@dataclass(frozen=True)
+class Section:
+    level: int
+    """0 for the text before the first heading."""
+    name: str
+    heading: str
+    body: str
+
+    def __str__(self) -> str:
+        return self.heading + self.body
+
+
+def _blocks(text: str) -> list["Token"]:
+    from markdown_it import MarkdownIt
+
+    return MarkdownIt().disable("inline").parse(text)
+
+
+def lines_of(text: str) -> list[str]:
+    """With their ends. `splitlines` would also cut at characters that Markdown does not."""
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+def sections_of(text: str) -> list[Section]:
+    """Joined, they are the text again."""
+    lines = lines_of(text)
+    headings = [(0, "", 0, 0)] + [
+        (int(token.tag[1]), inside.content, token.map[0], token.map[1])
+        for token, inside in pairwise(_blocks(text))
+        if token.type == "heading_open" and token.level == 0 and token.map
+    ]
+    ends = [start for _, _, start, _ in headings[1:]] + [len(lines)]
+    return [
+        Section(level, name, "".join(lines[start:body]), "".join(lines[body:end]))
+        for (level, name, start, body), end in zip(headings, ends, strict=True)
+    ]
+
+
+def chapters_of(text: str) -> list[Section]:
+    """The opening, and then each second-level section with the sections below it."""
+    chapters: list[Section] = []
+    for section in sections_of(text):
+        if section.level == 2 or not chapters:
+            chapters.append(section)
+        else:
+            last = chapters.pop()
+            chapters.append(Section(last.level, last.name, last.heading, last.body + str(section)))
+    return chapters
+
+
+def code_and_prose(text: str) -> Iterator[tuple[bool, str]]:
+    """The text in pieces, each with whether it is a fenced block."""
+    lines, done = lines_of(text), 0
+    for token in _blocks(text):
+        if token.type == "fence" and token.map:
+            yield False, "".join(lines[done : token.map[0]])
+            yield True, "".join(lines[token.map[0] : (done := token.map[1])])
+    yield False, "".join(lines[done:])
+
+
+def split_title(text: str) -> tuple[str, str]:
+    """The first-level heading that the text opens with, if it does, and the rest."""
+    before, *sections = sections_of(text)
+    if before.body.strip() or not sections or sections[0].level != 1:
+        return "", text
+    return sections[0].heading.strip(), sections[0].body + "".join(map(str, sections[1:]))
+
+
+def closed(text: str) -> str:
+    """The text, with an end for a fence, a comment or a raw block that would swallow whatever follows it."""
+    text = text.strip("\n").rstrip()
+    last = _blocks(f"{text}\n\n# after")[-1]
+    if last.type == "fence":
+        return f"{text}\n{last.markup}"
+    if last.type == "html_block":
+        tag = re.match(r"\s*<(\w+)", last.content)
+        return f"{text}\n</{tag[1]}>" if tag else f"{text}\n-->"
+    return text
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text.strip("\n") for text in texts if text.strip())
+
+
+def one_line(value: object) -> str:
+    return " ".join(str(value).split())
+
+
+def as_text(value: object) -> str:
+    """For a heading, a sentence or a cell: one line, with no markup."""
+    return re.sub(r"[\\`*\[\]|#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(value)).replace("<", "&lt;")
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+
+
+def fenced(value: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", value))])
+    return f"{fence}{language}\n{value.strip()}\n{fence}"
+
+
+def python_string(value: str) -> str:
+    return json.dumps(value, ensure_ascii=False)
