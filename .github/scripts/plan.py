@@ -13,6 +13,7 @@ from pathlib import Path
 from source_size import source_size
 
 from hubtool import HubtoolError
+from hubtool.formats.table import FORMATS
 from hubtool.runtime.sizes import format_size, parse_size
 
 # With the frameworks and a release of twice the size, this fills a runner's 14 GB.
@@ -26,7 +27,7 @@ def chosen_recipes():
         sys.exit(listing.returncode)
     result = json.loads(listing.stdout)
     known = {recipe["name"]: recipe for recipe in result["recipes"]}
-    broken = result.get("broken", {})
+    broken = result["broken"]
     names = os.environ.get("RECIPES", "").replace(",", " ").split() or [*known, *broken]
     for name in names:
         if name in broken:
@@ -37,8 +38,9 @@ def chosen_recipes():
 
 
 def destination(recipe):
-    namespace = os.environ.get("NAMESPACE")
-    repo = os.environ.get("REPO") or recipe["repo"] or (f"{namespace}/{recipe['name']}" if namespace else "")
+    namespace, suffix = os.environ.get("NAMESPACE"), FORMATS[recipe["format"]].name_suffix
+    name = recipe["name"].removesuffix(suffix) + suffix
+    repo = os.environ.get("REPO") or recipe["repo"] or (f"{namespace}/{name}" if namespace else "")
     if not repo and os.environ.get("NEEDS_REPO") == "true":
         sys.exit(f"{recipe['name']} has no destination. Give it a `repo`, or see docs/ci.md in hubtool for other ways.")
     return repo
@@ -67,7 +69,7 @@ def job_for(recipe):
     return {
         "name": recipe["name"],
         "extra": recipe["extra"],
-        "llama": recipe.get("format") == "gguf",
+        "llama": recipe["format"] == "gguf",
         "repo": destination(recipe),
         "local_source": os.path.relpath(source) if source.is_absolute() else "",
         "large": is_large(recipe),

@@ -12,6 +12,7 @@ import typer
 
 from hubtool.cli.display import printable, say, showing_progress
 from hubtool.runtime.errors import HubtoolError, InputError, summary_of
+from hubtool.runtime.memory import memory_for
 
 if TYPE_CHECKING:
     from hubtool.release.verification import Verification
@@ -29,7 +30,8 @@ _FIXES = {
 def run(action: Callable[[], T], describe: Callable[[T], Iterable[str]], as_json: bool) -> T:
     with showing_progress() as warnings:
         try:
-            result = action()
+            with memory_for("hubtool was working"):
+                result = action()
         except HubtoolError as error:
             raise fail(str(error), error.exit_code, as_json) from None
         except OSError as error:

@@ -10,7 +10,7 @@ from hubtool.cli.output import columns, run
 from hubtool.pipeline.options import Options
 
 if TYPE_CHECKING:
-    from hubtool.pipeline.recipes import Listed, Locked
+    from hubtool.pipeline.recipes import Listing, Locked
 
 app = typer.Typer()
 
@@ -20,18 +20,19 @@ def list_(as_json: Json = False) -> None:
     """Show the built-in recipes, and those in ./recipes."""
     from hubtool.pipeline.recipes import list_recipes
 
-    run(lambda: {"recipes": list_recipes()}, _describe_recipes, as_json)
+    run(list_recipes, _describe_recipes, as_json)
 
 
-def _describe_recipes(result: dict[str, list["Listed"]]) -> list[str]:
-    rows = [(r.name, r.family or "-", "yes" if r.pinned else "no", r.source or "-") for r in result["recipes"]]
-    return columns([("RECIPE", "FAMILY", "PINNED", "SOURCE"), *rows])
+def _describe_recipes(result: "Listing") -> list[str]:
+    rows = [(r.name, r.family or "-", "yes" if r.pinned else "no", r.source or "-") for r in result.recipes]
+    rows += [(name, "-", "-", "(broken)") for name in result.broken]
+    return columns([("RECIPE", "FAMILY", "PINNED", "SOURCE"), *sorted(rows)])
 
 
 @app.command(epilog=examples("init ./output/checkpoint-best", "init my.pth --set arch=resnet18 --set name=birds"))
-@with_options("base", "set", "dtype", "max_shard_size", "offline")
+@with_options("base", "set", "dtype", "max_shard_size", "format", "quantize", "offline")
 def init(
-    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A folder, file, zip, URL or Hub id.")],
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A folder, file, archive, URL or Hub id.")],
     *,
     options: Options,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The default is recipes/NAME.toml.")] = None,
@@ -67,4 +68,4 @@ def lock(
 
 def _describe_locked(result: "Locked") -> list[str]:
     rows = [*(("pinned", name) for name in result.changed), *(("unchanged", name) for name in result.unchanged)]
-    return [f"Wrote {result.path}", *columns(rows, "  ")]
+    return [f"Wrote {result.path}" if result.changed else f"{result.path} is up to date", *columns(rows, "  ")]

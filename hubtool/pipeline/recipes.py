@@ -6,10 +6,12 @@ from pathlib import Path
 from hubtool.pipeline.job import fetch, pins_of, recipe_file, resolve, workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes import catalog, lockfile
+from hubtool.recipes.schema import Recipe
 from hubtool.recipes.urls import public_url
 from hubtool.routes.table import stated_route
-from hubtool.runtime.cache import exclusive
 from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
+from hubtool.runtime.progress import log
+from hubtool.runtime.workers import worker_scope
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,19 @@ class Listed:
     builtin: bool
     family: str | None
     extra: str
-    """The extra that building it needs."""
+    """The extras that building it needs, as pip takes them between brackets."""
     repo: str | None
     source: str | None
     pinned: bool
     title: str | None
+    format: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    recipes: list[Listed]
+    broken: dict[str, str]
+    """The error of each recipe that cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -32,56 +42,81 @@ class Locked:
     unchanged: list[str]
 
 
-def list_recipes() -> list[Listed]:
-    pins, listed = lockfile.read_lock(), []
+def list_recipes() -> Listing:
+    pins, listing = lockfile.read_lock(), Listing([], {})
     for name, path in catalog.recipe_files().items():
-        recipe = catalog.load_recipe(path, {})
-        route, source = stated_route(recipe), recipe.source
         try:
-            locked = lockfile.pinned(recipe, pins.get(name, {}), name)
-            is_pinned = locked.source.is_pinned and (locked.base.is_pinned or recipe.family != "adapter")
-        except CheckFailed:
-            is_pinned = False
-        place = public_url(source.url) if source.url else source.place
-        extra = route.extra if route else "all"
-        listed.append(
-            Listed(
-                name, catalog.is_builtin(path), recipe.family, extra, recipe.repo, place, is_pinned, recipe.card.title
-            )
-        )
-    return listed
+            listing.recipes.append(_listed(name, path, pins.get(name, {})))
+        except (InputError, OSError) as error:
+            listing.broken[name] = str(error)
+            log.warning(f"The recipe {name} is broken. {error}")
+    return listing
+
+
+def _listed(name: str, path: Path, pins: lockfile.Entry) -> Listed:
+    recipe = catalog.load_recipe(path, {})
+    try:
+        locked = lockfile.pinned(recipe, pins, name)
+        is_pinned = locked.source.is_pinned and (locked.base.is_pinned or recipe.family != "adapter")
+    except CheckFailed:
+        locked, is_pinned = recipe, False
+    return Listed(
+        name=name,
+        builtin=catalog.is_builtin(path),
+        family=recipe.family,
+        extra=",".join(_extras(locked)),
+        repo=recipe.repo,
+        source=public_url(recipe.source.url) if recipe.source.url else recipe.source.place,
+        pinned=is_pinned,
+        title=recipe.card.title,
+        format=recipe.format,
+    )
+
+
+def _extras(recipe: Recipe) -> list[str]:
+    if not (route := stated_route(recipe)):
+        return ["all"]
+    extras = [route.extra]
+    if "modules.json" in recipe.source.files | recipe.base.files:
+        extras.append("sentence-transformers")
+    if recipe.format != "safetensors":
+        extras.append(recipe.format)
+    return extras
 
 
 def lock(names: list[str], options: Options) -> Locked:
     """Pins what each recipe's sources are now. With no names: the project's recipes or, failing any, the built-in."""
     known = catalog.recipe_files()
-    if unknown := [name for name in names if not recipe_file(name)]:
+    named = {name: known.get(name) or recipe_file(name) for name in names}
+    if unknown := [name for name, path in named.items() if not path]:
         raise InputError(
             f"There is no recipe '{unknown[0]}'.{did_you_mean(unknown[0], known)} `hubtool init` writes one."
         )
     own = [path for path in known.values() if not catalog.is_builtin(path)]
-    paths = [path for name in names if (path := recipe_file(name))] or own or list(known.values())
+    paths = [path for path in named.values() if path] or own or list(known.values())
     if (options.source or options.base) and len(paths) != 1:
         raise InputError("--source and --base describe one recipe. Name it: hubtool lock NAME --source PATH")
     result, failures = Locked(lockfile.LOCK_FILE.absolute(), [], []), []
-    with exclusive(str(result.path)):
-        pins = lockfile.read_lock()
+    with lockfile.editing() as pins, worker_scope():
         for path in paths:
             try:
-                with workspace(options) as fetcher:
-                    job = resolve(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)
-                    sources = lockfile.entry_for(job.recipe, pins_of(fetch(job)))
+                entry = _current_pins(path, options)
             except HubError as error:  # one dead link must not keep the others unpinned
                 failures.append(f"{path.stem} is not locked. {error}")
                 continue
-            except InputError as error:
-                raise InputError(f"{path} cannot be locked. {error}") from None
-            is_same = {role: pin.model_dump() for role, pin in pins.get(path.stem, {}).items()} == {
-                role: source.model_dump() for role, source in sources.items()
-            }
-            (result.unchanged if is_same else result.changed).append(path.stem)
-            lockfile.write_lock(pins := pins | {path.stem: sources})
+            (result.unchanged if lockfile.same(pins.get(path.stem, {}), entry) else result.changed).append(path.stem)
+            pins[path.stem] = entry
     if failures:
-        done = [*result.changed, *result.unchanged]
-        raise HubError("\n".join([*failures, *[f"Locked the rest: {', '.join(done)}."] * bool(done)]))
+        if done := [*result.changed, *result.unchanged]:
+            failures.append(f"Locked the rest: {', '.join(done)}.")
+        raise HubError("\n".join(failures))
     return result
+
+
+def _current_pins(path: Path, options: Options) -> lockfile.Entry:
+    try:
+        with workspace(options) as fetcher:
+            job = resolve(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)
+            return lockfile.entry_for(job.recipe, pins_of(fetch(job)))
+    except InputError as error:
+        raise InputError(f"{path} cannot be locked. {error}") from None

@@ -1,5 +1,7 @@
 """`hubtool.lock`: each recipe's commits and file hashes, sorted for review."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +10,7 @@ from pydantic import Field, ValidationError
 from hubtool.recipes.catalog import PROJECT_FOLDER, read_toml
 from hubtool.recipes.schema import Recipe, Source, Table, first_problem
 from hubtool.recipes.urls import public_url
+from hubtool.runtime.cache import exclusive_beside
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.staging import replace_file
 
@@ -61,7 +64,24 @@ def read_lock(path: Path = LOCK_FILE) -> dict[str, Entry]:
         raise InputError(f"{path}: {first_problem(error)} Restore it, or delete it and lock again.") from None
 
 
-def write_lock(recipes: dict[str, Entry]) -> None:
+@contextmanager
+def editing() -> Iterator[dict[str, Entry]]:
+    """The working folder's lock, written once if it changes. What was pinned before a failure or Ctrl-C is kept."""
+    with exclusive_beside(LOCK_FILE.resolve()):
+        before = read_lock()
+        recipes = dict(before)
+        try:
+            yield recipes
+        finally:
+            if not all(name in before and same(before[name], entry) for name, entry in recipes.items()):
+                _write_lock(recipes)
+
+
+def same(first: Entry, second: Entry) -> bool:
+    return first.keys() == second.keys() and all(first[role].model_dump() == second[role].model_dump() for role in first)
+
+
+def _write_lock(recipes: dict[str, Entry]) -> None:
     import tomlkit
 
     lock = _Lock(format=FORMAT, recipes=recipes).model_dump(mode="json", exclude_defaults=True)

@@ -1,0 +1,97 @@
+"""`list`, `lock` and `init` in a project with several recipes."""
+
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from hubtool.recipes import lockfile
+from tests.support.plain import command, flip_last_byte
+
+
+@pytest.fixture
+def project(adapter, cli):
+    for name in "abc":
+        cli("init", adapter, "--set", f"name={name}")
+    return Path("recipes")
+
+
+@pytest.fixture
+def lock_writes(monkeypatch):
+    writes, replace_file = [], lockfile.replace_file
+    monkeypatch.setattr(lockfile, "replace_file", lambda *given: writes.append(replace_file(*given)))
+    return writes
+
+
+def locked_names():
+    return list(tomllib.loads(Path("hubtool.lock").read_text())["recipes"])
+
+
+@pytest.mark.parametrize("content", [b"family = ", b'family = "t6"', b"licence = 1", b"\xff\xfe", b'labels = "gone"'])
+def test_broken_recipe_is_listed_with_the_rest(content, project, cli):
+    (project / "b.toml").write_bytes(content)
+    listing = cli("list", "--json").json
+    assert [recipe["name"] for recipe in listing["recipes"] if not recipe["builtin"]] == ["a", "c"]
+    assert list(listing["broken"]) == ["b"] and listing["broken"]["b"] in cli("convert", "b", code=2).err
+    shown = cli("list")
+    assert shown.out.splitlines()[2].split() == ["b", "-", "-", "(broken)"] and "The recipe b is broken" in shown.err
+
+
+@pytest.mark.parametrize(
+    ("text", "extra"),
+    [
+        ("", "all"),
+        ('family = "adapter"', "adapter"),
+        ('family = "adapter"\nformat = "gguf"', "adapter,gguf"),
+        ('family = "adapter"\nformat = "ctranslate2"', "adapter,ctranslate2"),
+        (f'family = "adapter"\nbase.files."modules.json" = "{"0" * 64}"', "adapter,sentence-transformers"),
+    ],
+)
+def test_list_names_the_extras(text, extra, cli):
+    Path("recipes").mkdir()
+    Path("recipes/a.toml").write_text(text)
+    assert cli("list", "--json").json["recipes"][0]["extra"] == extra
+
+
+def test_lock_is_written_once_and_only_when_it_changes(project, adapter, cli, lock_writes):
+    cli("lock")
+    assert len(lock_writes) == 1 and locked_names() == ["a", "b", "c"]
+    assert "is up to date" in cli("lock").out and len(lock_writes) == 1
+    flip_last_byte(adapter / "adapter_model.safetensors")
+    assert cli("lock", "b", "--json").json["changed"] == ["b"] and len(lock_writes) == 2
+    assert locked_names() == ["a", "b", "c"] and not list(Path().glob(".*"))
+
+
+def test_lock_keeps_what_it_pinned_before_a_failure(project, cli):
+    (project / "c.toml").write_text("family = ")
+    assert "c.toml cannot be locked" in cli("lock", code=2).err and locked_names() == ["a", "b"]
+
+
+def test_locks_at_once_lose_no_pins(project):
+    processes = [subprocess.Popen(command("lock", name), env=os.environ | {"HUBTOOL_CACHE": name}) for name in "abc"]
+    assert [process.wait() for process in processes] == [0] * 3 and locked_names() == ["a", "b", "c"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on a file's size")
+@pytest.mark.parametrize("before", [{}, {"a.toml": "# mine"}])
+def test_init_that_cannot_write_leaves_what_was_there(before, adapter, cli):
+    import resource
+
+    for name, text in before.items():
+        Path("recipes").mkdir()
+        Path("recipes", name).write_text(text)
+    arguments = ("init", adapter, "--set", "name=a", *(["--force"] if before else []))
+    done = subprocess.run(
+        command(*arguments),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 2 and "a.toml: File too large" in done.stderr
+    assert {path.name: path.read_text() for path in Path().glob("recipes/*")} == before
+    assert Path("recipes").exists() == bool(before)
+    cli(*arguments)
