@@ -7,20 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
+from tomlkit.exceptions import ConvertError
 
 from hubtool.hub.names import as_hub_id
-from hubtool.pipeline.job import recipe_file, recipe_for, resolve, workspace
+from hubtool.pipeline.job import Job, recipe_file, recipe_for, resolve, workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes.catalog import PROJECT_FOLDER
 from hubtool.recipes.schema import Source
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
+from hubtool.runtime.staging import replace_file
 
 # Shown as comments, unless the user has set the key.
 _HINTS = {
     "repo": '"NAMESPACE/NAME"  # where `hubtool publish` sends it',
     "license": '"apache-2.0"  # never guessed; an adapter inherits its base\'s',
     "language": '["en"]',
+    "datasets": '["NAMESPACE/NAME"]  # what it was trained on',
+    "pipeline_tag": '"text-generation"  # the Hub\'s name for its task; inferred where the model tells',
+    "results": '[{ dataset = "NAMESPACE/NAME", metric = "accuracy", value = 0.9 }]  # what you measured',
+    "format": '"safetensors"  # or "ctranslate2", or "gguf", which takes quantize = "q8_0" or "q4_k_m"',
+    "include": '["eval/*.json"]  # further files for the release, from this folder',
+    "ignore": '["scratch/*"]  # files of the source that are no part of the model',
     "dtype": '"bfloat16"  # the default is the source\'s',
 }
 _ROUTE_HINTS = {
@@ -29,12 +37,17 @@ _ROUTE_HINTS = {
     "arch": '"resnet18"  # torchvision\'s name for the architecture',
     "labels": '["cat", "dog"]  # for a classifier; or the path of a file with one on each line',
     "resize": "256  # crop, interpolation, mean and std can be set too",
+    "ema": "true  # take the averaged weights, where the checkpoint has both",
+    "config": "{ max_position_embeddings = 4096 }  # settings that training used and never saved",
+    "generation": "{ max_new_tokens = 256 }  # the same, for generation_config.json",
+    "include_adapter": "true  # also publish the adapter itself, under adapter/",
 }
 _CARD_HINTS = {
     "title": '"A name for people"',
     "summary": '"""What the model does, and what it was trained on."""',
     "authors": '"Who made the original"',
     "limits": '"""Where it fails, and what not to use it for."""',
+    "body": '"card.md"  # a Markdown file of your own, from this folder',
     "citation": "'''BibTeX for the original'''",
 }
 
@@ -59,23 +72,50 @@ def init(checkpoint: str, out: Path | None, options: Options, *, force: bool) ->
 
     if "arch" in route.recipe_keys and not (job.recipe.arch or job.recipe.source.hub):
         log.warning(f"Unless a timm config lies beside the weights, {path} needs its `arch` filled in.")
-    values = {key: value for key, value in job.recipe.stated().items() if key != "name"}
-    card = values.pop("card", {})
-    shapes = {"shapes": values.pop("shapes")} if "shapes" in values else {}
+    replace_file(path, _recipe_text(job, path.parent).encode())
+    return Initialised(path.stem, path)
+
+
+def _recipe_text(job: Job, folder: Path) -> str:
+    route, values = job.route, _stated_from(folder, job)
+    hints = _HINTS | {key: hint for key, hint in _ROUTE_HINTS.items() if key in route.recipe_keys}
+    hints = {key: hint for key, hint in hints.items() if key not in values}
     if len(route.families) == 1:
         values = {"family": route.families[0]} | values
-    hints = _HINTS | {key: hint for key, hint in _ROUTE_HINTS.items() if key in route.recipe_keys}
+    card = values.pop("card", {})
+    # In TOML, every key below a heading belongs to its table, so the plain keys and their hints come first.
+    tables = {key: values.pop(key) for key in list(values) if key == "results" or isinstance(values[key], dict)}
     sections = [
         f"# A hubtool recipe for {route.description}.\n" + _lines(values, hints),
-        "[source]  # `hubtool lock` pins it\n" + _lines(_place(job.recipe.source, path.parent), {}),
-        *([tomlkit.dumps(shapes)] if shapes else []),
+        "[source]  # `hubtool lock` pins it\n" + tomlkit.dumps(_place(job.recipe.source, folder)),
     ]
-    if base := _base(options, job.recipe.base):
-        sections.append("[base]\n" + _lines(_place(base, path.parent), {}))
+    if base := _base(job.options, job.recipe.base):
+        sections.append(tomlkit.dumps({"base": _place(base, folder)}))
+    sections += [_table(key, table) for key, table in tables.items()]
     sections.append("[card]  # the prose of the model card\n" + _lines(card, _CARD_HINTS))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes("\n".join(sections).encode())
-    return Initialised(path.stem, path)
+    return "\n".join(sections)
+
+
+def _stated_from(folder: Path, job: Job) -> dict[str, Any]:
+    """Paths were typed from the working folder, and the recipe's start from its own."""
+    values = {key: value for key, value in job.recipe.stated().items() if key not in ("name", "included")}
+    if "include" in values:
+        values["include"] = [_path_from(folder, Path(pattern)) for pattern in values["include"]]
+    if body := job.options.set.get("card.body"):
+        card = values.setdefault("card", {})
+        card.pop("text", None)
+        card["body"] = _path_from(folder, Path(str(body)).expanduser())
+    return values
+
+
+def _table(key: str, table: object) -> str:
+    try:
+        return tomlkit.dumps({key: table})
+    except ConvertError:
+        raise InputError(
+            f"A recipe cannot hold the null in [{key}], because TOML has none. Leave it out here, and pass that "
+            "--set to `convert` or `publish`."
+        ) from None
 
 
 def _base(options: Options, stated: Source) -> Source | None:
@@ -89,9 +129,14 @@ def _base(options: Options, stated: Source) -> Source | None:
 
 def _place(source: Source, folder: Path) -> dict[str, Any]:
     values = source.model_dump(mode="json", exclude_defaults=True)
-    if source.path and source.path.drive == folder.absolute().drive:
-        values["path"] = Path(os.path.relpath(source.path, folder.resolve())).as_posix()
+    if source.path:
+        values["path"] = _path_from(folder, source.path)
     return values
+
+
+def _path_from(folder: Path, path: Path) -> str:
+    on_one_drive = path.absolute().drive == folder.absolute().drive
+    return Path(os.path.relpath(path, folder.resolve()) if on_one_drive else path.absolute()).as_posix()
 
 
 def _lines(values: dict[str, Any], hints: dict[str, str]) -> str:

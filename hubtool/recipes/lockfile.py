@@ -78,7 +78,9 @@ def editing() -> Iterator[dict[str, Entry]]:
 
 
 def same(first: Entry, second: Entry) -> bool:
-    return first.keys() == second.keys() and all(first[role].model_dump() == second[role].model_dump() for role in first)
+    return first.keys() == second.keys() and all(
+        first[role].model_dump() == second[role].model_dump() for role in first
+    )
 
 
 def _write_lock(recipes: dict[str, Entry]) -> None:

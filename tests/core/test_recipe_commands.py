@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from hubtool.recipes import lockfile
-from tests.support.plain import command, flip_last_byte
+from tests.support.plain import UNVERIFIED, command, flip_last_byte
 
 
 @pytest.fixture
@@ -95,3 +95,34 @@ def test_init_that_cannot_write_leaves_what_was_there(before, adapter, cli):
     assert {path.name: path.read_text() for path in Path().glob("recipes/*")} == before
     assert Path("recipes").exists() == bool(before)
     cli(*arguments)
+
+
+def test_init_writes_nested_tables(adapter, cli):
+    settings = {
+        "config.rope_scaling.rope_type": "linear",
+        "config.rope_scaling.factor": "2.0",
+        "config.pad_token_id": "3",
+        "generation.eos_token_id": "[1, 2]",
+        "labels": "cat,dog",
+        "ignore": "junk/*",
+    }
+    cli("init", adapter, "--out", "my.toml", *(f"--set={key}={value}" for key, value in settings.items()))
+    text = Path("my.toml").read_text()
+    assert tomllib.loads(text.replace("# repo =", "repo =")) == {
+        "family": "adapter",
+        "repo": "NAMESPACE/NAME",
+        "ignore": ["junk/*"],
+        "labels": ["cat", "dog"],
+        "source": {"path": "sources/adapter"},
+        "config": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "pad_token_id": 3},
+        "generation": {"eos_token_id": [1, 2]},
+        "card": {},
+    }
+    assert "# config =" not in text
+
+
+def test_null_that_a_recipe_cannot_hold(adapter, cli):
+    null = "--set=config.rope_scaling=null"
+    assert "TOML has none" in cli("init", adapter, "--out", "my.toml", null, code=2).err
+    cli("init", adapter, "--out", "my.toml")
+    cli("convert", "my.toml", null, *UNVERIFIED)
