@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 
 from tests.real.margins import assert_wide_margin
 from tests.support.hubs import commits, public_model, remote_hashes
-from tests.support.plain import hashes, run_snippets, serving
-from tests.support.tf_files import bert_variables, google_t5, pegasus_stand_in, save_checkpoint
+from tests.support.plain import edit_json, editing_tensors, hashes, run_snippets, serving
+from tests.support.tf_files import albert_variables, bert_variables, google_t5, pegasus_stand_in, save_checkpoint
 
 MESH = ("--set", "trained_with=mesh-tensorflow")
-TEXT = "translate English to German: The Weather is fine, and Zoë is 42."
+TEXT = "translate English to German: The Weather is fine, and in 2010, Zoë was 42."
 
 
 @torch.no_grad()
@@ -58,6 +58,24 @@ def test_bert_round_trip(cli, tmp_path, record_property):
     shutil.copyfile(original / "vocab.txt", source / "vocab.txt")
     assert_wide_margin(cli("convert", source, "--out", "out", "--json"), record_property)
     assert_same_model(original, T.AutoModelForPreTraining)
+
+
+def test_albert_round_trip(cli, tmp_path, record_property):
+    original = shutil.copytree(public_model("albert/albert-base-v2"), tmp_path / "original")
+    with editing_tensors(original / "model.safetensors") as tensors:
+        # A second bias, all zeros, which transformers 5 would use in place of the trained one.
+        assert not tensors.pop("predictions.decoder.bias").any()
+    source = tmp_path / "source"
+    save_checkpoint(source / "model.ckpt-best", albert_variables(load_arrays(original / "model.safetensors")))
+    shutil.copyfile(original / "spiece.model", source / "30k-clean.model")
+    shutil.copyfile(original / "config.json", source / "albert_config.json")
+    edit_json(source / "albert_config.json", hidden_act="gelu")  # as Google spells its tanh form
+    assert_wide_margin(cli("convert", source, "--out", "out", "--json"), record_property)
+    assert_same_model(original, T.AutoModelForMaskedLM)
+    in_transformers, in_bert4torch = run_snippets("out/README.md", "out")
+    expected = in_transformers["model"](**in_bert4torch["inputs"]).logits
+    torch.testing.assert_close(in_bert4torch["mlm_logits"], expected, atol=1e-4, rtol=0)
+    cli("verify", original, "--source", source)
 
 
 def test_t5_pegasus_small_from_a_zip_and_from_a_copy(cli, hub, repo, tmp_path, record_property):

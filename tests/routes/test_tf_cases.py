@@ -1,4 +1,4 @@
-"""Releases against the outputs of bert4keras itself, in each loader."""
+"""T5 releases against the outputs of bert4keras itself, in each loader."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,6 @@ import transformers as T
 from bert4torch.models import build_transformer_model
 
 import hubtool
-from hubtool.routes.tensorflow.bert.reference import run_bert
 from hubtool.routes.tensorflow.t5.reference import run_t5
 from hubtool.runtime.workers import TENSORFLOW
 from tests.support.plain import DATA, read_json, run_snippets
@@ -26,9 +25,9 @@ class Case:
     def tensor(self, name):
         return torch.from_numpy(self.arrays[name]).long()
 
-    def bert4torch(self, **options):
+    def bert4torch(self):
         config = str(self.folder / "bert4torch_config.json")
-        return build_transformer_model(config_path=config, checkpoint_path=str(self.folder), **options).eval()
+        return build_transformer_model(config_path=config, checkpoint_path=str(self.folder)).eval()
 
     def assert_logits(self, run, variant):
         """`run` takes the encoder's and the decoder's ids."""
@@ -44,11 +43,6 @@ class Case:
 @pytest.fixture(scope="module", params=T5_CASES)
 def t5(request, tmp_path_factory):
     return Case(request.param, tmp_path_factory.mktemp("t5") / "release")
-
-
-@pytest.fixture(scope="module")
-def bert(tmp_path_factory):
-    return Case("bert", tmp_path_factory.mktemp("bert") / "release")
 
 
 def logits_of(model):
@@ -103,7 +97,7 @@ def test_t5_reference_against_bert4keras(t5, cross_bias, variant):
             "decoder_input_ids": decoder_ids.numpy(),
         }
         runs = TENSORFLOW.call(
-            run_t5, t5.source / "model.ckpt", (t5.source / "config.json", None), "bert4keras", inputs
+            run_t5, t5.source / "model.ckpt", read_json(t5.source / "config.json"), None, "bert4keras", inputs
         )
         return runs[cross_bias].outputs["logits"]
 
@@ -117,37 +111,6 @@ def test_t5_card_shows_the_exact_way_first(t5):
     t5.assert_logits(
         lambda ids, decoder_ids: in_bert4torch["model"].eval()([[ids], [decoder_ids]])[-1], "no_cross_bias"
     )
-
-
-def assert_bert_outputs(bert, hidden, pooled, mlm_logits, nsp_logits):
-    arrays, real = bert.arrays, bert.arrays["input_ids"] != 0
-    positions = arrays["mlm_positions"]
-    assert np.abs(np.asarray(hidden) - arrays["last_hidden_state"])[real].max() < TOLERANCE
-    assert np.abs(np.asarray(pooled) - arrays["pooler_output"]).max() < TOLERANCE
-    assert np.abs(np.asarray(mlm_logits)[:, positions] - arrays["mlm_logits"])[real[:, positions]].max() < TOLERANCE
-    assert np.abs(torch.as_tensor(nsp_logits).softmax(-1).numpy() - arrays["nsp_probs"]).max() < TOLERANCE
-
-
-@torch.no_grad()
-def test_bert_in_each_loader(bert):
-    ids, segments = bert.tensor("input_ids"), bert.tensor("token_type_ids")
-    inputs = {"input_ids": ids, "attention_mask": ids != 0, "token_type_ids": segments}
-    encoder, heads = (auto.from_pretrained(bert.folder)(**inputs) for auto in (T.AutoModel, T.AutoModelForPreTraining))
-    assert_bert_outputs(bert, *encoder[:2], *heads[:2])
-    assert_bert_outputs(bert, *bert.bert4torch(with_pool=True, with_mlm=True, with_nsp=True)([ids, segments]))
-    arrays = {name: values.numpy() for name, values in inputs.items()}
-    reference = TENSORFLOW.call(run_bert, bert.source / "bert_model.ckpt", bert.source / "bert_config.json", {}, arrays)
-    assert_bert_outputs(bert, *reference.outputs.values())
-
-
-def test_bert_tokenizer_and_card(bert):
-    tokenizer = T.AutoTokenizer.from_pretrained(bert.folder)
-    for case in bert.facts["tokenizer_cases"]:
-        # bert4keras reads "[MASK]" in a text as plain text. transformers' users need it to be the mask.
-        assert tokenizer(case["text"], split_special_tokens="[MASK]" in case["text"])["input_ids"] == case["ids"]
-    assert tokenizer("你", "好")["token_type_ids"] == [0, 0, 0, 1, 1]
-    assert len(T.pipeline("fill-mask", model=str(bert.folder))("你[MASK]")) == 5
-    assert len(run_snippets(bert.folder / "README.md", bert.folder)) == 2
 
 
 def test_t5_tokenizer_gives_upstream_ids_and_text(t5, tmp_path):

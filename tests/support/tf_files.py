@@ -1,22 +1,17 @@
 """Writes TensorFlow checkpoints, with TensorFlow, from names worked out independently of hubtool's tables."""
 
-import pickle
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
 
+from hubtool.runtime.workers import TENSORFLOW, worker_scope
 from tests.support.plain import DATA, write_json
 
 _SAVE = """
-import pickle, sys
-sys.modules["keras"] = None
 import tensorflow as tf
-prefix, parts, variables = pickle.load(sys.stdin.buffer)
 names = sorted(variables)
 prefixes = [f"{prefix}-part{part}" for part in range(parts)] if parts > 1 else [prefix]
 for part, path in enumerate(prefixes):
@@ -30,9 +25,10 @@ if parts > 1:
 
 def save_checkpoint(prefix, variables, data_files=1):
     Path(prefix).parent.mkdir(parents=True, exist_ok=True)
-    request = pickle.dumps((str(Path(prefix).absolute()), data_files, variables))
-    done = subprocess.run([sys.executable, "-c", _SAVE], input=request, capture_output=True)
-    assert done.returncode == 0, done.stderr
+    with worker_scope():  # the worker has TensorFlow imported already
+        TENSORFLOW.call(
+            exec, _SAVE, {"prefix": str(Path(prefix).absolute()), "parts": data_files, "variables": variables}
+        )
 
 
 def case_variables(case):
@@ -69,6 +65,30 @@ def bert_variables(state):
         path = re.sub("/weight$", "/kernel", path.replace("Norm/bias", "Norm/beta"))
         variables[path] = np.ascontiguousarray(value.T if path.endswith("kernel") else value)
     return variables
+
+
+def albert_variables(state):
+    layer = "bert/encoder/transformer/group_0/inner_group_0/"
+    spellings = {
+        r"^albert\.encoder\.albert_layer_groups\.0\.albert_layers\.0\.": layer,
+        r"attention\.(query|key|value)": r"attention_1/self/\1",
+        r"attention\.dense": "attention_1/output/dense",
+        r"attention\.LayerNorm": "LayerNorm",
+        r"ffn\.": "ffn_1/intermediate/dense.",
+        r"ffn_output": "ffn_1/intermediate/output/dense",
+        r"full_layer_layer_norm\.weight": "LayerNorm_1/gamma",
+        r"full_layer_layer_norm\.bias": "LayerNorm_1/beta",
+        r"^albert\.pooler": "bert.pooler.dense",
+        r"^albert": "bert",
+        r"^predictions\.bias": "cls.predictions.bias",
+        r"^predictions": "cls.predictions.transform",
+    }
+    renamed = {}
+    for name, value in state.items():
+        for pattern, spelling in spellings.items():
+            name = re.sub(pattern, spelling, name)
+        renamed[name] = value
+    return bert_variables(renamed)
 
 
 def google_t5(model, folder):

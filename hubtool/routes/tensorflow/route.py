@@ -1,10 +1,8 @@
 """The TensorFlow route: finds the checkpoint's files, and hands them to the family that knows its variables."""
 
-import fnmatch
 import posixpath
 import re
-from collections.abc import Callable
-from pathlib import Path
+from fnmatch import fnmatchcase
 
 from hubtool.checkpoints import tf_locate
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
@@ -13,18 +11,16 @@ from hubtool.models.stock import preload
 from hubtool.recipes.sources import Opened
 from hubtool.release.verification import Level
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
-from hubtool.routes.tensorflow.bert.plan import plan_bert
+from hubtool.routes.tensorflow import files
+from hubtool.routes.tensorflow.encoder.families import ENCODERS, REFUSED
+from hubtool.routes.tensorflow.encoder.plan import plan_encoder
+from hubtool.routes.tensorflow.marks import Marks, choose_family
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.t5.plan import plan_t5
 from hubtool.runtime import extras
-from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.workers import TORCH
 
-# Each family: a variable that marks it, and its planner, which also gets the variables that are left out.
-FAMILIES: dict[str, tuple[str, Callable[[TfSource, dict[str, str]], Plan]]] = {
-    "t5": ("shared/embedding", plan_t5),
-    "bert": ("bert/embeddings/word_embeddings", plan_bert),
-}
+FAMILIES = {"t5": Marks(has=("shared/embedding",)), **{name: family.marks for name, family in ENCODERS.items()}}
 
 SKIP_RULES = {
     "optimizer slots": re.compile(
@@ -34,30 +30,27 @@ SKIP_RULES = {
     "training counters": re.compile(r"(.*/)?(global_step|beta[12]_power|good_steps|bad_steps|(current_)?loss_scale)"),
 }
 
-# Each kind of file beside the checkpoint: the patterns of its name, the likeliest first.
-SIDE_FILES = {
-    "config": ("bert_config.json", "config.json", "*bert*config*.json", "*t5*config*.json"),
-    "gin": ("operative_config.gin",),
-    "vocab": ("vocab.txt",),
-    "sentencepiece": ("spiece.model", "sentencepiece.model", "*.model"),
-}
-
 
 class TensorFlowRoute(Route):
     families = tuple(FAMILIES)
     description = "a TensorFlow checkpoint (NAME.index and NAME.data-*)"
     extra = "tf"
-    recipe_keys = frozenset({"shapes", "trained_with", "lowercase"})
+    recipe_keys = frozenset({"shapes", "trained_with", "lowercase", "cut_words", "labels", "config"})
 
     def __init__(self, request: Request, source: Opened) -> None:
         self._request = request
-        parts = tf_locate.checkpoint_names(source.tree)
-        beside = {kind: _beside(source.tree, parts[0], patterns) for kind, patterns in SIDE_FILES.items()}
-        names = [*parts, *filter(None, beside.values())]
-        taken = source.take({posixpath.basename(name): name for name in names})
+        tree, ignore = source.tree, request.recipe.ignore
+        parts = tf_locate.checkpoint_names(tree)
+        names = [name for name in tree.names if not any(fnmatchcase(name, pattern) for pattern in ignore)]
+        beside = files.side_files(tree, names, parts[0])
+        further = files.further_configs(tree, names, parts[0], beside.get("config"))
+        if pins := source.source.files:  # hubtool 0.1.0 pinned none of these
+            further = [name for name in further if posixpath.basename(name) in pins]
+        taken = source.take({posixpath.basename(name): name for name in (*parts, *beside.values(), *further)})
         self.taken = {"source": taken}
         self._parts = [taken.paths[posixpath.basename(name)] for name in parts]
-        self._beside: dict[str, Path] = {k: taken.paths[posixpath.basename(name)] for k, name in beside.items() if name}
+        self._beside = {kind: taken.paths[posixpath.basename(name)] for kind, name in beside.items()}
+        self._further = tuple(taken.paths[posixpath.basename(name)] for name in further)
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -73,36 +66,18 @@ class TensorFlowRoute(Route):
         request, beside = self._request, self._beside
         if request.level != "none":
             TORCH.submit(preload, "PreTrainedModel", "AutoTokenizer")
-        checkpoint = TfCheckpoint(self._parts)
-        names = checkpoint.variables
-        family = next((name for name, (mark, _) in FAMILIES.items() if mark in names), None)
-        if family is None:
-            raise InputError(
-                f"No family knows the variables of {checkpoint.prefix}: {first_few(names) or 'it has none'}. "
-                f"hubtool converts {' and '.join(FAMILIES)} checkpoints under Google's names."
-            )
-        if request.recipe.family not in (None, family):
-            raise InputError(
-                f"{checkpoint.prefix} is a {family} checkpoint, not {request.recipe.family}. Check the source."
-            )
-        side_files = (beside.get(kind) for kind in ("config", "gin", "vocab", "sentencepiece"))
-        source = TfSource(checkpoint, request.recipe, request.trust_remote_code, *side_files)
+        source = TfSource(
+            checkpoint=TfCheckpoint(self._parts),
+            recipe=request.recipe,
+            trust_remote_code=request.trust_remote_code,
+            is_checked=request.level != "none",
+            is_released=request.fetcher.from_manifest,
+            config_file=beside.get("config"),
+            further_configs=self._further,
+            gin_file=beside.get("gin"),
+            vocab_file=beside.get("vocab"),
+            sentencepiece_file=beside.get("sentencepiece"),
+        )
+        family, names = choose_family(source, FAMILIES, REFUSED), source.checkpoint.variables
         skipped = {name: rule for name in names for rule, pattern in SKIP_RULES.items() if pattern.fullmatch(name)}
-        return FAMILIES[family][1](source, skipped)
-
-
-def _beside(tree: Tree, index: str, patterns: tuple[str, ...]) -> str | None:
-    """In the checkpoint's folder or, failing that, in one above it within the source."""
-    folder = index
-    while folder:
-        folder = posixpath.dirname(folder)
-        here = {posixpath.basename(name): name for name in tree.names if posixpath.dirname(name) == folder}
-        for pattern in patterns:
-            found = [
-                name for base, name in here.items() if fnmatch.fnmatchcase(base, pattern) and "bert4torch" not in base
-            ]
-            if len(found) > 1:
-                raise InputError(f"{tree.label} holds {first_few(found)}. Keep only the one that is this checkpoint's.")
-            if found:
-                return found[0]
-    return None
+        return plan_t5(source, skipped) if family == "t5" else plan_encoder(source, ENCODERS[family], skipped)

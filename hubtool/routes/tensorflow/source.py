@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
 from hubtool.recipes.schema import Recipe
+from hubtool.routes.tensorflow.settings import KnownKeys, Setting, account_for, read_settings
 from hubtool.runtime.errors import InputError, did_you_mean, first_few
-from hubtool.runtime.files import read_json
+from hubtool.runtime.progress import log
 from hubtool.tensors.dtypes import is_float
 from hubtool.tensors.lazy import LazyTensor, Shape
 
@@ -26,22 +27,75 @@ class Row(NamedTuple):
     transposed: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TfSource:
     checkpoint: TfCheckpoint
     recipe: Recipe
     trust_remote_code: bool
+    is_checked: bool
+    """Whether the gate will run."""
+    is_released: bool
+    """Whether a release that is being checked or rebuilt names these very files."""
     config_file: Path | None
+    further_configs: tuple[Path, ...]
+    """transformers' own, where they lie beside the checkpoint too."""
     gin_file: Path | None
     vocab_file: Path | None
     sentencepiece_file: Path | None
 
+    @property
+    def config_files(self) -> list[Path]:
+        return [path for path in (self.config_file, *self.further_configs) if path]
+
+    @cached_property
+    def _settings(self) -> dict[str, Setting]:
+        return read_settings(self.config_files, self.recipe.config)
+
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(self.config_file) if self.config_file else {}
+        """Every config as one, under the recipe's `[config]`."""
+        return {key: setting.value for key, setting in self._settings.items()}
+
+    def origin(self, key: str) -> str:
+        return self._settings[key].origin
+
+    def account_for(self, known: KnownKeys, title: str, settings: Mapping[str, Setting] | None = None) -> None:
+        """By default, for the configs' settings."""
+        settings = self._settings if settings is None else settings
+        account_for(settings, known, title=title, ignore=self.recipe.ignore, is_released=self.is_released)
+
+    def account_for_one(self, key: str, only: object) -> None:
+        """For a key whose one right value is known late."""
+        if key in self._settings:
+            self.account_for(KnownKeys(fixed={key: (only,)}), "hubtool reads it", {key: self._settings[key]})
+
+    def stated_trainer(self, possible: Collection[str], title: str) -> str | None:
+        if (stated := self.recipe.trained_with) not in (None, *possible):
+            raise InputError(f"trained_with is {stated}. For {title}, make it {' or '.join(possible)}.")
+        return stated
+
+    def lowercases(self, has_capitals: bool, vocabulary: Path) -> bool:
+        """As the recipe says, or else a config, or else the vocabulary."""
+        lowercase = self.config.get("do_lower_case") if self.recipe.lowercase is None else self.recipe.lowercase
+        if lowercase is None:
+            lowercase = not has_capitals
+            verdict = "is lower-cased: it has no" if lowercase else "keeps its case: it has"
+            log.info(
+                f"Going by {vocabulary.name}, text {verdict} capital letters. "
+                "--set lowercase=true|false overrides that."
+            )
+        elif not isinstance(lowercase, bool):
+            raise InputError(
+                f"{self.origin('do_lower_case')}: do_lower_case is {lowercase!r}. "
+                "Make it true or false, without quotes."
+            )
+        return lowercase
 
     def has(self, variable: str) -> bool:
         return variable in self.checkpoint.variables
+
+    def has_scope(self, start: str) -> bool:
+        return any(name.startswith(start) for name in self.checkpoint.variables)
 
     def matrix_shape(self, variable: str) -> Shape:
         self._require([variable])
@@ -61,7 +115,7 @@ class TfSource:
     def setting(self, key: str, default: float) -> float:
         value = self.config.get(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-            raise InputError(f"{self.config_file}: {key} is {value!r}. Make it a number, without quotes.")
+            raise InputError(f"{self.origin(key)}: {key} is {value!r}. Make it a number, without quotes.")
         return value
 
     def agree(self, sizes: Mapping[str, int], aliases: Mapping[str, str]) -> None:
@@ -76,9 +130,9 @@ class TfSource:
                 )
         for key, stated in self.config.items():
             size = sizes.get(aliases.get(key, key))
-            if size is not None and stated is not None and self.setting(key, size) != size:
+            if size is not None and self.setting(key, size) != size:
                 raise InputError(
-                    f"{self.config_file} says that {key} is {stated}, but the checkpoint's tensors say {size}. "
+                    f"{self.origin(key)} says that {key} is {stated}, but the checkpoint's tensors say {size}. "
                     "Use the config that came with this checkpoint."
                 )
 

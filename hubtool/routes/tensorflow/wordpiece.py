@@ -2,8 +2,9 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
+from hubtool.routes.tensorflow.shipped_code import packaged
+from hubtool.routes.tensorflow.source import TfSource
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import json_bytes, read_text
 from hubtool.runtime.progress import log
@@ -11,6 +12,7 @@ from hubtool.runtime.progress import log
 _REQUIRED = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 _LONGEST_WORD = 200  # in Google's tokenizer and in bert4keras; transformers' default is 100
 _MOST_PADDING_ROWS = 127
+_JIEBA_TOKENIZER = "tokenization_t5_pegasus.T5PegasusTokenizer"
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,18 @@ class Vocabulary:
             "tokenizer_config.json": json_bytes(config | tokenizer_config),
         }
 
+    def jieba_files(self, **tokenizer_config: object) -> dict[str, bytes]:
+        return packaged(_JIEBA_TOKENIZER) | self.files(
+            # With its own class named, loading without trust fails instead of giving other ids.
+            tokenizer_class=_JIEBA_TOKENIZER.partition(".")[2],
+            auto_map={"AutoTokenizer": [_JIEBA_TOKENIZER, None]},
+            **tokenizer_config,
+        )
+
     def tokenizer_json(self) -> bytes:
         """BERT's tokenizer, in the `tokenizers` library's format."""
         ids = {token: index for index, token in enumerate(self.tokens)}
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        specials = sorted(self.special_tokens.values(), key=ids.__getitem__)
-        description = {
-            "version": "1.0",
-            "added_tokens": [{"id": ids[token], "content": token, **flags, "special": True} for token in specials],
+        description = bert_frame({token: ids[token] for token in self.special_tokens.values()}) | {
             "normalizer": {
                 "type": "BertNormalizer",
                 "clean_text": True,
@@ -48,11 +54,6 @@ class Vocabulary:
                 "lowercase": self.lowercase,
             },
             "pre_tokenizer": {"type": "BertPreTokenizer"},
-            "post_processor": {
-                "type": "BertProcessing",
-                "sep": ["[SEP]", ids["[SEP]"]],
-                "cls": ["[CLS]", ids["[CLS]"]],
-            },
             "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
             "model": {
                 "type": "WordPiece",
@@ -65,8 +66,25 @@ class Vocabulary:
         return json.dumps(description, ensure_ascii=False).encode()
 
 
-def read_vocabulary(path: Path, rows: int, lowercase: bool | None) -> Vocabulary:
+def bert_frame(special_ids: dict[str, int]) -> dict[str, object]:
+    """The part of a tokenizer.json that keeps special tokens whole, and puts [CLS] and [SEP] around a text."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    in_order = sorted((index, token) for token, index in special_ids.items())
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": index, "content": token, **flags, "special": True} for index, token in in_order],
+        "post_processor": {
+            "type": "BertProcessing",
+            "sep": ["[SEP]", special_ids["[SEP]"]],
+            "cls": ["[CLS]", special_ids["[CLS]"]],
+        },
+    }
+
+
+def read_vocabulary(source: TfSource, rows: int) -> Vocabulary:
     """A token's id is its line number. `rows` is the height of the embedding."""
+    path = source.vocab_file
+    assert path
     # Not splitlines(): U+2028 and U+0085 are tokens in real vocabularies.
     tokens = [line.strip(" \t") for line in read_text(path).split("\n")]
     while tokens and not tokens[-1]:
@@ -86,8 +104,6 @@ def read_vocabulary(path: Path, rows: int, lowercase: bool | None) -> Vocabulary
         log.warning(
             f"{path.name} repeats {len(tokens) - len(set(tokens))} of its tokens. Check that it is the right one."
         )
-    if lowercase is None:
-        lowercase = not {"A", "##A"} & set(tokens)
-        verdict = "is lower-cased: it has no" if lowercase else "keeps its case: it has"
-        log.info(f"Going by {path.name}, text {verdict} capital letters. --set lowercase=true|false overrides that.")
+    lowercase = source.lowercases(bool({"A", "##A"} & set(tokens)), path)
+    source.account_for_one("strip_accents", lowercase)  # BERT's tokenizer does both or neither
     return Vocabulary(tokens, lowercase)

@@ -1,14 +1,12 @@
 """Works out which T5 a checkpoint is: its sizes from the tensors, and the rest from the files beside it."""
 
-import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from hubtool.routes.tensorflow.activations import known_activation
+from hubtool.routes.tensorflow.settings import KnownKeys
 from hubtool.routes.tensorflow.source import TfSource
-from hubtool.routes.tensorflow.t5 import table
+from hubtool.routes.tensorflow.t5 import gin, table
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_text
 from hubtool.runtime.progress import log
 
 _FEED_FORWARD = "encoder/block_000/layer_001/DenseReluDense"
@@ -20,6 +18,11 @@ _TRANSFORMERS_KEYS = {
     "num_heads": "num_attention_heads",
     "num_layers": "num_hidden_layers",
 }
+# Each has one right value, which is known only once the activation and the tokenizer are.
+_CHECKED_LATER = (
+    *("dense_act_fn", "feed_forward_proj", "do_lower_case", "strip_accents"),
+    *("pad_token_id", "decoder_start_token_id", "eos_token_id"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,13 @@ class T5Model:
     @property
     def from_bert4keras(self) -> bool:
         return self.trained_with == "bert4keras"
+
+    @property
+    def feed_forward(self) -> str:
+        """transformers' name for it."""
+        if not self.gated:
+            return self.activation
+        return "gated-gelu" if self.activation == "gelu_new" else f"gated-{self.activation}"
 
     @property
     def variant(self) -> str:
@@ -58,18 +68,47 @@ def identify(source: TfSource) -> T5Model:
         "relative_attention_num_buckets": buckets,
     }
     source.agree(sizes, _TRANSFORMERS_KEYS)
-    for key, fixed in (("relative_attention_max_distance", 128), ("layer_norm_epsilon", 1e-6)):
-        if source.setting(key, fixed) != fixed:
-            raise InputError(f"{source.config_file} changes {key} from T5's {fixed}. hubtool does not convert that.")
-    trained_with = source.recipe.trained_with or _infer_library(source)
-    return T5Model(
+    tied = not gated and not source.has(table.HEAD)
+    source.account_for(_known_keys(sizes, gated=gated, tied=tied), "T5")
+    for name, setting in gin.model_bindings(source.gin_file) if source.gin_file else ():
+        source.account_for(gin.KNOWN_BINDINGS, "T5", {name: setting})
+    if source.recipe.labels or source.recipe.cut_words is not None:
+        raise InputError("labels and cut_words apply to BERT and its relatives, not to T5. Remove them.")
+    trained_with = source.stated_trainer(("bert4keras", "mesh-tensorflow"), "T5") or _infer_library(source)
+    activation = _activation(source, gated, trained_with)
+    source.account_for_one("dense_act_fn", activation)
+    model = T5Model(
         sizes,
         gated,
-        tied=not gated and not source.has(table.HEAD),
+        tied=tied,
         mt5_names=source.has("encoder/block_000/layer_000/rms_norm/scale"),
         trained_with=trained_with,
-        activation=_activation(source, gated, trained_with),
-        dropout=source.setting("hidden_dropout_prob", 0.1),
+        activation=activation,
+        dropout=source.setting("hidden_dropout_prob", source.setting("dropout_rate", 0.1)),
+    )
+    source.account_for_one("feed_forward_proj", model.feed_forward)
+    return model
+
+
+def _known_keys(sizes: dict[str, int], *, gated: bool, tied: bool) -> KnownKeys:
+    return KnownKeys(
+        used=(*sizes, *_TRANSFORMERS_KEYS, *_CHECKED_LATER, "hidden_act"),
+        fixed={
+            "model_type": ("t5", "mt5"),
+            "relative_attention_max_distance": (128,),
+            "layer_norm_epsilon": (1e-6,),
+            "layer_norm_eps": (1e-6,),
+            "is_encoder_decoder": (True,),
+            "is_decoder": (False,),
+            "is_gated_act": (gated,),
+            "scale_decoder_outputs": (tied,),
+            "tie_word_embeddings": (True,) if tied else (False, True),  # transformers 5 saves true for either
+        },
+        harmless={
+            "for embeddings that T5 lacks": "n_positions max_position_embeddings type_vocab_size",
+            "for decoding that starts elsewhere": "bos_token_id",
+            "the sentinels, which the embedding shows": "extra_ids additional_special_tokens",
+        },
     )
 
 
@@ -90,19 +129,10 @@ def _infer_library(source: TfSource) -> str:
     return library
 
 
-def _activation_in_gin(path: Path) -> list[str] | None:
-    """A binding may carry a scope, such as `decoder/`, and a long one goes on after a backslash."""
-    bindings = re.findall(r"^(?:\w+/)*[\w.]*DenseReluDense\.activation *=(?: *\\\n)?(.*)", read_text(path), re.M)
-    stated = {tuple(re.findall(r"\w+", value.partition("#")[0])) for value in bindings}
-    if len(stated) > 1:
-        raise InputError(f"{path} gives its layers different activations. transformers' T5 cannot compute that model.")
-    return list(stated.pop()) if stated else None
-
-
 def _activation(source: TfSource, gated: bool, trained_with: str) -> str:
     stated = source.config.get("hidden_act")
     if stated is None and source.gin_file:
-        stated = _activation_in_gin(source.gin_file)
+        stated = gin.activation_in(source.gin_file)
     if stated is None and "feed_forward_proj" in source.config:
         stated = str(source.config["feed_forward_proj"]).removeprefix("gated-")
     names = stated if isinstance(stated, list) and stated else [stated or ("gelu" if gated else "relu")]

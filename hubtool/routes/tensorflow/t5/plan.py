@@ -8,11 +8,11 @@ from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.base import Plan
 from hubtool.routes.tensorflow.shipped_code import packaged
 from hubtool.routes.tensorflow.source import TfSource
-from hubtool.routes.tensorflow.spiece import read_sentencepiece
+from hubtool.routes.tensorflow.spiece import t5_tokenizer
 from hubtool.routes.tensorflow.t5 import table
 from hubtool.routes.tensorflow.t5.model import T5Model, identify
 from hubtool.routes.tensorflow.t5.proof import T5Truth, t5_loaders
-from hubtool.routes.tensorflow.tokenizer_check import ExpectedIds
+from hubtool.routes.tensorflow.tokenizer_check import TokenizerKind
 from hubtool.routes.tensorflow.wordpiece import read_vocabulary
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes
@@ -21,15 +21,14 @@ from hubtool.tensors.lazy import main_dtype
 from hubtool.tensors.ops import scaled
 
 EXACT_MODEL = "modeling_t5_bert4keras.T5Bert4kerasForConditionalGeneration"
-JIEBA_TOKENIZER = "tokenization_t5_pegasus.T5PegasusTokenizer"
 
 
 @dataclass(frozen=True)
 class _Tokenizer:
-    kind: str | None
+    kind: TokenizerKind | None
     files: dict[str, bytes]
     token_ids: dict[str, int]
-    expected: ExpectedIds
+    lowercase: bool = False
 
 
 def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
@@ -45,6 +44,8 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
         skipped = skipped | {table.UNUSED_CROSS_BIAS: "cross-attention bias that no loader reads"}
 
     tokenizer = _tokenizer(source, model)
+    for key, only in {**tokenizer.token_ids, "strip_accents": tokenizer.lowercase}.items():
+        source.account_for_one(key, only)
     files = tokenizer.files | {
         "config.json": json_bytes(_transformers_config(model, dtype) | tokenizer.token_ids),
         "generation_config.json": json_bytes(tokenizer.token_ids),
@@ -77,7 +78,7 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
         loader_record=LoaderRecord(
             library="transformers", name="AutoModelForSeq2SeqLM", trust_remote_code=model.from_bert4keras
         ),
-        truth=T5Truth(source, model.trained_with, tokenizer.expected, tokenizer.token_ids),
+        truth=T5Truth(source, model.trained_with, tokenizer.kind, tokenizer.lowercase, tokenizer.token_ids),
         loaders=t5_loaders(has_cross_bias=model.from_bert4keras, trusted=source.trust_remote_code),
         inferred={"trained_with": model.trained_with},
     )
@@ -86,24 +87,19 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
 def _tokenizer(source: TfSource, model: T5Model) -> _Tokenizer:
     rows = model.sizes["vocab_size"]
     if source.vocab_file:
-        vocabulary = read_vocabulary(source.vocab_file, rows, source.recipe.lowercase)
-        files = packaged(JIEBA_TOKENIZER) | vocabulary.files(
-            # With its own class named, loading without trust fails instead of giving other ids.
-            tokenizer_class=JIEBA_TOKENIZER.partition(".")[2],
-            auto_map={"AutoTokenizer": [JIEBA_TOKENIZER, None]},
-            eos_token="[SEP]",
-        )
+        vocabulary = read_vocabulary(source, rows)
         ids = _token_ids(*map(vocabulary.id, ("[PAD]", "[CLS]", "[SEP]")))
-        return _Tokenizer("jieba", files, ids, ExpectedIds(tokens=vocabulary.tokens))
+        return _Tokenizer("jieba", vocabulary.jieba_files(eos_token="[SEP]"), ids, vocabulary.lowercase)
+    source.account_for_one("do_lower_case", False)
+    if source.recipe.lowercase and not source.is_released:
+        raise InputError("For T5, lowercase needs a vocab.txt: a SentencePiece model decides that itself. Remove it.")
     if source.sentencepiece_file:
-        pieces = read_sentencepiece(source.sentencepiece_file, rows)
-        ids = _token_ids(pieces.pad_id, pieces.pad_id, pieces.eos_id)
-        return _Tokenizer("sentencepiece", pieces.files, ids, ExpectedIds(sample=pieces.sample))
+        return _Tokenizer("sentencepiece", t5_tokenizer(source.sentencepiece_file, rows), _token_ids(0, 0, 1))
     absent = f"There is no vocab.txt or spiece.model beside {source.checkpoint.prefix}"
     if model.from_bert4keras:
         raise InputError(f"{absent}, so the tokens that start and end decoding are unknown. Put it there.")
     log.warning(f"{absent}, so the release has no tokenizer.")
-    return _Tokenizer(None, {}, _token_ids(0, 0, 1), ExpectedIds())
+    return _Tokenizer(None, {}, _token_ids(0, 0, 1))
 
 
 def _token_ids(pad: int, start: int, end: int) -> dict[str, int]:
@@ -113,7 +109,6 @@ def _token_ids(pad: int, start: int, end: int) -> dict[str, int]:
 def _transformers_config(model: T5Model, dtype: str) -> dict[str, object]:
     """Written directly, because a config that transformers 5 saves loads wrongly in 4."""
     sizes = model.sizes
-    named = "gelu" if model.gated and model.activation == "gelu_new" else model.activation
     return {
         "architectures": ["T5ForConditionalGeneration"],
         "model_type": "t5",
@@ -127,7 +122,7 @@ def _transformers_config(model: T5Model, dtype: str) -> dict[str, object]:
         "num_decoder_layers": sizes["num_decoder_layers"],
         "relative_attention_num_buckets": sizes["relative_attention_num_buckets"],
         "relative_attention_max_distance": 128,
-        "feed_forward_proj": f"gated-{named}" if model.gated else named,
+        "feed_forward_proj": model.feed_forward,
         "dense_act_fn": model.activation,
         "layer_norm_epsilon": 1e-6,
         "dropout_rate": model.dropout,

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
-from hubtool.models.behaviour import GENERATION, STOP_TOKENS
+from hubtool.models.behaviour import GENERATION, SETTINGS, STOP_TOKENS
 from hubtool.models.running import run_model
 from hubtool.models.stock import StockClass
 from hubtool.models.tokens import PAST_EVERY_BUCKET, token_batch
 from hubtool.routes.tensorflow.shipped_code import has_code_to_run
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.t5.reference import run_t5
-from hubtool.routes.tensorflow.tokenizer_check import ExpectedIds, WithShippedTokenizer
+from hubtool.routes.tensorflow.tokenizer_check import TokenizerKind, WithShippedTokenizer, expected_ids
 from hubtool.runtime.workers import TENSORFLOW, Worker
 
 _WITHOUT_CROSS_BIAS = "logits_without_cross_attention_bias"
@@ -24,7 +24,8 @@ class T5Truth(Truth):
 
     source: TfSource
     trained_with: str
-    expected_ids: ExpectedIds
+    tokenizer: TokenizerKind | None
+    lowercase: bool
     token_ids: dict[str, int]
 
     @property
@@ -33,20 +34,22 @@ class T5Truth(Truth):
 
     def run(self) -> Expected:
         source = self.source
+        texts, facts = expected_ids(source, self.tokenizer, lowercase=self.lowercase, is_encoder=False)
         vocab_size, pad_id = source.matrix_shape("shared/embedding")[0], self.token_ids["pad_token_id"]
         ids, mask = token_batch(1, vocab_size, PAST_EVERY_BUCKET, pad_id)
         decoder_ids = token_batch(2, vocab_size, PAST_EVERY_BUCKET, pad_id)[0]
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
-        runs = run_t5(source.checkpoint.prefix, (source.config_file, source.gin_file), self.trained_with, inputs)
+        runs = run_t5(source.checkpoint.prefix, source.config, source.gin_file, self.trained_with, inputs)
         run = runs[False]
         if True in runs:
             run = replace(run, outputs=runs[True].outputs | {_WITHOUT_CROSS_BIAS: run.outputs["logits"]})
-        facts = self.expected_ids.facts() | {
+        facts |= {
+            SETTINGS: {"layer_norm_epsilon": 1e-6, "relative_attention_max_distance": 128},
             GENERATION: {"decoder_start_token_id": self.token_ids["decoder_start_token_id"]},
             STOP_TOKENS: [self.token_ids["eos_token_id"]],
         }
         checks = ("The inputs covered padding and every relative-position bucket.",)
-        return Expected(Trial(inputs, self.expected_ids.texts), replace(run, facts=facts), checks=checks)
+        return Expected(Trial(inputs, texts), replace(run, facts=facts), checks=checks)
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from typing import Any
 from hubtool.gate.judge import sample
 from hubtool.gate.pieces import Run
 from hubtool.routes.tensorflow.reference_ops import Variables, activate, attend, causal_bias, dense, padding_bias
-from hubtool.runtime.files import read_json, read_text
+from hubtool.runtime.files import read_text
 from hubtool.runtime.frameworks import tf
 from hubtool.tensors.lazy import Array
 
 
 def run_t5(
-    prefix: Path, side_files: tuple[Path | None, Path | None], trained_with: str, inputs: Mapping[str, Array]
+    prefix: Path, config: Mapping[str, Any], gin_file: Path | None, trained_with: str, inputs: Mapping[str, Array]
 ) -> dict[bool, Run]:
-    """By whether the cross-attention bias is added. `side_files` are the config and the gin file."""
-    model = _T5(Variables(prefix), _stated_activation(*side_files), trained_with == "bert4keras")
+    """By whether the cross-attention bias is added."""
+    model = _T5(Variables(prefix), _stated_activation(config, gin_file), trained_with == "bert4keras")
     padding, layers = padding_bias(inputs["attention_mask"]), dict[str, Array]()
     memory = model.encode(inputs["input_ids"], padding, layers)
     runs = {}
@@ -31,8 +31,7 @@ def run_t5(
     return runs
 
 
-def _stated_activation(config_file: Path | None, gin_file: Path | None) -> str | None:
-    config = read_json(config_file) if config_file else {}
+def _stated_activation(config: Mapping[str, Any], gin_file: Path | None) -> str | None:
     lines = read_text(gin_file).replace("\\\n", "").split("\n") if gin_file else []
     gin = [code for line in lines if "DenseReluDense.activation" in (code := line.partition("#")[0])][:1]
     text = str(config.get("hidden_act") or "".join(gin).partition("=")[2] or config.get("feed_forward_proj")).lower()

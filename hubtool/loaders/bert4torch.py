@@ -1,0 +1,76 @@
+"""An encoder as bert4torch loads it. bert4torch holds the whole model, so the gate runs it only where it must."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hubtool.gate.pieces import Candidate, Loader, Run, Trial
+from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, WITHOUT_RUNNING
+from hubtool.runtime.errors import CheckFailed, first_few
+from hubtool.runtime.files import read_json
+from hubtool.runtime.frameworks import torch
+from hubtool.runtime.resources import require_memory
+
+CONFIG = "bert4torch_config.json"
+_TENSORS_AT_A_TIME = 64
+
+
+@dataclass(frozen=True)
+class Bert4torchLoader(Loader):
+    options: dict[str, bool | str]
+    """As on the card, such as `with_mlm`."""
+    outputs: tuple[str, ...]
+    """The truth's names for what it then returns, in order."""
+
+    @property
+    def library(self) -> str:
+        return "bert4torch"
+
+    def check_names(self, candidate: Candidate) -> None:
+        if not (candidate.folder / CONFIG).is_file():
+            raise CheckFailed(f"There is no {CONFIG}, and only bert4torch can compute this model.")
+        with torch.device("meta"):
+            model = self._build(candidate)
+        mapping = self._mapping(candidate) or model.variable_mapping()
+        # Tied weights come once. A norm that the mapping leaves out has no weights in the source, and stays at one.
+        needed = {mapping[name]: tuple(value.shape) for name, value in model.named_parameters() if name in mapping}
+        stored = {name: tensor.shape for name, tensor in candidate.tensors.items()}
+        if absent := [f"{name} {list(shape)}" for name, shape in needed.items() if stored.get(name) != shape]:
+            raise CheckFailed(f"bert4torch needs {first_few(absent)}, which the weights lack.")
+
+    def run(self, candidate: Candidate, trial: Trial) -> Run:
+        parameters = sum(tensor.size for tensor in candidate.tensors.values())
+        require_memory(BYTES_PER_PARAMETER_HELD * parameters, "Running this model in bert4torch", WITHOUT_RUNNING)
+        model, names = self._build(candidate), iter(candidate.tensors)
+        while some := list(itertools.islice(names, _TENSORS_AT_A_TIME)):
+            shard = {name: torch.from_numpy(candidate.tensors[name].whole().astype(np.float32)) for name in some}
+            _load_shard(model, shard, self._mapping(candidate))
+        model.tie_weights()
+        with torch.no_grad():
+            results = model.eval()(**{name: torch.from_numpy(values.copy()) for name, values in trial.inputs.items()})
+        values = results if isinstance(results, list) else [results]
+        outputs = {name: value.numpy() for name, value in zip(self.outputs, values, strict=True)}
+        return Run(outputs=outputs, facts=self.facts(candidate, trial))
+
+    def facts(self, candidate: Candidate, trial: Trial) -> dict[str, Any]:
+        return {}
+
+    def _build(self, candidate: Candidate) -> Any:
+        from bert4torch.models import build_transformer_model
+
+        # Given this key, bert4torch would read whatever file it names.
+        if "checkpoint_path" in read_json(candidate.folder / CONFIG):
+            raise CheckFailed(f"{CONFIG} names weights outside the release, in checkpoint_path.")
+        return build_transformer_model(config_path=str(candidate.folder / CONFIG), **self.options)
+
+    @staticmethod
+    def _mapping(candidate: Candidate) -> dict[str, str] | None:
+        return read_json(candidate.folder / CONFIG).get("mapping")
+
+
+def _load_shard(model: Any, tensors: dict[str, Any], mapping: dict[str, str] | None) -> None:
+    """bert4torch's own loading, less the private step that opens a file: the gate has tensors, and perhaps no files."""
+    model.load_trans_ckpt = lambda path: tensors
+    model.from_pretrained("shard.safetensors", mapping=mapping, verbose=0)

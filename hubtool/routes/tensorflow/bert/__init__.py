@@ -1,1 +1,0 @@
-"""BERT under Google's variable names."""
