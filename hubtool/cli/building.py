@@ -15,6 +15,7 @@ from hubtool.runtime.sizes import format_size
 if TYPE_CHECKING:
     from hubtool.pipeline.convert import Converted
     from hubtool.pipeline.publish import Published
+    from hubtool.pipeline.room import Needs
 
 app = typer.Typer()
 
@@ -41,7 +42,7 @@ def publish(
     ] = None,
     create_pr: Annotated[bool, typer.Option("--create-pr", help="Open a pull request instead.")] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Build, and list what would change. The Hub still needs a token.")
+        bool, typer.Option("--dry-run", help="List what would change, and what the build needs. It takes a token.")
     ] = False,
     force: Force = False,
     endpoint: Endpoint = None,
@@ -70,13 +71,22 @@ def _describe_published(result: "Published") -> list[str]:
     place = result.destination if result.url.startswith("file:") else result.url
     if result.dry_run and result.changes:
         rows = [(change.action, change.path, format_size(change.size)) for change in result.changes]
-        return [f"Dry run. Publishing to {place} would:", *columns(rows, "  ")]
+        return [f"Dry run. Publishing to {place} would:", *columns(rows, "  "), *_describe_needs(result.needs)]
     if result.pull_request:
         headline = f"{'Opened' if result.changed else 'Already proposed in'} {result.pull_request}"
     else:
         headline = f"Published {place}" if result.changed else f"Unchanged: {place} already holds this release"
     facts = [("commit", result.commit), ("tag", result.tag), *gate_rows(result.verification), ("load", result.load)]
     return [headline, *columns((row for row in facts if row[1]), "  ")]
+
+
+def _describe_needs(needs: "Needs | None") -> list[str]:
+    if needs is None:
+        return []
+    downloads = dict.fromkeys(map(format_size, (needs.download_at_least, needs.download_at_most)))
+    rows = [("disk", format_size(needs.disk)), ("memory", f"about {format_size(needs.memory)}")]
+    rows += [("download", " to ".join(downloads)), ("upload", f"at most {format_size(needs.upload)}")]
+    return ["The build streams, and needs:" if needs.streams else "The build needs:", *columns(rows, "  ")]
 
 
 @app.command(epilog=examples("convert resnet50-a1", "convert ./chinese_bert.zip --dtype bfloat16 --out ./bert"))

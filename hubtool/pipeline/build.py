@@ -8,10 +8,11 @@ from hubtool.gate.prove import open_gate
 from hubtool.pipeline.describe import describe
 from hubtool.pipeline.job import Job, fetch, require_tools
 from hubtool.pipeline.reuse import earlier_build, is_up_to_date, remember_build
+from hubtool.pipeline.room import Needs, expect_release, make_room, sharing_downloads
 from hubtool.release.destination import Destination, Landing
 from hubtool.release.finished import Release
-from hubtool.release.folder import folder_destination
 from hubtool.release.manifest import Manifest
+from hubtool.release.outlet import InScratch
 from hubtool.release.verification import Level, Verification
 from hubtool.routes.base import Plan
 from hubtool.runtime.errors import first_few
@@ -25,12 +26,14 @@ class Delivered:
     verification: Verification
     landing: Landing
     built: bool = False
+    needs: Needs | None = None
 
 
 def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Verification | None = None) -> Delivered:
     """With `claimed`, the gate is not run, and that record is written in its place."""
     destination.refuse_to_lose_work()
     require_tools(job)
+    expect_release(job.fetcher, job.recipe)
     route = fetch(job)
     destination.refuse_to_hold([path for taken in route.taken.values() for path in taken.paths.values()])
     if reuse and is_up_to_date(job, route, destination.holdings):
@@ -43,19 +46,22 @@ def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Ve
     plan = route.plan()
     _say_what_is_left_out(plan)
     output = job.format(plan, job.recipe, job.fetcher.scratch)
-    folder = destination.begin(output.size)
+    needs = make_room(job, output, destination)
+    folder = destination.begin(output.room)
     _require_scratch(output, "none" if claimed else job.options.verify, folder)
     gate = open_gate("none" if claimed else job.options.verify, plan.truth, plan.tensors, plan.before)
 
     files = {}
-    for name, record in output.write(folder):
-        files[name] = record
-        destination.put(name, record)
+    with sharing_downloads(job.fetcher.streams, plan, gate):
+        for name, record in output.write(folder):
+            files[name] = record
+            destination.put(name, record)
     verification = claimed or output.prove(gate, folder)
     release = describe(job, route, output, folder, files, verification)
     if not claimed:
         remember_build(release)
-    return Delivered(release.manifest, verification, destination.commit(release, verification), built=True)
+    landing = destination.commit(release, verification)
+    return Delivered(release.manifest, verification, landing, built=True, needs=needs)
 
 
 def deliver(release: Release, destination: Destination) -> Delivered:
@@ -66,9 +72,8 @@ def deliver(release: Release, destination: Destination) -> Delivered:
 
 def build_in_scratch(job: Job, claimed: Verification | None = None) -> Release:
     """For commands that only read the release."""
-    folder: Path = job.fetcher.scratch / "release"
-    with folder_destination(folder, force=False) as destination:
-        return Release(folder, build(job, destination, reuse=False, claimed=claimed).manifest)
+    destination = InScratch(job.fetcher.scratch / "release")
+    return Release(destination.folder, build(job, destination, reuse=False, claimed=claimed).manifest)
 
 
 def _require_scratch(output: Format, level: Level, folder: Path) -> None:

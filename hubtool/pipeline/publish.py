@@ -1,7 +1,7 @@
 """`publish`: builds if needed, and makes one commit or fills a folder."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +10,7 @@ from hubtool.hub.names import is_name, is_repo_id, spelled_as_path
 from hubtool.pipeline.build import Delivered, build, deliver
 from hubtool.pipeline.job import recipe_file, recipe_for, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
+from hubtool.pipeline.room import Needs, NotBuilt, within_budget
 from hubtool.recipes.sources import Fetcher
 from hubtool.release.destination import Destination
 from hubtool.release.finished import is_release_folder, open_checked
@@ -40,6 +41,8 @@ class Published:
     commit: str | None = None
     pull_request: str | None = None
     tag: str | None = None
+    needs: Needs | None = None
+    """What the build takes. None if there was nothing to build, and for a folder without `max_disk`."""
 
 
 def publish(
@@ -58,7 +61,10 @@ def publish(
     """Publishes a recipe, a checkpoint or a finished release to `NS/NAME`, or to a folder if `to` is spelt as one."""
     target = Target("", revision, tag, private, create_pr, force)
     folder = Path(to).expanduser() if to is not None and (isinstance(to, Path) or spelled_as_path(to)) else None
-    with workspace(options, endpoint) as fetcher:
+    with ExitStack() as stack:
+        fetcher = stack.enter_context(workspace(options, endpoint))
+        if not folder or options.max_disk is not None:  # a folder may be on any disk, and has a check of its own
+            fetcher = stack.enter_context(within_budget(fetcher, options))
         subject = _subject(what, options, fetcher)
         opening: AbstractContextManager[Destination]
         if folder:
@@ -74,7 +80,21 @@ def publish(
             target = replace(target, repo=str(to or subject.repo or _own_repo(subject.name, hub)))
             opening = hub_destination(hub, target, dry_run=dry_run)
         with opening as destination:
-            delivered = subject.send(destination, target.repo)
+            try:
+                delivered = subject.send(destination, target.repo)
+            except NotBuilt as estimate:
+                return Published(
+                    destination=destination.name,
+                    url=destination.url,
+                    changed=False,
+                    built=False,
+                    changes=estimate.changes,
+                    verification=Verification("none"),
+                    load=estimate.loader.line(target.repo, revision),
+                    dry_run=True,
+                    tag=tag,
+                    needs=estimate.needs,
+                )
     _warn_of_gaps(delivered.manifest)
     landing = delivered.landing
     proposed = f"refs/pr/{landing.pull_request.rpartition('/')[2]}" if landing.pull_request else None
@@ -90,6 +110,7 @@ def publish(
         commit=landing.commit,
         pull_request=landing.pull_request,
         tag=tag,
+        needs=delivered.needs,
     )
 
 

@@ -9,8 +9,11 @@ from hubtool.pipeline.diff import tensor_differences
 from hubtool.pipeline.job import resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options
 from hubtool.pipeline.releases import Found, find_release
+from hubtool.pipeline.room import within_budget
 from hubtool.pipeline.verify import recipe_of
 from hubtool.recipes.schema import Recipe, Source
+from hubtool.recipes.streams import Streams
+from hubtool.release.finished import Release
 from hubtool.release.manifest import CARD_NAME
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
@@ -42,12 +45,12 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
         log.warning("peft merged this release in memory, so its weights may differ in the last bits.")
     files = holdings.faults(manifest)
     options = replace(options, verify="none" if manifest.reproducible else "forward")
-    with workspace(options, endpoint) as fetcher:
+    with workspace(options, endpoint) as fetcher, within_budget(fetcher, options) as fetcher:
         job = resolve(
             _with_included(recipe_of(manifest, options), found, files), options, replace(fetcher, from_manifest=True)
         )
         built = build_in_scratch(job, claimed=manifest.verification)
-        rebuilt, folder = built.files, built.folder
+        rebuilt = built.files
         for name in sorted((rebuilt.keys() | manifest.files.keys()) - files.keys()):
             if name not in rebuilt:
                 files[name] = "is not in the rebuild"
@@ -56,7 +59,7 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
                     files[name] = "differs from the rebuild"
             elif not holdings.has(name, rebuilt[name]):
                 files[name] = "differs from the rebuild" if name in holdings.sizes else "is only in the rebuild"
-        tensors = _differing_tensors(found, folder) if any(map(is_loaded_as_weights, files)) else []
+        tensors = _differing_tensors(found, built, fetcher.streams) if any(map(is_loaded_as_weights, files)) else []
     return Reproduced(str(release), not files, manifest.hubtool, __version__, dict(sorted(files.items())), tensors)
 
 
@@ -69,12 +72,15 @@ def _with_included(recipe: Recipe, found: Found, faults: dict[str, str]) -> Reci
     return recipe.model_copy(update={"included": Source(path=folder, files=whole)})
 
 
-def _differing_tensors(found: Found, rebuilt: Path) -> list[str]:
+def _differing_tensors(found: Found, rebuilt: Release, streams: Streams | None) -> list[str]:
+    if not all((rebuilt.folder / name).exists() for name in rebuilt.files):
+        log.warning("The rebuild was streamed, so its files are compared, and not their tensors.")
+        return []
     try:
         weights = [name for name in found.holdings.sizes if is_loaded_as_weights(name)]
-        published = read_folder(found.local_folder(weights)) if weights else {}
+        published = read_folder(found.local_folder(weights, streams)) if weights else {}
     except InputError as error:
         log.warning(f"The tensors cannot be compared: {error}")
         return []
-    added, removed, changed = tensor_differences(published, read_folder(rebuilt))
+    added, removed, changed = tensor_differences(published, read_folder(rebuilt.folder))
     return [*(change.name for change in changed), *added, *removed]
