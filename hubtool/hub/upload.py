@@ -1,6 +1,6 @@
 """Sends files ahead of the commit that will name them, and holds each to the hash that it was written with."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,26 +21,26 @@ class Uploader:
     branch: str
     as_pull_request: bool
 
-    def send(self, folder: Path, hashes: Mapping[str, str]) -> dict[str, CommitOperationAdd]:
+    def send(self, path_of: Callable[[str], Path], hashes: Mapping[str, str]) -> dict[str, CommitOperationAdd]:
         """What is returned can be committed after the files are deleted.
 
         A transfer keeps the token that it starts with, and one from trusted publishing lasts an hour. So each large
         file has a call of its own, and the commit another.
         """
-        small = [name for name in hashes if (folder / name).stat().st_size < _SMALL_BYTES]
-        additions = {name: CommitOperationAdd(name, (folder / name).read_bytes()) for name in small}
+        small = [name for name in hashes if path_of(name).stat().st_size < _SMALL_BYTES]
+        additions = {name: CommitOperationAdd(name, path_of(name).read_bytes()) for name in small}
         if additions:
             self._transfer(list(additions.values()))
         for name in sorted(hashes.keys() - additions.keys()):
-            additions[name] = CommitOperationAdd(name, folder / name)
+            additions[name] = CommitOperationAdd(name, path_of(name))
             self._transfer([additions[name]])
             if not client_internals.is_uploaded(additions[name]):
-                additions[name] = CommitOperationAdd(name, (folder / name).read_bytes())
+                additions[name] = CommitOperationAdd(name, path_of(name).read_bytes())
         for name, addition in additions.items():
             # The client hashed what it sent. Xet would take our own hash on trust, so it is never given it.
             if addition.upload_info.sha256.hex() != hashes[name]:
                 raise CheckFailed(
-                    f"{folder / name} changed after it was checked, so nothing was published. Build it again."
+                    f"{path_of(name)} changed after it was checked, so nothing was published. Build it again."
                 )
         return additions
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from hubtool.formats.base import Format
 from hubtool.gate.prove import open_gate
-from hubtool.pipeline.describe import describe
+from hubtool.pipeline.describe import check_description, describe
 from hubtool.pipeline.job import Job, fetch, require_tools
+from hubtool.pipeline.keep_edits import commit_with_edits, would_change_card
 from hubtool.pipeline.reuse import earlier_build, is_up_to_date, remember_build
 from hubtool.pipeline.room import Needs, expect_release, make_room, sharing_downloads
 from hubtool.release.destination import Destination, Landing
@@ -37,15 +38,17 @@ def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Ve
     route = fetch(job)
     destination.refuse_to_hold([path for taken in route.taken.values() for path in taken.paths.values()])
     if reuse and is_up_to_date(job, route, destination.holdings):
-        log.info("The last build is up to date")
         manifest = destination.holdings.require_manifest()
-        return Delivered(manifest, manifest.verification, destination.leave_as_it_is())
+        if not would_change_card(manifest, destination, job.name):
+            log.info("The last build is up to date")
+            return Delivered(manifest, manifest.verification, destination.leave_as_it_is())
     if reuse and (earlier := earlier_build(job, route, destination.earlier_builds(job.name))):
-        return deliver(earlier, destination)
+        return deliver(earlier, destination, job.name)
 
     plan = route.plan()
     _say_what_is_left_out(plan)
     output = job.format(plan, job.recipe, job.fetcher.scratch)
+    check_description(job, route, output, destination)
     needs = make_room(job, output, destination)
     folder = destination.begin(output.room)
     _require_scratch(output, "none" if claimed else job.options.verify, folder)
@@ -60,14 +63,14 @@ def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Ve
     release = describe(job, route, output, folder, files, verification)
     if not claimed:
         remember_build(release)
-    landing = destination.commit(release, verification)
+    landing = commit_with_edits(release, destination, verification, job.name)
     return Delivered(release.manifest, verification, landing, built=True, needs=needs)
 
 
-def deliver(release: Release, destination: Destination) -> Delivered:
+def deliver(release: Release, destination: Destination, name: str = "") -> Delivered:
     """The last step alone, for a release that is finished."""
     verification = release.manifest.verification
-    return Delivered(release.manifest, verification, destination.commit(release, verification))
+    return Delivered(release.manifest, verification, commit_with_edits(release, destination, verification, name))
 
 
 def build_in_scratch(job: Job, claimed: Verification | None = None) -> Release:

@@ -83,7 +83,7 @@ def _release_of(what: str | Path, target: Path, options: Options, fetcher: Fetch
             if overrides_in(options):
                 raise InputError(f"{what} is a finished release, so build options cannot change it. Leave them out.")
             manifest = found.holdings.require_manifest()
-            faults = {name: how for name, how in found.holdings.faults(manifest).items() if name != CARD_NAME}
+            faults = {name: how for name, how in found.holdings.faults_in_copy(manifest).items() if name != CARD_NAME}
             raise_faults(str(what), faults, "Build or pull the release again.")
             return Release(found.local_folder([MANIFEST_NAME, *manifest.files.keys() - {CARD_NAME}]), manifest)
     job = resolve(recipe_for(what, options), options, fetcher)

@@ -11,6 +11,7 @@ from hubtool.formats.table import FORMATS
 from hubtool.hub.names import as_hub_id, exists_here, is_name
 from hubtool.pipeline.options import Options, overrides_in
 from hubtool.recipes import catalog, lockfile
+from hubtool.recipes.include import with_included_pinned
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher, Opened
@@ -54,6 +55,7 @@ class Job:
 
 
 def resolve(recipe: Recipe, options: Options, fetcher: Fetcher) -> Job:
+    recipe = with_included_pinned(recipe, fetcher)
     route, name, source = stated_route(recipe), recipe.name, None
     has_default_name = name is None and recipe.repo is None
     if route is None or name is None:

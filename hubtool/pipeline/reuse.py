@@ -20,7 +20,7 @@ def is_up_to_date(job: Job, route: Route, holdings: Holdings) -> bool:
     if manifest.recipe != job.recipe.stated() or bool(manifest.ran_source_code) != route.runs_source_code:
         return False
     sources = {role: source.model_dump() for role, source in pins_of(route).items()}
-    return sources == manifest.model_dump()["sources"] and all(holdings.has(*file) for file in manifest.files.items())
+    return sources == manifest.model_dump()["sources"] and holdings.is_whole(manifest)
 
 
 def earlier_build(job: Job, route: Route, folders: list[Path]) -> Release | None:

@@ -26,7 +26,7 @@ class LockedSource(Source):
     """The branch, tag or weight set that the recipe named, so that an edit to it is noticed."""
 
 
-Entry = dict[Role, LockedSource]
+Entry = dict[Role | Literal["included"], LockedSource]
 
 
 class _Lock(Table):
@@ -35,10 +35,15 @@ class _Lock(Table):
 
 
 def entry_for(recipe: Recipe, pins: Pins) -> Entry:
-    return {role: LockedSource(**pin.model_dump(), asked=_asked(recipe, role, pin)) for role, pin in pins.items()}
+    entry: Entry = {
+        role: LockedSource(**pin.model_dump(), asked=_asked(recipe, role, pin)) for role, pin in pins.items()
+    }
+    if recipe.included.files:
+        entry["included"] = LockedSource(files=recipe.included.files)
+    return entry
 
 
-def _asked(recipe: Recipe, role: Role, pin: Source) -> str | None:
+def _asked(recipe: Recipe, role: str, pin: Source) -> str | None:
     stated: Source = getattr(recipe, role)
     if role == "source" and recipe.weights and not stated.place:
         return f"{recipe.arch} {recipe.weights}"

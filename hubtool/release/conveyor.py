@@ -35,7 +35,7 @@ class Conveyor:
 
         def upload() -> None:
             try:
-                additions = self._uploader.send(self._folder, {name: record.sha256})
+                additions = self._uploader.send(self._folder.joinpath, {name: record.sha256})
                 (self._folder / name).unlink()
                 outcome.set_result(additions)
             except Exception as error:

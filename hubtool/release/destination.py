@@ -30,7 +30,7 @@ class Destination(ABC):
     name: str
     """The repo's id, or the folder."""
     url: str
-    may_overwrite: bool
+    may_overwrite = False
     """Whether the user asked to replace other people's work, or only proposes to."""
 
     @abstractmethod

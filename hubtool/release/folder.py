@@ -47,7 +47,7 @@ class FolderDestination(Destination):
         return self.stage.folder
 
     def commit(self, release: Release, verification: Verification) -> Landing:
-        return self.receive(release.files, release.folder.joinpath)
+        return self.receive(release.files, release.path)
 
     def receive(self, files: Files, path_of: Callable[[str], Path]) -> Landing:
         """Commits these files, wherever each one lies."""

@@ -79,12 +79,12 @@ class PendingCommit:
         files = self.release.files
         log.info(f"Uploading {len(names)} files ({format_size(sum(files[name].size for name in names))})")
         uploader = Uploader(self.refs.hub, self.refs.repo, self.branch, self.as_pull_request)
-        return list(uploader.send(self.release.folder, {name: files[name].sha256 for name in names}).values())
+        return list(uploader.send(self.release.path, {name: files[name].sha256 for name in names}).values())
 
     def _is_in(self, commit: str) -> bool:
-        remote, folder = list_commit(self.refs.hub, self.refs.repo, commit).files, self.release.folder
+        remote, path_of = list_commit(self.refs.hub, self.refs.repo, commit).files, self.release.path
         files = self.release.files.items()
-        return all(name in remote and remote[name].matches(folder / name, record.sha256) for name, record in files)
+        return all(name in remote and remote[name].matches(path_of(name), record.sha256) for name, record in files)
 
 
 def _may_still_apply(error: Exception) -> bool:

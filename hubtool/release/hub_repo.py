@@ -156,7 +156,7 @@ class HubDestination(Outlet):
 
     def check_card(self, release: Release) -> None:
         """The commit would check it too, but only after the repo is made and the weights are sent."""
-        card = read_text(release.folder / CARD_NAME)
+        card = read_text(release.path(CARD_NAME))
         self.hub.call("check the card's metadata", lambda: validate_card(self.hub.api, card))
 
     def check_tag(self, *, will_commit: bool) -> None:

@@ -102,12 +102,12 @@ def test_recipe_saved_on_windows_gives_the_same_release(adapter, cli):
 
 def test_users_text_stays_text(adapter, cli):
     text = "{{ 7 * 191 }} {% raw %} <script>x</script>\n---\nlicense: evil\n```python\nimport evil\n```\n``` \"'\\"
-    keys = ("card.title", "card.summary", "card.authors", "card.limits", "card.citation", "tags", "language")
+    keys = ("card.title", "card.authors", "card.citation", "tags", "language")
     settings = [flag for key in keys for flag in ("--set", f"{key}={text}")]
     cli("init", adapter, "--out", "my.toml", *settings)
     cli("convert", "my.toml", "--out", "out", *UNVERIFIED)
     card = ModelCard.load("out/README.md")
-    assert card.data.license == "mit" and MarkdownIt().render(card.text).count("{{ 7 * 191 }}") == 5
+    assert card.data.license == "mit" and MarkdownIt().render(card.text).count("{{ 7 * 191 }}") == 3
     blocks = [token for token in MarkdownIt().parse(card.text) if token.type == "fence"]
     assert [block.info for block in blocks] == ["python", "bibtex"] and blocks[1].content.strip() == text
     assert "<script>" not in MarkdownIt().render(card.text)

@@ -111,12 +111,12 @@ def test_token_is_checked_before_any_work(token, exists, send, hub, repo, monkey
     assert token != "none" or "--to ./folder" in error
 
 
-def test_edited_card_stops_a_publish(transport, send, hub, repo):
+def test_edited_file_stops_a_publish(transport, send, hub, repo):
     send()
-    put(repo, "README.md", b"# Edited on the Hub")
+    put(repo, "vocab.json", b"{}")
     for flags in ((), NEWER):
         error = send(*flags, code=2).err
-        assert "README.md" in error and "--force or --create-pr" in error and "Writing" not in error
+        assert "vocab.json" in error and "--force or --create-pr" in error and "Writing" not in error
     assert send("--create-pr", "--json").json["pull_request"].endswith("/discussions/1")
     again = send("--create-pr", "--json").json
     assert not again["changed"] and "revision='refs/pr/1'" in again["load"]
@@ -207,10 +207,10 @@ def test_folder_destination_keeps_what_people_put_there(cli, adapter):
     cli("pull", "out", "--out", "pulled")
     assert [name for name in hashes("out") if "model" in name] == ["ggml-model.bin", "model.safetensors"]
     assert Path("out").stat().st_mode == mode
-    Path("out/README.md").write_text("edited")
-    assert "README.md" in to_folder(*NEWER, code=2).err and Path("out/README.md").read_text() == "edited"
+    Path("out/vocab.json").write_text("edited")
+    assert "vocab.json" in to_folder(*NEWER, code=2).err and Path("out/vocab.json").read_text() == "edited"
     to_folder("--force")
-    assert Path("out/.git/HEAD").read_text() == "mine" and Path("out/README.md").read_text("utf-8") != "edited"
+    assert Path("out/.git/HEAD").read_text() == "mine" and Path("out/vocab.json").read_text("utf-8") != "edited"
     assert "not to a folder" in to_folder("--tag", "v1", code=2).err
     shutil.rmtree("out")
     assert "./out" in cli("publish", adapter, "--to", "out", code=2).err

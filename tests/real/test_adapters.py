@@ -1,5 +1,7 @@
 """Adapters on real models."""
 
+import shutil
+
 import numpy as np
 import pytest
 import transformers as T
@@ -8,6 +10,7 @@ from tests.real.margins import assert_wide_margin
 from tests.support.hubs import commits, public_model, remote_hashes, upload_folder
 from tests.support.peft_cases import adalora, lora, make_case
 from tests.support.plain import edit_json, hashes, run_snippets
+from tests.support.sounds import write_wav
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")
 WHISPER = T.WhisperForConditionalGeneration
@@ -35,7 +38,8 @@ def test_whisper_tiny_from_publish_to_pipeline(config, cli, hub, repo, tmp_path,
     carried = {name: sha for name, sha in hashes(base).items() if name not in ("README.md", "model.safetensors")}
     assert "normalizer.json" in carried and carried.items() <= hashes("pulled").items()
     assert not cli("publish", case.adapter, "--json").json["built"] and commits(hub, published) == 1
-    if config.peft_type == "LORA":
+    if config.peft_type == "LORA" and shutil.which("ffmpeg"):  # the snippet reads an audio file
+        write_wav("speech.wav", sound)
         assert "pipe" in run_snippets("pulled/README.md")[0]
 
 

@@ -24,7 +24,7 @@ class AdapterRoute(Route):
     families = ("adapter",)
     description = f"a PEFT adapter (a folder with {CONFIG_NAME})"
     extra = "adapter"
-    recipe_keys = frozenset({"base", "labels", "config", "generation"})
+    recipe_keys = frozenset({"base", "labels", "config", "generation", "include_adapter"})
 
     def __init__(self, request: Request, source: Opened) -> None:
         self._request, tree = request, source.tree
