@@ -52,7 +52,7 @@ def card_facts(
 ) -> CardFacts:
     """`files` are the release's small files, `own_files` those taken from the checkpoint, and `method` an adapter's."""
     carried, task = carried_over(own_files, base_files, base_id), _task(layout.class_name, config)
-    rows = _table(task, config, files)
+    rows = {"Architecture": layout.class_name} | _table(task, config, files)
     if "modules.json" in files:
         kind = str(_json(files, "config_sentence_transformers.json").get("model_type"))
         kind = kind if kind in _SENTENCE_TASKS else "SentenceTransformer"
@@ -71,7 +71,6 @@ def card_facts(
     metadata["pipeline_tag"] = next(iter(words(metadata.get("pipeline_tag"))), task)
     values = {
         "base": carried.base,
-        "model_type": str(config.get("model_type", "transformers")),
         "purpose": task and _PURPOSES.get(task, task.replace("-", " ")),
         "method": method,
         "auto_class": layout.stock.name,
@@ -79,7 +78,7 @@ def card_facts(
         "example": example,
         "untied": untied,
     }
-    title = f"Fine-tuned {values['model_type']} model"
+    title = f"Fine-tuned {config.get('model_type', 'transformers')} model"
     return CardFacts("transformers.md.jinja", title, metadata, values, carried.prose, rows)
 
 

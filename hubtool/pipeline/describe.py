@@ -9,6 +9,7 @@ from hubtool.pipeline.further_files import further_files, write_further_files
 from hubtool.pipeline.job import Job, pins_of
 from hubtool.pipeline.keep_edits import would_change_card
 from hubtool.release.card import CardFacts, card_metadata, render_card
+from hubtool.release.card.markdown import linked_files
 from hubtool.release.card.table import rounding_row, weight_rows
 from hubtool.release.destination import Destination
 from hubtool.release.finished import Release
@@ -16,7 +17,7 @@ from hubtool.release.manifest import CARD_NAME, FORMAT, MANIFEST_NAME, FileRecor
 from hubtool.release.strays import holds_weights
 from hubtool.release.verification import Verification
 from hubtool.routes.base import Route
-from hubtool.runtime.errors import InputError
+from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import write_file
 from hubtool.runtime.progress import log
 from hubtool.runtime.version import __version__
@@ -25,16 +26,19 @@ from hubtool.runtime.version import __version__
 def check_description(job: Job, route: Route, output: Format, destination: Destination) -> None:
     """Refuses, before any weight is written, what `describe` and the commit would refuse after."""
     names = [*output.plan.files, *further_files(job, route, output.plan.files)]
-    card_metadata(output.card, job.recipe)
     if job.recipe.license == "other" and not job.recipe.license_link and "LICENSE" not in names:
         raise InputError(
             "license 'other' needs its text. Put a file named LICENSE beside the recipe or in the checkpoint, "
             "or give a license_link."
         )
-    if not (old := destination.holdings.manifest):
+    old, sources = destination.holdings.manifest, pins_of(route)
+    verification = old.verification if old else Verification("none")
+    card = render_card(output.card, job.recipe, sources, verification, output.plan.reproducible)
+    present = {*names, *destination.holdings.sizes, MANIFEST_NAME, CARD_NAME}
+    if absent := [name for name in linked_files(card) if name not in present and not holds_weights(name)]:
+        log.warning(f"The card links to {first_few(absent)}, which the release lacks. Name it in `include`.")
+    if not old:
         return
-    sources = pins_of(route)
-    card = render_card(output.card, job.recipe, sources, old.verification, output.plan.reproducible)
     draft = old.model_copy(update={"card": card, "recipe": job.recipe.stated(), "sources": sources})
     would_change_card(draft, destination, job.name)
     if job.has_default_name and Path(destination.name).name == job.name and not old.has_weights_of(draft):

@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from tests.support.hubs import upload_folder
-from tests.support.plain import UNVERIFIED, hashes, write_adapter
+from tests.support.plain import DATA, UNVERIFIED, hashes, write_adapter
 
 SOURCE = '[source]\npath = "sources/adapter"\n'
 MARKDOWN = (
@@ -46,6 +46,26 @@ def test_authors_text_cannot_hide_or_forge_hubtools_section(text, card_of, cli):
     html = MarkdownIt().render(card.text)
     assert "<h2>Use</h2>" in html and "<strong>Unverified.</strong>" in html and "Verified!" not in html
     assert html.count("<script>") == html.count("</script>")
+
+
+def test_picture_that_would_be_missing_is_named(adapter, cli):
+    (adapter / "README.md").write_text("![Loss](./plots/loss.png) [Paper](https://example.com/a.pdf) `[x](code.py)`")
+    assert "links to plots/loss.png, which" in cli("convert", adapter, *UNVERIFIED).err
+    Path("plots").mkdir()
+    Path("plots/loss.png").touch()
+    assert "links to" not in cli("convert", adapter, "--set", "include=plots", *UNVERIFIED).err
+
+
+@pytest.mark.parametrize("version", ["0.1.0", "this"])
+def test_readme_that_hubtool_wrote_brings_its_prose_and_none_of_its_claims(version, card_of, adapter):
+    summary = "Random weights, kept to show that format 1 still opens."
+    old = (DATA / "format-1" / "release" / "README.md").read_text()
+    if version == "this":
+        old = card_of('repo = "tester/tuned"', "--set", f"card.summary={summary}").content
+    (adapter / "README.md").write_text(old)
+    text = card_of('repo = "tester/again"').text
+    assert all(text.count(part) == 1 for part in (summary, "## Use", "Level `", "Converted by", "**Unverified"))
+    assert "tester/tuned" not in text
 
 
 def test_title_is_the_repos_name(card_of):

@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, ModelCard, metadata_update
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hubtool.release.card.three_way import merge_lines
+from hubtool.release.card.three_way import merge_texts
 from tests.support.hubs import commits, put, remote_hashes, upload_folder
 from tests.support.plain import DATA, UNVERIFIED, hashes, write_adapter
 
@@ -231,7 +231,7 @@ def test_edits_to_different_paragraphs_all_survive(edits):
         lines = []
         for at, (side, count) in enumerate(edits):
             lines += [f"## {at}", *([f"{side} {at} {n}" for n in range(count)] if side in sides else [f"old {at}"])]
-        return lines
+        return "\n\n".join(lines)
 
-    merged = merge_lines(text(), text("theirs"), text("ours"))
-    assert (merged.lines, merged.clashes) == (text("theirs", "ours"), [])
+    merged = merge_texts(text(), text("theirs"), text("ours"))
+    assert (merged.text, merged.clashes) == (text("theirs", "ours"), [])

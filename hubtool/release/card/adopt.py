@@ -1,33 +1,21 @@
 """Takes over a card whose first state is not known: one made by hand, or an edited one from hubtool 0.1.0."""
 
-import re
 from typing import Any
 
 from hubtool.release.card.document import OUR_KEYS, SECTION, START, Card, without_section
 from hubtool.release.card.markdown import as_text, chapters_of, closed, paragraphs, split_title
 from hubtool.release.card.merge import MergedCard, merge_metadata, with_section
+from hubtool.release.card.old_cards import without_old_claims
 from hubtool.release.card.three_way import Clash
 from hubtool.release.manifest import Manifest
 
-# What 0.1.0 said about its checks and sources, which would be false of a later release.
-_OLD_CLAIMS = (
-    r"> \*\*Unverified\.\*\* Nobody has compared .* still be wrong\.",
-    r"Level `(forward|load|none)`: .*(tolerance of \S+|is unverified\.)",
-    r"- The checks show that this release computes .* quality or safety\.",
-    r"- No licence is known for these weights\. .* use them\.",
-    r"- (Source|Base): (\[.*\) at commit `\w+`|<\S+>|the publisher's own files)",
-    r"Converted by hubtool \S+ `hubtool\.json` holds .* every file here\.",
-    r"`hubtool reproduce` rebuilds the same bytes from it and those sources\.",
-    r"peft merged these weights in memory, .* last bits\.",
-)
-_OLD_HEADINGS = ("What was checked", "Limits", "Origin")
 _RECIPE_KEYS = {"model-index": "results", "license_name": "license", "license_link": "license"}
 
 
 def adopt_card(theirs: Card, ours: Card, old: Manifest | None, recipe: dict[str, Any]) -> MergedCard:
     """All that they wrote stays. Our sections under other headings are added, but for those that they took out."""
     old_recipe = old.recipe if old else {}
-    text, clashes = _with_new_wording(_without_old_claims(theirs.text, old), old_recipe, recipe)
+    text, clashes = _with_new_wording(_without_our_part(theirs.text, old), old_recipe, recipe)
     present = {chapter.name.casefold() for chapter in chapters_of(text)}
     built_before = without_section(old.card or "") if old else ""
     opening, *chapters = chapters_of(without_section(ours.text))
@@ -35,12 +23,14 @@ def adopt_card(theirs: Card, ours: Card, old: Manifest | None, recipe: dict[str,
     added = [str(chapter) for chapter in fresh if chapter.name.casefold() not in present]
     differing = [c.name for c in fresh if c.name.casefold() in present and str(c).strip() not in text]
     warnings = [f"The card keeps its own wording under '{name}'. Check that it still holds." for name in differing]
+    if text.strip() and split_title(opening.body)[1].strip() not in text + built_before:
+        warnings.append("The card keeps its own opening. Check that it still holds.")
     text = paragraphs(closed(text) or opening.body, *added)
     metadata, _ = merge_metadata(_assumed_metadata(theirs, ours, old_recipe, recipe), theirs.metadata, ours.metadata)
     return MergedCard(theirs.changed(metadata, with_section(text, ours)), clashes, warnings)
 
 
-def _without_old_claims(text: str, old: Manifest | None) -> str:
+def _without_our_part(text: str, old: Manifest | None) -> str:
     """Leaves a start marker where hubtool's section was."""
     if section := SECTION.search(text):
         return without_section(text[: section.start()]) + START + without_section(text[section.end() :])
@@ -49,10 +39,7 @@ def _without_old_claims(text: str, old: Manifest | None) -> str:
         return text
     if section := SECTION.search(old.card or ""):  # some editors drop comments
         return text.replace(section[1].strip(), START)
-    checks = [re.escape(f"- {check}") for check in old.verification.checks]
-    text = re.sub(rf"^({'|'.join([*_OLD_CLAIMS, *checks])})[ \t]*$\n*", "", text, flags=re.M)
-    kept = [c for c in chapters_of(text) if c.body.strip() or c.name not in _OLD_HEADINGS]
-    return paragraphs(*map(str, kept))
+    return without_old_claims(text, old.verification.checks)
 
 
 def _with_new_wording(text: str, old: dict[str, Any], new: dict[str, Any]) -> tuple[str, list[Clash]]:

@@ -3,9 +3,10 @@
 import re
 
 from hubtool.hub.names import is_name, is_repo_id, spelled_as_path
-from hubtool.release.card.document import Card, without_section, words
+from hubtool.release.card.document import SECTION, Card, without_section, words
 from hubtool.release.card.facts import Prose
-from hubtool.release.card.markdown import Section, code_and_prose, sections_of, split_title
+from hubtool.release.card.markdown import Section, chapters_of, code_and_prose, sections_of, split_title
+from hubtool.release.card.old_cards import without_old_claims
 
 # peft replaces the tags of a README that it finds, so `generated_from_trainer` is not always there.
 _SIGNS_OF_A_TEMPLATE = re.compile(
@@ -47,6 +48,8 @@ def is_generated(readme: Card) -> bool:
 
 def prose_of(readme: Card, base: str | None) -> Prose:
     """What the README says of this very model. One that no library started is kept whole."""
+    if readme.sections or "\nConverted by hubtool " in readme.text:
+        return _prose_of_release(readme.text)
     text = without_section(readme.text)
     if not is_generated(readme):
         return Prose(*split_title(text))
@@ -58,6 +61,22 @@ def prose_of(readme: Card, base: str | None) -> Prose:
     first_detail = next((at for at, section in enumerate(sections) if _is_detail(section)), len(sections))
     opening, details = ("".join(map(str, part)) for part in (sections[:first_detail], sections[first_detail:]))
     return Prose("" if _STOCK_TITLE.fullmatch(title) else title, opening, details)
+
+
+def _prose_of_release(text: str) -> Prose:
+    """For a release that is converted again. Its name, its snippet and its checks are not those of the new one."""
+    section = SECTION.search(text)
+    parts = (text[: section.start()], text[section.end() :]) if section else (without_old_claims(text, None), "")
+    opening, details = (
+        "".join(str(chapter) for chapter in chapters_of(without_section(part)) if not _is_our_snippet(chapter))
+        for part in parts
+    )
+    title, opening = split_title(opening)
+    return Prose("" if _STOCK_TITLE.fullmatch(title) else title, opening, details)
+
+
+def _is_our_snippet(chapter: Section) -> bool:
+    return chapter.name == "Use" and '\nrepo = "' in chapter.body
 
 
 def _is_detail(section: Section) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 if TYPE_CHECKING:
     from markdown_it.token import Token
@@ -77,6 +78,13 @@ def split_title(text: str) -> tuple[str, str]:
     if before.body.strip() or not sections or sections[0].level != 1:
         return "", text
     return sections[0].heading.strip(), sections[0].body + "".join(map(str, sections[1:]))
+
+
+def linked_files(text: str) -> list[str]:
+    """The files beside the text that its pictures and links name."""
+    prose = re.sub(r"`[^`\n]*`", "", "".join(piece for is_code, piece in code_and_prose(text) if not is_code))
+    links = re.findall(r"""(?:\]\(|\bsrc=["'])(?:\./)?([\w%][\w%./-]*\.\w+)(?=[)"'\s#])""", prose)
+    return sorted({unquote(link) for link in links})
 
 
 def closed(text: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hubtool.release.card.document import OUR_KEYS, SECTION, START, Card, as_yaml, words
-from hubtool.release.card.three_way import Clash, merge_lines
+from hubtool.release.card.three_way import Clash, merge_texts
 
 _SETS = ("tags", "language", "datasets", "metrics")
 
@@ -22,16 +22,12 @@ def merge_cards(ancestor: Card, theirs: Card, ours: Card) -> MergedCard:
     metadata, clashes = merge_metadata(ancestor.metadata, theirs.metadata, ours.metadata)
     if theirs.sections not in (ancestor.sections, ours.sections):
         clashes.append(Clash("\n".join(theirs.sections), "\n".join(ancestor.sections)))
-    merged = merge_lines(*(_lines(card) for card in (ancestor, theirs, ours)))
-    first_lines = [text.partition("\n")[0] for text in merged.left_out if text]
+    # hubtool's section is one line here, so that it stays wherever they moved it.
+    merged = merge_texts(*(SECTION.sub(START, card.text) for card in (ancestor, theirs, ours)))
+    first_lines = [text.partition("\n")[0] for text in merged.left_out]
     warnings = [f"This part of the card was deleted by hand, so it stays out: {line}" for line in first_lines[:3]]
-    card = theirs.changed(metadata, with_section("\n".join(merged.lines), ours))
+    card = theirs.changed(metadata, with_section(merged.text, ours))
     return MergedCard(card, clashes + merged.clashes, warnings)
-
-
-def _lines(card: Card) -> list[str]:
-    """hubtool's section is one line here, so that it stays wherever they moved it."""
-    return SECTION.sub(START, card.text).strip("\n").split("\n")
 
 
 def with_section(text: str, ours: Card) -> str:

@@ -7,6 +7,7 @@ from hubtool.release.card.document import OUR_KEYS, Card, parse_card, words
 from hubtool.release.card.facts import CardFacts
 from hubtool.release.card.markdown import one_line
 from hubtool.release.card.results import model_index
+from hubtool.runtime.errors import InputError
 
 LICENSE_KEYS = ("license", "license_name", "license_link")
 
@@ -25,6 +26,9 @@ def card_metadata(facts: CardFacts, recipe: Recipe) -> dict[str, Any]:
     metadata = facts.metadata | (dict.fromkeys(LICENSE_KEYS) if "license" in in_body else {}) | in_body | ours
     if recipe.license:
         metadata |= {key: getattr(recipe, key) for key in LICENSE_KEYS}
+    if len(licenses := words(metadata.get("license"))) > 1:
+        raise InputError(f"card.body states {len(licenses)} licences. State one, and name the others in its text.")
+    metadata["license"] = next(iter(licenses), None)
     if metadata.get("license") == "other" and not metadata.get("license_link"):
         metadata["license_link"] = "LICENSE"
     for key, stated in (("language", recipe.language), ("datasets", recipe.datasets)):

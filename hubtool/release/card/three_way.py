@@ -1,6 +1,10 @@
-"""Merges two edited copies of one text, line by line."""
+"""Merges two edited copies of one text, line by line.
 
-from dataclasses import dataclass
+A line here takes the blank lines before it along. Alone they are all alike, and would be matched with the wrong ones.
+"""
+
+import re
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
 _ALIKE = 0.6
@@ -14,12 +18,12 @@ class Clash:
     ours: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Merged:
-    lines: list[str]
+    text: str = ""
     """With our side of each clash."""
-    clashes: list[Clash]
-    left_out: list[str]
+    clashes: list[Clash] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
     """Our changes to lines that they had deleted."""
 
 
@@ -31,32 +35,43 @@ class _Edit:
     is_ours: bool
 
 
-def merge_lines(ancestor: list[str], theirs: list[str], ours: list[str]) -> Merged:
-    edits = [*_edits(ancestor, theirs, is_ours=False), *_edits(ancestor, ours, is_ours=True)]
-    merged, done = Merged([], [], []), 0
-    for group in _overlapping(edits):
+def merge_texts(ancestor: str, theirs: str, ours: str) -> Merged:
+    old = _lines(ancestor)
+    our_edits, our_spacing = _edits(old, _lines(ours), is_ours=True)
+    their_edits, their_spacing = _edits(old, _lines(theirs), is_ours=False)
+    old = [their_spacing.get(at) or our_spacing.get(at) or line for at, line in enumerate(old)]
+    merged, done = Merged(), 0
+    for group in _overlapping(their_edits + our_edits):
         start, end = group[0].start, max(edit.end for edit in group)
-        merged.lines.extend(ancestor[done:start])
+        merged.text += "".join(old[done:start])
         sides = [[edit for edit in group if edit.is_ours == is_ours] for is_ours in (False, True)]
         if all(sides):
-            _settle(merged, *(_applied(ancestor, start, end, side) for side in sides), is_addition=start == end)
+            _settle(merged, *(_applied(old, start, end, side) for side in sides), is_addition=start == end)
         else:
-            merged.lines.extend(_applied(ancestor, start, end, group))
+            merged.text += _applied(old, start, end, group)
         done = end
-    merged.lines.extend(ancestor[done:])
+    merged.text = (merged.text + "".join(old[done:])).strip("\n")
     return merged
 
 
-def _edits(old: list[str], new: list[str], *, is_ours: bool) -> list[_Edit]:
-    matcher = SequenceMatcher(None, [line.rstrip() for line in old], [line.rstrip() for line in new], autojunk=False)
-    edits = []
+def _lines(text: str) -> list[str]:
+    return re.findall(r"\s*\S[^\n]*", "\n\n" + text.strip("\n").rstrip())
+
+
+def _edits(old: list[str], new: list[str], *, is_ours: bool) -> tuple[list[_Edit], dict[int, str]]:
+    """The edits, and by their places the lines that differ only in the space around them."""
+    matcher = SequenceMatcher(None, [line.strip() for line in old], [line.strip() for line in new], autojunk=False)
+    edits: list[_Edit] = []
+    spacing: dict[int, str] = {}
     for action, start, end, first, last in matcher.get_opcodes():
-        if end - start == last - first:  # line for line, so that neighbours do not clash
-            pairs = enumerate(new[first:last], start)
-            edits += [_Edit(at, at + 1, [line], is_ours) for at, line in pairs if action != "equal"]
+        pairs = enumerate(new[first:last], start)
+        if action == "equal":
+            spacing |= {at: line for at, line in pairs if line != old[at]}
+        elif end - start == last - first:  # line for line, so that neighbours do not clash
+            edits += [_Edit(at, at + 1, [line], is_ours) for at, line in pairs]
         else:
             edits.append(_Edit(start, end, new[first:last], is_ours))
-    return edits
+    return edits, spacing
 
 
 def _overlapping(edits: list[_Edit]) -> list[list[_Edit]]:
@@ -71,30 +86,29 @@ def _overlapping(edits: list[_Edit]) -> list[list[_Edit]]:
     return groups
 
 
-def _applied(ancestor: list[str], start: int, end: int, edits: list[_Edit]) -> list[str]:
+def _applied(old: list[str], start: int, end: int, edits: list[_Edit]) -> str:
     lines = []
     for edit in edits:
-        lines += ancestor[start : edit.start] + edit.lines
+        lines += old[start : edit.start] + edit.lines
         start = edit.end
-    return lines + ancestor[start:end]
+    return "".join(lines + old[start:end])
 
 
-def _settle(merged: Merged, theirs: list[str], ours: list[str], *, is_addition: bool) -> None:
-    their_text, our_text = "\n".join(theirs).strip(), "\n".join(ours).strip()
-    if their_text == our_text or _holds(theirs, ours):
-        merged.lines.extend(theirs)
+def _settle(merged: Merged, theirs: str, ours: str, *, is_addition: bool) -> None:
+    if theirs == ours or _holds(theirs, ours):
+        merged.text += theirs
     elif _holds(ours, theirs):
-        merged.lines.extend(ours)
-    elif is_addition and SequenceMatcher(None, their_text.split(), our_text.split()).ratio() < _ALIKE:
-        merged.lines.extend(theirs + ours)
-    elif not their_text:
-        merged.lines.extend(theirs)
-        merged.left_out.append(our_text)
+        merged.text += ours
+    elif is_addition and SequenceMatcher(None, theirs.split(), ours.split()).ratio() < _ALIKE:
+        # A new heading goes last, or it would take the other side's lines into its section.
+        merged.text += ours + theirs if theirs.lstrip().startswith("#") else theirs + ours
+    elif not theirs:
+        merged.left_out.append(ours.strip())
     else:
-        merged.lines.extend(ours)
-        merged.clashes.append(Clash(their_text, our_text))
+        merged.text += ours
+        merged.clashes.append(Clash(theirs.strip(), ours.strip()))
 
 
-def _holds(whole: list[str], part: list[str]) -> bool:
-    wanted, remaining = [line.rstrip() for line in part if line.strip()], (line.rstrip() for line in whole)
-    return bool(wanted) and all(line in remaining for line in wanted)
+def _holds(whole: str, part: str) -> bool:
+    remaining = (line.strip() for line in _lines(whole))
+    return bool(part) and all(line.strip() in remaining for line in _lines(part))
