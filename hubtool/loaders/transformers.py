@@ -49,10 +49,14 @@ class TransformersLoader(Loader):
         folder = candidate.folder
         facts = {
             behaviour.SETTINGS: behaviour.settings_of(model),
-            behaviour.PREPROCESSING: behaviour.preprocessing_in(folder),
+            behaviour.PREPROCESSING: behaviour.preprocessing_in(
+                {name: folder / name for name in behaviour.PROCESSOR_FILES}
+            ),
         }
         if model.can_generate():
-            facts |= behaviour.generation_facts(behaviour.generation_config_in(folder, model))
+            facts |= behaviour.generation_facts(
+                behaviour.generation_config_in(folder / "generation_config.json", model)
+            )
         if trial.texts:
             tokenizer = behaviour.load_tokenizer(folder, config, trust_remote_code=self.runs_tokenizer_code(candidate))
             facts |= behaviour.tokenizer_facts(tokenizer, trial.texts)
@@ -72,5 +76,5 @@ class TransformersLoader(Loader):
             run,
             layers={name: run_layer(modules[name], values) for name, values in alone.items()},
             weights=fingerprints(model.state_dict()) if trial.with_weights else {},
-            facts=self.facts(model, config, candidate, trial),
+            facts=run.facts | self.facts(model, config, candidate, trial),
         )

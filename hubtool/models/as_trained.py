@@ -1,11 +1,22 @@
 """A transformers model as its trainer had it. Truths start from this, and read it through transformers alone."""
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hubtool.models import behaviour
-from hubtool.models.stock import StockClass, read_config, with_sizes
+from hubtool.gate.pieces import Expected, Run, Trial, Truth
+from hubtool.gate.torch_run import fingerprints, watch_weights
+from hubtool.models import behaviour, sentences
+from hubtool.models.inputs import inputs_for, what_inputs_cover
+from hubtool.models.running import as_state, lazily_or_whole, load, run_first_block, run_model
+from hubtool.models.side_files import has_tokenizer, sets_tokenizer
+from hubtool.models.stock import StockClass, read_config
+from hubtool.models.vocabulary import spelling
+from hubtool.recipes.schema import Recipe
+from hubtool.runtime.errors import InputError, first_few, summary_of
+from hubtool.runtime.files import read_json, read_text
+from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Tensors
 
 
@@ -13,17 +24,116 @@ from hubtool.tensors.lazy import Tensors
 class AsTrained:
     stock: StockClass
     tensors: Tensors
-    folders: tuple[Path, ...]
-    """Where the trainer's small files lie: its own folder, then the base's. The last has a config.json."""
     config: dict[str, Any]
-    size_changes: dict[str, int] = field(default_factory=dict)
+    """From `settings.release_config`, before anything is made to agree."""
+    own_files: dict[str, Path]
+    """Those that training saved."""
+    base_files: dict[str, Path] = field(default_factory=dict)
+    recipe: Recipe
 
     def read_config(self) -> Any:
-        return with_sizes(read_config(self.folders[-1], self.stock, self.config), self.size_changes)
+        folder = (self.base_files or self.own_files)["config.json"].parent
+        config = read_config(folder, self.stock, self.config)
+        class_name = (self.config.get("architectures") or [self.stock.name])[0]
+        if behaviour.reads_padding(class_name) and "pad_token_id" not in self.recipe.config:
+            pad = getattr(self._tokenizer(config), "pad_token_id", None)
+            if pad is not None:
+                config.get_text_config().pad_token_id = pad
+                if "pad_token_id" in self.config:
+                    config.pad_token_id = pad
+        return config
 
-    def facts(self, model: Any) -> dict[str, Any]:
+    def observe(self, model: Any, reach: tuple[int, ...] = ()) -> Expected:
+        """Runs the loaded model, and gathers every fact about it but its weights."""
+        config = self.read_config()
+        tokenizer = self._tokenizer(config)
+        texts = behaviour.texts_for(tokenizer)
+        inputs = inputs_for(model, reach)
+        watch_weights(model)
+        run = replace(run_model(model, inputs), facts=self._facts(model, config, tokenizer, texts))
+        if sentences.MODULES in self.own_files.keys() | self.base_files.keys():
+            files = self.own_files if sentences.MODULES in self.own_files else self.base_files | self.own_files
+            run = sentences.with_embeddings(run, model, files, texts, trust_remote_code=self.stock.trust_remote_code)
+        checks = what_inputs_cover(model, inputs)
+        if "auto_map" in self.config and not self.stock.trust_remote_code:
+            checks.append("The model comes with its own code, which was not run: both sides ran in the stock class.")
+        return Expected(Trial(inputs, texts, with_weights=True), run, checks=tuple(checks))
+
+    def _tokenizer(self, config: Any) -> Any:
+        files, settings = self.own_files, {}
+        if not has_tokenizer(files):  # the base's, with whatever settings training saved for it
+            files, settings = self.base_files, _tokenizer_settings(self.own_files)
+        folder = next((path.parent for name, path in files.items() if has_tokenizer([name])), None)
+        if folder is None:
+            return None
+        try:
+            return behaviour.load_tokenizer(folder, config, trust_remote_code=self.stock.trust_remote_code, **settings)
+        except Exception as error:  # it needs its own code, or a library that is not here
+            log.warning(f"The tokenizer was not checked, as it does not load: {summary_of(error, 150)}")
+            return None
+
+    def _facts(self, model: Any, config: Any, tokenizer: Any, texts: tuple[str, ...]) -> dict[str, Any]:
         facts: dict[str, Any] = {behaviour.SETTINGS: behaviour.settings_of(model)}
+        for files in (self.base_files, self.own_files):
+            if preprocessing := behaviour.preprocessing_in(files):
+                facts[behaviour.PREPROCESSING] = preprocessing
+        if tokenizer is not None:
+            facts |= {name: fact for name, fact in behaviour.tokenizer_facts(tokenizer, texts).items() if fact}
+            rows = getattr(config.get_text_config(), "vocab_size", None)
+            if rows and (beyond := [token for token, index in facts[behaviour.VOCABULARY].items() if index >= rows]):
+                log.warning(f"The tokenizer has {first_few(sorted(beyond))}, beyond the model's {rows} tokens.")
         if model.can_generate():
-            folder = next((f for f in self.folders if (f / "generation_config.json").is_file()), self.folders[0])
-            facts |= behaviour.generation_facts(behaviour.generation_config_in(folder, model))
+            saved = (self.base_files | self.own_files).get("generation_config.json")
+            generation = copy.deepcopy(behaviour.generation_config_in(saved, model))
+            for key, value in self.recipe.generation.items():
+                setattr(generation, key, value)
+            end = tokenizer.eos_token_id if tokenizer is not None and sets_tokenizer(self.own_files) else None
+            if end is not None and "eos_token_id" not in self.recipe.generation:
+                generation.eos_token_id = [end, *behaviour.token_list(generation.eos_token_id)]
+            facts |= behaviour.generation_facts(generation)
+            behaviour.warn_if_turns_do_not_stop(tokenizer, facts[behaviour.STOP_TOKENS])
         return facts
+
+
+def _tokenizer_settings(files: dict[str, Path]) -> dict[str, Any]:
+    saved = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    settings = {key: spelling(value) for key, value in saved.items() if key.endswith(("_token", "chat_template"))}
+    if "chat_template.jinja" in files:
+        settings["chat_template"] = read_text(files["chat_template.jinja"])
+    return settings
+
+
+@dataclass(frozen=True)
+class StockTruth(Truth):
+    """A whole model in the class that it was trained in."""
+
+    model: AsTrained
+
+    @property
+    def title(self) -> str:
+        return "the checkpoint in its own class"
+
+    def rehearse(self) -> None:
+        def start(whole: bool) -> None:
+            model = self._load(whole)
+            run_first_block(model, inputs_for(model, ()))
+
+        lazily_or_whole(self.model.tensors, start)
+
+    def run(self) -> Expected:
+        def observe(whole: bool) -> Expected:
+            model = self._load(whole)
+            expected = self.model.observe(model)
+            run: Run = replace(expected.run, weights=fingerprints(model.state_dict()))
+            return replace(expected, run=run)
+
+        return lazily_or_whole(self.model.tensors, observe)
+
+    def _load(self, whole: bool) -> Any:
+        stock = self.model.stock
+        model, absent = load(stock, self.model.read_config(), as_state(self.model.tensors, whole=whole))
+        if absent:
+            raise InputError(
+                f"{stock.name} needs {first_few(absent)}, which the checkpoint lacks. Save it again, whole."
+            )
+        return model

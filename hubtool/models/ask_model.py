@@ -56,7 +56,7 @@ def layout_from_model(question: Question) -> Layout:
         class_name=class_name,
         shapes=skeleton.shapes,
         on_disk={name: disk for disk, (name, converted) in loaded.items() if not converted and name in skeleton.shapes},
-        conv1d=frozenset(name for name, module in model.named_modules() if type(module).__name__ == "Conv1D"),
+        conv1d=frozenset(name for name, module in model.named_modules() if _keeps_inputs_first(module)),
         size_changes=sizes,
         renamed={old: new for old, new in current.items() if old != new},
         ties=skeleton.ties(),
@@ -65,8 +65,12 @@ def layout_from_model(question: Question) -> Layout:
         experts=skeleton.stored_experts(question.stored),
         unused_on_disk=tuple(disk for disk, (name, _) in loaded.items() if name not in skeleton.shapes),
         head=skeleton.head(),
-        is_text_part=type(model.config) is not type(config),
+        is_text_part=type(model.config) is not type(config) and hasattr(config, "text_config"),
     )
+
+
+def _keeps_inputs_first(module: Any) -> bool:
+    return type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False) is True
 
 
 def _size_changes(skeleton: Skeleton, heights: dict[str, int]) -> dict[str, int]:

@@ -2,11 +2,15 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hubtool.checkpoints.tree import LocalTree
+from hubtool.models.side_files import has_tokenizer, is_carried
+from hubtool.runtime.files import read_json, sha256_of
 from hubtool.runtime.frameworks import transformers
+from hubtool.runtime.progress import log
 
 SETTINGS, GENERATION, STOP_TOKENS, PREPROCESSING = "settings", "generation settings", "stop tokens", "preprocessing"
 VOCABULARY, SPECIAL_TOKENS, TOKEN_IDS, CHAT_TEMPLATE = "vocabulary", "special tokens", "token ids", "chat template"
@@ -37,7 +41,7 @@ _NOT_BEHAVIOUR = re.compile(
     r"|(bos|eos|pad)_token_id|processor_class"
 )
 _TOKEN_ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def _behaviour_in(values: dict[str, Any]) -> dict[str, Any]:
@@ -64,9 +68,9 @@ def settings_of(model: Any) -> dict[str, Any]:
     return settings
 
 
-def generation_config_in(folder: Path, model: Any) -> Any:
-    if (folder / "generation_config.json").is_file():
-        return transformers.GenerationConfig.from_pretrained(folder)
+def generation_config_in(file: Path | None, model: Any) -> Any:
+    if file is not None and file.is_file():
+        return transformers.GenerationConfig.from_pretrained(file.parent)
     return transformers.GenerationConfig.from_model_config(model.config)
 
 
@@ -78,23 +82,69 @@ def generation_facts(generation: Any) -> dict[str, Any]:
     return {GENERATION: _plain(generation.to_dict()), STOP_TOKENS: sorted(set(token_list(generation.eos_token_id)))}
 
 
-def load_tokenizer(folder: Path, config: Any, *, trust_remote_code: bool) -> Any:
+_last_tokenizer: dict[object, Any] = {}
+
+
+def load_tokenizer(folder: Path, config: Any, *, trust_remote_code: bool, **settings: Any) -> Any:
     """None where the folder has none. Given no files, transformers would make up an empty one."""
-    if not any((folder / name).is_file() for name in _TOKENIZER_FILES) and not any(folder.glob("*vocab*")):
+    names = sorted(name for name in LocalTree(folder).names if is_carried(name) and name != "generation_config.json")
+    if not has_tokenizer(names) and "tokenizer_config.json" not in names:
         return None
-    return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
+    # A release mostly has its source's very files, and a large tokenizer takes a second to load.
+    hashes = tuple((name, sha256_of(folder / name)) for name in names)
+    key = (hashes, type(config), getattr(config, "tokenizer_class", None), trust_remote_code, repr(settings))
+    if key not in _last_tokenizer:
+        _last_tokenizer.clear()
+        _last_tokenizer[key] = transformers.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=trust_remote_code, **settings
+        )
+    return _last_tokenizer[key]
+
+
+def texts_for(tokenizer: Any) -> tuple[str, ...]:
+    """Awkward text, and some of the tokenizer's own words and special tokens. None without a tokenizer."""
+    if tokenizer is None:
+        return ()
+    words = tokenizer.convert_ids_to_tokens(list(range(0, len(tokenizer), len(tokenizer) // 12 + 1)))
+    added = list(tokenizer.get_added_vocab())[-8:]
+    return (*AWKWARD_TEXTS, " ".join(word for word in words if isinstance(word, str)), "a".join(["", *added, ""]))
 
 
 def tokenizer_facts(tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:
     if tokenizer is None:
         return dict.fromkeys(TOKENIZER_FACTS)
-    vocabulary = tokenizer.get_vocab()
-    return {
-        VOCABULARY: vocabulary,
+    facts = {
+        VOCABULARY: tokenizer.get_vocab(),
         SPECIAL_TOKENS: {role: token for role in _TOKEN_ROLES if (token := getattr(tokenizer, f"{role}_token"))},
         TOKEN_IDS: {text: _ids(tokenizer, text) for text in texts},
-        CHAT_TEMPLATE: {"source": tokenizer.chat_template or ""},
+        CHAT_TEMPLATE: None,
     }
+    if tokenizer.chat_template:
+        rendered = {name: _rendered(tokenizer, turns, ask=True) for name, turns in CONVERSATIONS.items()}
+        facts[CHAT_TEMPLATE] = {"source": tokenizer.chat_template} | {n: text for n, text in rendered.items() if text}
+    return facts
+
+
+def _rendered(tokenizer: Any, turns: list[dict[str, str]], *, ask: bool) -> str | None:
+    try:
+        return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=ask))
+    except Exception:  # a template may refuse a system message, and raises what it likes
+        return None
+
+
+def warn_if_turns_do_not_stop(tokenizer: Any, stop_tokens: list[int]) -> None:
+    """A model that was trained on a chat template ends its answer as the template does."""
+    turns = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Yes."}]
+    text = _rendered(tokenizer, turns, ask=False) if tokenizer is not None and tokenizer.chat_template else None
+    if text and "Yes." in text:
+        ids = tokenizer(text.rpartition("Yes.")[2], add_special_tokens=False)["input_ids"]
+        enders = [index for index in ids if index in tokenizer.added_tokens_decoder]
+        if enders and not set(ids) & set(stop_tokens):
+            stops = ",".join(map(str, [enders[0], *stop_tokens]))
+            log.warning(
+                f"The chat template ends an answer with {tokenizer.convert_ids_to_tokens(enders[0])}, and generation "
+                f"does not stop there. If it was trained to chat, pass --set 'generation.eos_token_id=[{stops}]'"
+            )
 
 
 def _ids(tokenizer: Any, text: str) -> list[int] | str:
@@ -104,17 +154,18 @@ def _ids(tokenizer: Any, text: str) -> list[int] | str:
         return type(error).__name__
 
 
-def preprocessing_in(folder: Path) -> dict[str, Any] | None:
+def preprocessing_in(files: Mapping[str, Path]) -> dict[str, Any] | None:
     """Versions of transformers keep these settings in two places, and the nested one wins."""
     found: dict[str, Any] = {}
-    for name in ("preprocessor_config.json", "processor_config.json"):
-        if (folder / name).is_file():
-            values = json.loads((folder / name).read_bytes())
+    for name in PROCESSOR_FILES:
+        if name in files and files[name].is_file():
+            values = read_json(files[name])
             nested = [values.pop(key) for key in ("image_processor", "feature_extractor") if key in values]
             found = (nested[0] if nested else found) | values
     # A size may be spelt as a number or as a table, and the classes have been renamed.
     kept = {key: value for key, value in _plain(found).items() if not key.endswith(("_type", "mel_filters"))}
-    return {key: sorted(set(_numbers(value))) if "size" in key else value for key, value in kept.items()} or None
+    sizes = {key: sorted(set(_numbers(value))) for key, value in kept.items() if "size" in key}
+    return {key: value for key, value in kept.items() if not isinstance(value, dict | None)} | sizes or None
 
 
 def _numbers(value: Any) -> list[float]:

@@ -1,12 +1,15 @@
 """In a worker: seeded inputs for a transformers model, by the kind of input that it takes."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from hubtool.models.media import image_shape, noise, with_media
 from hubtool.models.tokens import token_batch
 from hubtool.runtime.errors import InputError
+from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Array, Shape
 
 _TEXT_LENGTH, _LONGEST_TEXT = 32, 256
@@ -20,11 +23,15 @@ def inputs_for(model: Any, reach: Sequence[int]) -> dict[str, Array]:
     if kind == "input_ids":
         inputs["input_ids"], inputs["attention_mask"] = _text(model, 1, reach)
         if hasattr(config, "vision_config") and not model.can_generate():  # such as CLIP, which needs both
-            inputs["pixel_values"] = _noise(_image_shape(config.vision_config))
+            inputs["pixel_values"] = noise((2, *image_shape(config.vision_config)))
+        elif _other_senses(model) and not config.is_encoder_decoder:
+            return with_media(model, inputs)
     elif kind == "pixel_values":
-        inputs[kind] = _noise(_image_shape(getattr(config, "vision_config", getattr(config, "encoder", config))))
+        inputs[kind] = noise((2, *image_shape(getattr(config, "vision_config", getattr(config, "encoder", config)))))
+        if "input_ids" in inspect.signature(model.forward).parameters and not config.is_encoder_decoder:
+            inputs["input_ids"], inputs["attention_mask"] = _text(model, 1, reach)
     elif shape := _audio_shape(kind, config):
-        inputs[kind] = _noise(shape)
+        inputs[kind] = noise(shape)
     else:
         raise undrivable(model, f"its input, {kind}, is not text, audio or an image of a shape that hubtool knows")
 
@@ -45,6 +52,20 @@ def inputs_for(model: Any, reach: Sequence[int]) -> dict[str, Array]:
     return inputs
 
 
+def _other_senses(model: Any) -> list[str]:
+    return [name for name in ("vision_config", "audio_config") if getattr(model.config, name, None) is not None]
+
+
+def what_inputs_cover(model: Any, inputs: Mapping[str, Array]) -> list[str]:
+    """For the card of a model that takes more than text."""
+    if not _other_senses(model):
+        return []
+    if "pixel_values" in inputs or "input_features" in inputs:
+        return [f"The inputs held {'a picture' if 'pixel_values' in inputs else 'a sound'} as well as text."]
+    log.warning("hubtool cannot make a picture or a sound for this model, so it ran on text. Every tensor is compared.")
+    return ["The inputs were text alone. The parts for pictures or sound were compared tensor by tensor, and not run."]
+
+
 def undrivable(model: Any, cause: str) -> InputError:
     return InputError(
         f"hubtool cannot run {type(model).__name__} to compare outputs: {cause}. "
@@ -62,15 +83,6 @@ def _text(model: Any, seed: int, reach: Sequence[int]) -> tuple[Array, Array]:
     for kind in ("image", "video", "audio"):  # a placeholder token would ask for features that are not there
         ids[ids == getattr(model.config, f"{kind}_token_id", None)] = 0
     return ids, mask
-
-
-def _noise(shape: Shape) -> Array:
-    return np.random.default_rng(3).standard_normal(shape, dtype=np.float32)
-
-
-def _image_shape(config: Any) -> Shape:
-    size = getattr(config, "image_size", None) or 224
-    return (2, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
 
 
 def _audio_shape(kind: str, config: Any) -> Shape | None:

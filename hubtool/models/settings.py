@@ -1,6 +1,8 @@
-"""The config of a release."""
+"""The config that a model was trained with, and the one that its release gets."""
 
 import copy
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,45 +10,127 @@ from hubtool.models.layout import Layout, stated_class
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
+from hubtool.runtime.progress import log
+
+# They say how training ran, or where. The release has the base's value for each, or none.
+_TRAINING_ONLY = re.compile(
+    r"use_cache|quantization_config|gradient_checkpointing|output_(attentions|hidden_states|router_logits)"
+    r"|_?name_or_path|_?attn_implementation.*|_pre_quantization_dtype|_flash_attn_2_enabled|unsloth_.*"
+)
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
-def release_config(
-    base: dict[str, Any], layout: Layout, recipe: Recipe, adapter_files: dict[str, Path]
-) -> dict[str, Any]:
-    config = copy.deepcopy(base)
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    if layout.class_name != stated_class(base) and not layout.is_text_part:
+def overlaid(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A table in `changes` changes only the keys that it has."""
+    result = copy.deepcopy(dict(values))
+    for key, value in changes.items():
+        both_tables = (
+            isinstance(value, dict) and isinstance(result.get(key), dict) and key not in ("id2label", "label2id")
+        )
+        result[key] = overlaid(result[key], value) if both_tables else copy.deepcopy(value)
+    return result
+
+
+def text_part(config: dict[str, Any]) -> dict[str, Any]:
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def trained_config(base: dict[str, Any] | None, own_files: Mapping[str, Path], recipe: Recipe) -> dict[str, Any]:
+    """The config.json that was saved in training, or else the base's, with the recipe's `[config]` over it."""
+    config = base or {}
+    if "config.json" in own_files:
+        saved = read_json(own_files["config.json"])
+        if base is None:
+            config = _less_training_keys(saved, {})
+        elif "model_type" not in saved:  # a few keys that a script wrote by hand
+            config = overlaid(base, _less_training_keys(saved, base))
+        elif saved["model_type"] == base.get("model_type"):
+            config = _in_the_bases_type(_less_training_keys(saved, base), base)
+        elif saved["model_type"] == text_part(base).get("model_type"):
+            text = _in_the_bases_type(_less_training_keys(saved, text_part(base)), text_part(base))
+            config = base | {"text_config": {key: value for key, value in text.items() if key != "architectures"}}
+        else:
+            raise InputError(
+                f"{own_files['config.json']} describes a {saved['model_type']} model, and the base is a "
+                f"{base.get('model_type')}. Pass the model that it was trained on with --base."
+            )
+    return overlaid(config, recipe.config)
+
+
+def _less_training_keys(saved: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for key, value in saved.items():
+        if not _TRAINING_ONLY.fullmatch(key):
+            is_part = key.endswith(("_config", "coder")) and isinstance(value, dict)
+            kept[key] = _less_training_keys(value, base.get(key) or {}) if is_part else value
+        elif key in base:
+            kept[key] = base[key]
+    return kept
+
+
+def _in_the_bases_type(saved: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+    """The base's weights keep their type and their class, whatever training loaded them as."""
+    kept: dict[str, Any] = {}
+    for key, value in saved.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict) and "model_type" in value:
+            kept[key] = _in_the_bases_type(value, base[key])
+        elif key not in (*_DTYPE_KEYS, "architectures"):
+            kept[key] = value
+    kept |= {key: base[key] for key in (*_DTYPE_KEYS, "architectures") if key in base}
+    if kept.get("scale_decoder_outputs") is False:  # transformers 5 calls every T5 tied, which misleads version 4
+        kept["tie_word_embeddings"] = False
+    return kept
+
+
+def release_config(trained: dict[str, Any], layout: Layout, recipe: Recipe) -> dict[str, Any]:
+    config = copy.deepcopy(trained)
+    if layout.class_name != stated_class(trained) and not layout.is_text_part:
         config["architectures"] = [layout.class_name]
     if size := layout.size_changes.get("vocab_size"):
-        for part in (config, text):
-            if part is text or "vocab_size" in part:
+        for part in (config, text_part(config)):
+            if part is text_part(config) or "vocab_size" in part:
                 part["vocab_size"] = size
-    beside = read_json(adapter_files["config.json"]) if "config.json" in adapter_files else {}
-    if beside.get("problem_type"):  # it decides between softmax and sigmoid, which logits do not show
-        config["problem_type"] = beside["problem_type"]
-    if labels := _labels(base, layout, recipe, beside.get("id2label")):
+    if labels := _labels(trained, layout, recipe):
         config.pop("num_labels", None)
         config.pop("_num_labels", None)
         config["id2label"] = {str(index): label for index, label in enumerate(labels)}
         config["label2id"] = {label: index for index, label in enumerate(labels)}
     if recipe.dtype:
-        for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-            stated = [key for key in ("dtype", "torch_dtype") if key in part]
-            part |= dict.fromkeys(stated or ["dtype"] * (part is config), recipe.dtype)
+        config = stored_as(config, recipe.dtype)
+    _warn_of_unnamed_labels(config, layout.class_name)
     return config
 
 
-def _labels(base: dict[str, Any], layout: Layout, recipe: Recipe, beside: object) -> list[str] | None:
+def stored_as(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    config = copy.deepcopy(config)
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        part |= {key: dtype for key in _DTYPE_KEYS if key in part}
+    return config if any(key in config for key in _DTYPE_KEYS) else config | {"dtype": dtype}
+
+
+def _labels(trained: dict[str, Any], layout: Layout, recipe: Recipe) -> list[str] | None:
     """New label names, where there are any."""
-    count = layout.size_changes.get("num_labels") or len(base.get("id2label") or ()) or base.get("num_labels", 2)
-    if recipe.labels is not None:
-        if layout.class_name.endswith(("LM", "LMHeadModel", "ForConditionalGeneration")):
-            raise InputError(f"{layout.class_name} predicts tokens, and has no labels. Remove them.")
-        if len(recipe.labels) != count:
-            raise InputError(
-                f"There are {len(recipe.labels)} labels, but the model has {count} classes. Give one for each."
-            )
-        return recipe.labels
-    if isinstance(beside, dict) and beside.keys() == set(map(str, range(count))):
-        return [str(beside[str(index)]) for index in range(count)]
-    return [f"LABEL_{index}" for index in range(count)] if "num_labels" in layout.size_changes else None
+    resized = layout.size_changes.get("num_labels")
+    count = resized or len(trained.get("id2label") or ()) or trained.get("num_labels", 2)
+    if recipe.labels is None:
+        return [f"LABEL_{index}" for index in range(count)] if resized else None
+    if layout.class_name.endswith(("LM", "LMHeadModel", "ForConditionalGeneration")):
+        raise InputError(f"{layout.class_name} predicts tokens, and has no labels. Remove them.")
+    if len(recipe.labels) != count:
+        raise InputError(
+            f"There are {len(recipe.labels)} labels, but the model has {count} classes. Give one for each."
+        )
+    stated = [str(label) for _, label in sorted((trained.get("id2label") or {}).items(), key=lambda pair: int(pair[0]))]
+    if stated != recipe.labels and sorted(stated) == sorted(recipe.labels):
+        log.warning(f"`labels` puts the config's own labels in another order. Its order is: {','.join(stated)}")
+    return recipe.labels
+
+
+def _warn_of_unnamed_labels(config: dict[str, Any], class_name: str) -> None:
+    names = list((config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}).values())
+    if class_name.endswith("Classification") and len(names) > 1 and "LABEL_0" in names:
+        log.warning(
+            f"The {len(names)} classes have no names, so users will see LABEL_0. "
+            "Name them in order, with --set labels=first,second or --set labels=labels.txt."
+        )

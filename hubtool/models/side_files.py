@@ -1,10 +1,17 @@
-"""The tokenizer, processor, generation and licence files that a release takes from the base and from the adapter."""
+"""The tokenizer, processor, generation and licence files that a release takes from training and from the base."""
 
 import fnmatch
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from hubtool.runtime.files import read_bytes, read_json
+from hubtool.checkpoints.tree import Tree
+from hubtool.checkpoints.weights import read_tensor_file
+from hubtool.models import sentences
+from hubtool.models.vocabulary import read_vocabulary, spelling
+from hubtool.recipes.sources import Opened, Taken
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import read_bytes, read_json, refuse_lfs_pointer
 from hubtool.runtime.progress import log
 
 VOCABULARIES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
@@ -39,26 +46,101 @@ _IN_SOME_BASES = (
 )
 
 
-def of_base(names: Collection[str]) -> list[str]:
-    return [name for name in names if _matches(name, (*_SAVED_BY_TRANSFORMERS, *_IN_SOME_BASES))]
+# Read for the config and the card, and not carried as they are.
+_DESCRIBING = ("config.json", "README.md")
+_TRAINING_HISTORY = "trainer_state.json"
+_VOCABULARY_FILES = ("tokenizer.json", *VOCABULARIES, "*.spm", "*.tiktoken", "tekken.json", "*.codes")
 
 
-def of_adapter(names: Collection[str], base_names: Collection[str]) -> list[str]:
-    in_base = of_base(base_names)
-    return [name for name in names if name in in_base or _matches(name, _SAVED_BY_TRANSFORMERS)]
+def of_base(tree: Tree, *, with_modules: bool = False) -> list[str]:
+    """The small files to take from a published model."""
+    names = [name for name in tree.names if _matches(name, (*_SAVED_BY_TRANSFORMERS, *_IN_SOME_BASES, *_DESCRIBING))]
+    return [*names, *_code_in(tree), *(sentences.module_files(tree) if with_modules else ())]
+
+
+def of_trainer(tree: Tree, base: Tree | None) -> list[str]:
+    """The small files to take from a folder that training saved."""
+    usual = (*_SAVED_BY_TRANSFORMERS, *_DESCRIBING, _TRAINING_HISTORY)
+    rare = [name for name in tree.names if _matches(name, _IN_SOME_BASES) and not name.endswith((".csv", ".tsv"))]
+    code = [name for name in _code_in(tree) if name != "zero_to_fp32.py"]
+    if base is not None:
+        rare = [name for name in rare if name in base.names]
+        code = [name for name in fnmatch.filter(tree.names, "*.py") if name in base.names or "tokeniz" in name]
+    return list(
+        dict.fromkeys([*(n for n in tree.names if _matches(n, usual)), *rare, *code, *sentences.module_files(tree)])
+    )
+
+
+def _code_in(tree: Tree) -> list[str]:
+    """Its Python files, if a config names any."""
+    code = [name for name in tree.names if _matches(name, ("*.py",))]
+    configs = [name for name in tree.names if _matches(name, ("config.json", "*r_config.json"))] if code else []
+    return code if any("auto_map" in read_json(path) for path in tree.fetch(configs).values()) else []
+
+
+def take(opened: Opened, needed: list[str], side_files: list[str], weights: Collection[str] = ()) -> Taken:
+    """`weights` are those of the needed files that may stay on the Hub."""
+    pinned = opened.source.files
+
+    def is_wanted(name: str) -> bool:
+        if name in pinned or not pinned or name == sentences.MODULES:
+            return True
+        # An offline build may have seen only some files, and version 0.1.0 pinned no history or code of a trainer's.
+        return not (opened.fetcher.from_manifest or name == _TRAINING_HISTORY or name.endswith(".py"))
+
+    return opened.take({name: name for name in (*needed, *filter(is_wanted, side_files))}, weights)
+
+
+def runs_own_code(config: dict[str, Any], *, trusted: bool) -> bool:
+    if "auto_map" in config and not trusted:
+        log.warning(
+            "The model comes with its own code, which hubtool does not run, so it is taken to be the stock class of "
+            "its type. If it was trained with trust_remote_code=True, read that code and pass --trust-remote-code."
+        )
+    return trusted and "auto_map" in config
+
+
+def has_tokenizer(names: Collection[str]) -> bool:
+    return any(_matches(name, _VOCABULARY_FILES) for name in names)
+
+
+def sets_tokenizer(names: Collection[str]) -> bool:
+    """Training may save a tokenizer's settings, and lean on the base for its vocabulary."""
+    return has_tokenizer(names) or "tokenizer_config.json" in names
+
+
+def is_carried(name: str) -> bool:
+    return _matches(name, (*_SAVED_BY_TRANSFORMERS, *_IN_SOME_BASES, "*.py"))
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
 
 
-def carried_files(base: Mapping[str, Path], adapter: Mapping[str, Path]) -> dict[str, bytes]:
-    own = {name: adapter[name] for name in of_adapter(adapter, base)}
-    inherited = {name: base[name] for name in (*of_base(base), *fnmatch.filter(base, "*.py"))}
+def carried_paths(base: Mapping[str, Path], trainer: Mapping[str, Path]) -> dict[str, Path]:
+    """Of the files that were taken, those that go into the release. Training's own win."""
+    inherited, own = (
+        {name: path for name, path in taken.items() if is_carried(name) or sentences.is_module_file(name, taken)}
+        for taken in (base, trainer)
+    )
+    for name in fnmatch.filter(own.keys() & inherited.keys(), "modeling*.py"):
+        if own[name].read_bytes() != inherited[name].read_bytes():
+            raise InputError(f"{own[name]} is not the base's {name}. Pass a base that has this code, with --base.")
     for name in sorted(set(_overruling(inherited, own)) & inherited.keys() - own.keys()):
-        log.info(f"Leaving out the base's {name}, which would overrule the files saved with the adapter")
+        log.info(f"Leaving out the base's {name}, which would overrule the files that training saved")
         del inherited[name]
-    return {name: read_bytes(path) for name, path in (inherited | own).items()}
+    return inherited | own
+
+
+def content_of(name: str, path: Path) -> tuple[str, bytes]:
+    """Under the name that the release gives it: a module's pickled weights become safetensors."""
+    refuse_lfs_pointer(path)
+    if not name.endswith("/pytorch_model.bin"):
+        return name, read_bytes(path)
+    from safetensors.numpy import save
+
+    arrays = {key: tensor.whole() for key, tensor in read_tensor_file(path).items()}
+    return name.replace("pytorch_model.bin", "model.safetensors"), save(arrays)
 
 
 def _overruling(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[str]:
@@ -66,12 +148,16 @@ def _overruling(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[s
     settings = read_json(own["tokenizer_config.json"]) if "tokenizer_config.json" in own else {}
     if "special_tokens_map.json" in base:
         tokens = read_json(base["special_tokens_map.json"]).items()
-        if any(role in settings and _spelling(settings[role]) != _spelling(token) for role, token in tokens):
+        if any(role in settings and spelling(settings[role]) != spelling(token) for role, token in tokens):
             yield "special_tokens_map.json"
     if settings.get("chat_template") or fnmatch.filter(own, "chat_template.*"):
         yield from fnmatch.filter(base, "*chat_template*")
     if any(name in own and name in base and _content(own[name]) != _content(base[name]) for name in VOCABULARIES):
         yield "tokenizer.json"
+    if "tokenizer.json" in own and "added_tokens.json" in base:
+        ids = read_vocabulary(own).ids
+        if any(ids.get(token) != index for token, index in read_json(base["added_tokens.json"]).items()):
+            yield "added_tokens.json"
     if "preprocessor_config.json" in own and "processor_config.json" in base:
         nested = read_json(base["processor_config.json"]).keys()
         if nested & {"image_processor", "feature_extractor"}:
@@ -81,9 +167,3 @@ def _overruling(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[s
 def _content(vocabulary: Path) -> object:
     """Saving again changes a JSON vocabulary's bytes, and not its tokens."""
     return read_json(vocabulary) if vocabulary.suffix == ".json" else read_bytes(vocabulary)
-
-
-def _spelling(token: object) -> object:
-    if isinstance(token, list):
-        return [_spelling(each) for each in token]
-    return token.get("content") if isinstance(token, dict) else token

@@ -82,8 +82,17 @@ def plus(tensor: LazyTensor, addend: LazyTensor, factor: float) -> LazyTensor:
     return LazyTensor(tensor.shape, FLOAT32, _Sum(tensor, addend, factor), tensor.sources | addend.sources)
 
 
-def first_rows(tensor: LazyTensor, count: int) -> LazyTensor:
-    return replace(tensor, shape=(count, *tensor.shape[1:]))
+@dataclass(frozen=True)
+class _Shifted(Rows):
+    tensor: LazyTensor
+    first: int
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.tensor.read_rows(self.first + start, self.first + stop)
+
+
+def some_rows(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
+    return replace(tensor, shape=(stop - start, *tensor.shape[1:]), origin=_Shifted(tensor, start))
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,7 @@ STREAMED = {
     "sharded base": ("llama", lora(), {"shard": "5KB"}),
     "renamed head": ("neox", lora("lm_head", "dense"), {}),
     "renamed modules": ("vit", lora(modules_to_save=["classifier"]), {}),
+    "fused experts": ("mixtral", lora(target_parameters=["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]), {}),
     "attention beside fused experts": ("mixtral", lora(), {}),
 }
 THROUGH_PEFT = {
@@ -103,7 +104,6 @@ THROUGH_PEFT = {
     "PiSSA": ("llama", lora(init_lora_weights="pissa"), {}),
     "OLoRA": ("llama", lora(init_lora_weights="olora"), {}),
     "replicated layers": ("llama", lora(layer_replication=[[0, 2], [0, 1]]), {}),
-    "fused experts": ("mixtral", lora(target_parameters=["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]), {}),
 }
 
 

@@ -33,7 +33,7 @@ def test_base_files_do_not_overrule_the_adapters_tokenizer(chat_tune, cli, monke
     tokenizer = T.AutoTokenizer.from_pretrained("out")
     assert (tokenizer.eos_token, tokenizer.chat_template) == ("<end>", "trained")
     monkeypatch.setattr("hubtool.models.side_files._overruling", lambda *folders: ())
-    assert "tokenizer differs" in cli("convert", chat_tune.adapter, code=1).err
+    assert "special tokens" in cli("convert", chat_tune.adapter, code=1).err
 
 
 def test_labels_and_problem_type(cli):

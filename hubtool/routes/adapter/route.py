@@ -1,18 +1,18 @@
 """The adapter route: fetches the adapter and its base, and nothing that the merge does not need."""
 
-from collections.abc import Collection
-
+from hubtool.checkpoints.accounting import is_ignored, refuse_unaccounted, unaccounted
 from hubtool.checkpoints.tree import Tree, fetch_one
-from hubtool.checkpoints.weights import weight_names
-from hubtool.models import side_files as carried
-from hubtool.recipes.sources import Opened, Taken
+from hubtool.checkpoints.weights import ADAPTER_FILES, TENSOR_SUFFIXES, weight_names
+from hubtool.models import sentences, side_files
+from hubtool.recipes.sources import Opened
 from hubtool.release.verification import Level
 from hubtool.routes.adapter.merging.methods import METHODS
-from hubtool.routes.adapter.plan import FRAMEWORKS, plan_merge, require_peft_path
+from hubtool.routes.adapter.plan import plan_merge
 from hubtool.routes.adapter.saved.base_model import locate_base, refuse_quantized, short_name
 from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig, read_adapter_config, reason_for_peft
 from hubtool.routes.adapter.saved.files import adapter_folders, adapter_weights
 from hubtool.routes.adapter.saved.sources import open_sources
+from hubtool.routes.adapter.weights import FRAMEWORKS, require_peft_path
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
 from hubtool.runtime import extras
 from hubtool.runtime.errors import HubError, InputError
@@ -27,7 +27,7 @@ class AdapterRoute(Route):
     recipe_keys = frozenset({"base", "labels", "config", "generation", "include_adapter"})
 
     def __init__(self, request: Request, source: Opened) -> None:
-        self._request, tree = request, source.tree
+        self._request, tree, ignore = request, source.tree, request.recipe.ignore
         self._weights = adapter_weights(tree)
         self._config = config = _read_config(tree)
         path = fetch_one(tree, CONFIG_NAME)
@@ -37,25 +37,24 @@ class AdapterRoute(Route):
         if len(folders := adapter_folders(tree)) > 1:
             log.info(f"Taking the adapter at the top of {tree.label}, and not one inside it, such as {folders[-1]}")
 
-        stated, copy = locate_base(request, config, tree)
-        try:
-            base = request.fetcher.open("base", stated, copy)
-        except HubError as error:
-            raise HubError(f"{error} If the adapter's base is elsewhere, pass it with --base.") from None
-        if "config.json" not in base.tree.names:
-            raise InputError(f"The base {base.tree.label} has no config.json. Pass a transformers model with --base.")
+        base = _open_base(request, config, tree)
         base_config = read_json(fetch_one(base.tree, "config.json"))
         refuse_quantized(base.tree.label, base_config)
         self._base_weights = weight_names(base.tree)
-        code = [name for name in base.tree.names if name.endswith(".py") and "/" not in name]
+        self.runs_source_code = side_files.runs_own_code(base_config, trusted=request.trust_remote_code)
+
+        own = [name for name in side_files.of_trainer(tree, base.tree) if not is_ignored(name, ignore)]
+        others = unaccounted(tree, [CONFIG_NAME, *ADAPTER_FILES, *own], ignore)
+        self._side_weights = [name for name in others if name.endswith(TENSOR_SUFFIXES) and "/" not in name]
+        refuse_unaccounted(tree, [name for name in others if name not in self._side_weights])
+        # A classifier that was trained on an embedding model has no use for that model's pooling.
+        is_bare = config.task_type in (None, "FEATURE_EXTRACTION") and "For" not in config.base_class
+        inherited = side_files.of_base(base.tree, with_modules=is_bare and sentences.MODULES not in own)
+        if sentences.MODULES in (*own, *inherited) and request.level != "none":
+            sentences.require_library()
         self.taken = {
-            "source": _take(source, [CONFIG_NAME, self._weights], carried.of_adapter(tree.names, base.tree.names)),
-            "base": _take(
-                base,
-                self._base_weights + code * _names_code(base.tree),
-                carried.of_base(base.tree.names),
-                weights=self._base_weights,
-            ),
+            "source": side_files.take(source, [CONFIG_NAME, self._weights, *self._side_weights], own),
+            "base": side_files.take(base, self._base_weights, inherited, weights=self._base_weights),
         }
 
     @staticmethod
@@ -75,7 +74,12 @@ class AdapterRoute(Route):
 
     def plan(self) -> Plan:
         sources = open_sources(
-            self._config, self.taken["source"], self._weights, self.taken["base"], self._base_weights
+            self._request.recipe,
+            self._config,
+            self.taken,
+            weights=self._weights,
+            side_weights=self._side_weights,
+            base_weights=self._base_weights,
         )
         return plan_merge(self._request, sources, self._peft_reason)
 
@@ -84,18 +88,16 @@ def _read_config(tree: Tree) -> AdapterConfig:
     return read_adapter_config(fetch_one(tree, CONFIG_NAME))
 
 
-def _names_code(tree: Tree) -> bool:
-    configs = [name for name in tree.names if name.endswith("config.json") and "/" not in name]
-    return any("auto_map" in read_json(path) for path in tree.fetch(configs).values())
-
-
-def _take(opened: Opened, needed: list[str], side_files: list[str], weights: Collection[str] = ()) -> Taken:
-    optional = [
-        *side_files,
-        *(name for name in ("config.json", "README.md", "trainer_state.json") if name in opened.tree.names),
-    ]
-    if opened.source.files and "trainer_state.json" not in opened.source.files:  # version 0.1.0 did not pin it
-        optional = [name for name in optional if name != "trainer_state.json"]
-    if opened.fetcher.from_manifest:  # an offline build may have seen only some of them
-        optional = [name for name in optional if name in opened.source.files]
-    return opened.take({name: name for name in (*needed, *optional)}, weights)
+def _open_base(request: Request, config: AdapterConfig, adapter: Tree) -> Opened:
+    try:
+        base = request.fetcher.open("base", *locate_base(request, config, adapter))
+    except HubError as error:
+        raise HubError(f"{error} If the adapter's base is elsewhere, pass it with --base.") from None
+    if CONFIG_NAME in base.tree.names and base.tree.label != adapter.label:
+        raise InputError(
+            f"The base {base.tree.label} holds an adapter of its own, which loaders put on it. Convert that one "
+            "first, and pass its release with --base."
+        )
+    if "config.json" not in base.tree.names:
+        raise InputError(f"The base {base.tree.label} has no config.json. Pass a transformers model with --base.")
+    return base

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from hubtool.gate.judge import norm
-from hubtool.gate.pieces import Expected, Trial, Truth
-from hubtool.gate.torch_run import fingerprint, fingerprints, input_for, run_layer, watch_weights
+from hubtool.gate.pieces import Expected, Truth
+from hubtool.gate.torch_run import fingerprint, fingerprints, input_for, run_layer
 from hubtool.gate.weight_values import probe_for, sketch
-from hubtool.models.behaviour import AWKWARD_TEXTS, TOKEN_IDS
 from hubtool.models.inputs import inputs_for
 from hubtool.models.running import lazily_or_whole, run_first_block, run_model
+from hubtool.routes.adapter.in_peft.bypassed import noting_bypassed_layers, with_changes_in_weights
 from hubtool.routes.adapter.in_peft.unmerged import Trained, load_base, load_unmerged
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.frameworks import peft
@@ -63,9 +63,11 @@ class UnmergedTruth(Truth):
     def _run(self, whole: bool) -> tuple[Expected, bool]:
         """Also returns whether some layer alone shows that the adapter does anything."""
         model = load_unmerged(self.trained, whole=whole).get_base_model()
-        inputs = inputs_for(model, self.reach)
-        watch_weights(model)
-        run = run_model(model, inputs)
+        with noting_bypassed_layers(model) as bypassed:
+            observed = self.trained.model.observe(model, self.reach)
+        if bypassed:
+            observed = self.trained.model.observe(with_changes_in_weights(model, bypassed), self.reach)
+        run = observed.run
 
         layer_inputs, layers, effects = {}, {}, {}
         for name, (module, plain) in _wrapped_layers(model).items():
@@ -76,10 +78,10 @@ class UnmergedTruth(Truth):
         weights.pop(self.rescaled_head or "", None)
         tuners = {name for name, module in model.named_modules() if _is_tuner(module) and not _adapts_parameter(module)}
         floor = _MODEL_FLOOR_WITH_LAYERS if (tuners or adapted_parameters) and tuners <= layers.keys() else _MODEL_FLOOR
-        facts = self.trained.model.facts(model)
-        expected = Expected(
-            Trial(inputs, AWKWARD_TEXTS if TOKEN_IDS in facts else (), layer_inputs, with_weights=True),
-            replace(run, layers=layers, weights=weights, facts=facts),
+        expected = replace(
+            observed,
+            trial=replace(observed.trial, layer_inputs=layer_inputs),
+            run=replace(run, layers=layers, weights=weights),
             output_scales={name: floor * norm(values) for name, values in run.outputs.items()},
             layer_scales={name: max(effects[name], _LAYER_FLOOR * norm(values)) for name, values in layers.items()},
         )
@@ -91,7 +93,8 @@ class UnmergedTruth(Truth):
 
         def effects_over(model: Any) -> dict[str, float]:
             without = run_model(model, expected.trial.inputs).outputs
-            return {name: norm(values - without[name]) for name, values in expected.run.outputs.items()}
+            outputs = expected.run.outputs.items()
+            return {name: norm(values - without[name]) if name in without else 0.0 for name, values in outputs}
 
         def measure(whole: bool) -> dict[str, float]:
             # Only the adapted layers are switched off. A new head would make the effect huge, and hide a wrong merge.

@@ -2,9 +2,12 @@
 
 import dataclasses
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from hubtool.models.as_trained import AsTrained
 from hubtool.models.running import as_state, load
@@ -19,7 +22,7 @@ from hubtool.runtime.frameworks import peft, torch
 from hubtool.tensors.lazy import Shape, Tensors
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trained:
     """What it takes to load the model as it was trained."""
 
@@ -28,6 +31,8 @@ class Trained:
     config_file: Path
     tensors: Tensors
     """The adapter's."""
+    beside: tuple[Tensors, ...]
+    """Each further file of weights that training saved."""
     switched_on: tuple[str, ...]
 
 
@@ -35,16 +40,24 @@ def load_base(trained: Trained, *, whole: bool) -> tuple[Any, list[str]]:
     """Also returns the weights that the base's files lack."""
     base = trained.model
     config, state = base.read_config(), as_state(base.tensors, whole=whole)
-    if "vocab_size" in base.size_changes:  # as `resize_token_embeddings` does, with no weight read
-        skeleton = Skeleton(config, base.stock)
-        for name, tensor in state.items():
-            state[name] = _resized(tensor, skeleton.shapes.get(skeleton.name_on_load(name)[0], ()), base.size_changes)
-    return load(base.stock, config, state, ignore_mismatched_sizes=bool(base.size_changes))
+    skeleton, vocabulary = Skeleton(config, base.stock), getattr(config.get_text_config(), "vocab_size", None)
+    stored_as = {skeleton.name_on_load(name)[0]: name for name in state}
+    for name, stored in stored_as.items():
+        state[stored] = _resized(state[stored], skeleton.shapes.get(name, ()), vocabulary)
+    for tensors in trained.beside:  # as training scripts do: `load_state_dict(..., strict=False)` on the base
+        for key, tensor in as_state(tensors, whole=whole).items():
+            plain = re.sub(r"\.(base_layer|original_module|modules_to_save\.default)(?=\.)", "", bare_key(key))
+            name = skeleton.name_on_load(plain)[0]
+            group = next((group for group in skeleton.ties() if name in group), [name])
+            if name in skeleton.shapes and ".original_module." not in key:
+                state |= {stored_as.get(each, each): tensor for each in group if each in stored_as or each == name}
+    return load(base.stock, config, state, ignore_mismatched_sizes=True)
 
 
-def _resized(tensor: Any, shape: Shape, sizes: dict[str, int]) -> Any:
+def _resized(tensor: Any, shape: Shape, vocabulary: int | None) -> Any:
+    """As `resize_token_embeddings` leaves it, with no weight read. New rows that matter come from the adapter."""
     for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=False)):
-        if old != new and new == sizes["vocab_size"]:
+        if old != new == vocabulary and tensor.ndim == len(shape):
             added = torch.zeros(*tensor.shape[:axis], max(new - old, 0), *tensor.shape[axis + 1 :])
             return torch.cat([tensor, added], axis) if new > old else tensor.narrow(axis, 0, new)
     return tensor
@@ -61,10 +74,12 @@ def load_unmerged(trained: Trained, *, whole: bool) -> Any:
     if unsaved := [name for name in absent if name not in supplied]:
         raise unsaved_weights(unsaved, type(base).__name__)
 
+    re._MAXCACHE = 1 << 16  # type: ignore[attr-defined]  # peft tries each pattern on each layer, and `re` keeps 512
     config = _peft_config(values | changes, trained)
     try:
-        model = peft.get_peft_model(base, config)
-        report = peft.set_peft_model_state_dict(model, state)
+        with _as_older_peft_allowed():
+            model = peft.get_peft_model(base, config)
+            report = peft.set_peft_model_state_dict(model, state)
     except (RuntimeError, ValueError, KeyError, TypeError) as error:
         if not whole and "lazy" in str(error).lower():
             raise
@@ -80,6 +95,13 @@ def load_unmerged(trained: Trained, *, whole: bool) -> Any:
         if isinstance(getattr(module, "base_layer", None), torch.nn.Conv1d):
             module.stride = module.base_layer.stride  # Whisper reads it off the layer, which is now peft's wrapper
     return model.eval()
+
+
+@contextmanager
+def _as_older_peft_allowed() -> Iterator[None]:
+    """Today's peft refuses to start training some of Mamba's layers. An adapter that has them was trained already."""
+    with mock.patch.object(peft.tuners.tuners_utils, "_check_lora_target_modules_mamba"):
+        yield
 
 
 def _peft_key(key: str) -> str:

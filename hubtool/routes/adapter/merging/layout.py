@@ -35,7 +35,7 @@ def layout_from_files(
     config: AdapterConfig, adapter: AdapterTensors, base_config: dict[str, Any], stored: dict[str, Shape]
 ) -> Layout:
     class_name = stated_class(base_config)
-    trained_on = config.auto_mapping.get("base_model_class")
+    trained_on = config.base_class
     endings = TASKS.get(config.task_type or "", ("", ("",)))[1]
     if class_name is None or not (trained_on == class_name if trained_on else class_name.endswith(endings)):
         raise NeedsTheModel("The adapter was trained on another class than the base's")
@@ -43,6 +43,8 @@ def layout_from_files(
     uses_conv1d = base_config.get("model_type") in CONV1D_MODEL_TYPES
     if "auto_map" in base_config or any(part.get("model_type") in CONV1D_MODEL_TYPES for part in nested):
         raise NeedsTheModel("The base has its own code, or is made of several models")
+    if config.target_parameters:
+        raise NeedsTheModel("The adapter is on bare parameters, such as fused experts")
     if config.fan_in_fan_out and not uses_conv1d:
         raise NeedsTheModel("The adapter says that the base stores its weights transposed")
 

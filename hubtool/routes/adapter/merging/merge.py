@@ -110,7 +110,7 @@ class Merger:
             return stored
         if stored and "vocab_size" in self.layout.size_changes:
             if stored.shape[1:] == shape[1:] and stored.rows > shape[0]:
-                return ops.first_rows(stored, shape[0])
+                return ops.some_rows(stored, 0, shape[0])
             if stored.rows == 1 and not stored.whole().any():  # a row of zero biases, which grows with zeros
                 return replace(from_array(np.zeros(shape, stored.dtype)), sources=stored.sources)
             raise InputError(

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,12 @@ METHODS = {
 
 def _by_pattern(patterns: Mapping[str, Any], module: str, default: Any) -> Any:
     """The first key that matches, in the file's order."""
-    return next((value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module)), default)
+    return next((value for key, value in patterns.items() if _compiled(key).match(module)), default)
+
+
+@cache  # `re` keeps only 512, and a config may have a pattern for every layer
+def _compiled(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({key})$")
 
 
 def _require_parts(module: str, parts: Tensors, expected: list[str]) -> None:

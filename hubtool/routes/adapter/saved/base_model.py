@@ -23,6 +23,8 @@ def locate_base(request: Request, config: AdapterConfig, adapter: Tree) -> tuple
         if not _is_hub_id(repo):
             raise InputError(f"--base {request.base} is not a folder here, nor a Hub id. Check the path.")
         same_as_stated = repo == stated.hub and revision in (None, stated.revision)
+        if repo == config.base_model_name_or_path:
+            revision = revision or config.revision
         return (stated if same_as_stated else Source(hub=repo, revision=revision, files=stated.files)), None
     if stated.place:
         return stated, None

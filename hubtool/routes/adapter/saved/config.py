@@ -34,7 +34,7 @@ _NOT_WEIGHTS_OPTIONS = {
 }
 _LEAVES_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal")
 _REPEATABLE_CHANGE = ("pissa", "olora", "mica", "nora")
-_NEEDS_PEFT = ("layer_replication", "target_parameters")
+_NEEDS_PEFT = ("layer_replication",)
 # These steer training or loading, and say nothing of what the saved tensors compute.
 _WITHOUT_EFFECT = frozenset(
     "inference_mode lora_dropout peft_version merge_weights megatron_core qalora_group_size runtime_config eva_config "  # noqa: SIM905
@@ -61,13 +61,14 @@ class AdapterConfig(BaseModel):
 
     model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
 
-    peft_type: str
+    peft_type: Annotated[str, Field(min_length=1)]
     base_model_name_or_path: str | None = None
     revision: str | None = None
     task_type: str | None = None
     auto_mapping: Annotated[dict[str, Any], _NONE_IS_EMPTY] = {}
 
     target_modules: list[str] | Pattern | None = None
+    target_parameters: list[str] | None = None
     exclude_modules: list[str] | Pattern | None = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[Pattern] | Pattern | None = None
@@ -91,6 +92,14 @@ class AdapterConfig(BaseModel):
     def changes_base(self) -> bool:
         """Whether peft alters the base's weights when it adds this adapter."""
         return str(self.init_lora_weights).lower() in _REPEATABLE_CHANGE
+
+    @property
+    def base_class(self) -> str:
+        """The class that it was trained on, where peft recorded that."""
+        return str(self.auto_mapping.get("base_model_class") or "")
+
+    def targets_parameter(self, name: str) -> bool:
+        return _names(self.target_parameters, name)
 
     def switched_on(self) -> list[str]:
         return [key for key, value in (self.model_extra or {}).items() if value and key not in _WITHOUT_EFFECT]
@@ -121,8 +130,14 @@ def _names(selector: list[str] | str | None, module: str) -> bool:
 
 
 def read_adapter_config(path: Path) -> AdapterConfig:
+    values = read_json(path)
+    if "peft_type" not in values and values.keys() & {"lora_parameters", "fine_tune_type", "lora_layers"}:
+        raise InputError(
+            f"{path} is mlx-lm's, and hubtool cannot run mlx to check a merge of it. Merge it with `mlx_lm.fuse "
+            "--dequantize`, and publish the folder that gives."
+        )
     try:
-        config = AdapterConfig.model_validate(read_json(path))
+        config = AdapterConfig.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{path}: {first_problem(error)} Save the adapter again with peft.") from None
     reasons = [reason for key, reason in _NOT_WEIGHTS_OPTIONS.items() if key in config.switched_on()]

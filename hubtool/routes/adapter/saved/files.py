@@ -2,9 +2,9 @@
 
 import posixpath
 
-from hubtool.checkpoints.tree import Tree
+from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.checkpoints.weights import ADAPTER_FILES
-from hubtool.routes.adapter.saved.config import CONFIG_NAME
+from hubtool.routes.adapter.saved.config import CONFIG_NAME, read_adapter_config
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.ordering import natural_order
 
@@ -35,6 +35,8 @@ def adapter_weights(tree: Tree) -> str:
     weights = next(
         (name for name in (tree.chosen, *ADAPTER_FILES) if name in ADAPTER_FILES and name in tree.names), None
     )
+    if weights is None and CONFIG_NAME in tree.names:
+        read_adapter_config(fetch_one(tree, CONFIG_NAME))  # it may be another library's
     if weights is None or CONFIG_NAME not in tree.names:
         lacking = ADAPTER_FILES[0] if weights is None else CONFIG_NAME
         raise InputError(f"{tree.label} lacks {lacking}. Copy the whole folder that peft saved.")

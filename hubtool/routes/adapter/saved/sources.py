@@ -1,10 +1,14 @@
 """An adapter and its base, opened."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hubtool.checkpoints.accounting import advice_to_ignore
 from hubtool.checkpoints.weights import read_tensor_file
+from hubtool.models.settings import trained_config
+from hubtool.recipes.lockfile import Role
+from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Taken
 from hubtool.routes.adapter.saved.base_model import refuse_quantized
 from hubtool.routes.adapter.saved.config import AdapterConfig
@@ -23,9 +27,12 @@ class Sources:
     own: Tensors
     """The adapter's tensors, by the names in its file."""
     adapter: AdapterTensors
+    side_weights: dict[str, Tensors]
+    """By file: what else training saved."""
     base_id: str | None
     base_files: dict[str, Path]
     base_config: dict[str, Any]
+    trained_config: dict[str, Any]
     base: Tensors
 
     @property
@@ -33,7 +40,17 @@ class Sources:
         return self.base_files["config.json"].parent
 
 
-def open_sources(config: AdapterConfig, own: Taken, weights: str, base: Taken, base_weights: list[str]) -> Sources:
+def open_sources(
+    recipe: Recipe,
+    config: AdapterConfig,
+    taken: dict[Role, Taken],
+    *,
+    weights: str,
+    side_weights: list[str],
+    base_weights: list[str],
+) -> Sources:
+    own, base = taken["source"], taken["base"]
+    base_config = read_json(base.paths["config.json"])
     tensors = read_tensor_file(own.paths[weights])
     if not tensors:
         raise InputError(
@@ -49,8 +66,18 @@ def open_sources(config: AdapterConfig, own: Taken, weights: str, base: Taken, b
         own_files=own.paths,
         own=tensors,
         adapter=sort_tensors(tensors, config.saves),
+        side_weights={name: _read_side_weights(name, own.paths[name]) for name in side_weights},
         base_id=base.origin.hub,
         base_files=base.paths,
-        base_config=read_json(base.paths["config.json"]),
+        base_config=base_config,
+        trained_config=trained_config(base_config, own.paths, recipe),
         base=base_tensors,
     )
+
+
+def _read_side_weights(name: str, path: Path) -> Tensors:
+    try:
+        tensors = read_tensor_file(path)
+    except InputError as error:
+        raise InputError(f"{error} If it is no part of the model, say so: {advice_to_ignore([name])}") from None
+    return {key: replace(tensor, sources=frozenset({f"{name}: {key}"})) for key, tensor in tensors.items()}

@@ -1,0 +1,92 @@
+"""Accounts for every file of a source: it is used, known by a named rule to be harmless, or ignored by the recipe.
+
+A file that nobody reads can hold trained weights, and then the truth would lack them just as the release does.
+"""
+
+import fnmatch
+import json
+import posixpath
+import re
+from collections.abc import Collection, Sequence
+
+from hubtool.checkpoints.tree import Tree, fetch_one
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.files import read_text
+
+_WEIGHTS = r"\.(safetensors|bin|pt|pth|pkl)"
+# Each is matched against a file's whole name, in lower case.
+HARMLESS = {
+    "training state": (
+        rf"(optimizer|optim|scheduler|lr_scheduler|scaler|sampler|rng_state|random_states?|dl_state_dict|training_args"
+        rf"|trainer_state|amp)([_-]\w+)?{_WEIGHTS}|optimizer\.pt_rank.*|latest"
+    ),
+    "the trainer's own copy, to resume from": (
+        r"(global_step\d+|optimizer_\d+|pytorch_model_fsdp_\d+)/.*|pytorch_model_fsdp(_\d+)?\.bin"
+    ),
+    "other checkpoints of the run": (
+        r"((tmp-|last-|best[_-])?(checkpoint|ckpt|epoch|step|iter)[^/]*|(best|final|last|merged)[^/]*)/.*"
+    ),
+    "the frozen reference of preference training": r"(ref|reference)/adapter_.*",
+    "logs": r"(runs|logs?|wandb|mlruns|swanlog|tensorboard|lightning_logs|completions)/.*|.*events\.out\.tfevents.*",
+    "notes, scores, data and pictures": (
+        r".*\.(md|rst|txt|log|out|err|csv|tsv|jsonl|parquet|arrow|html|pdf|png|jpe?g|gif|svg|webp|wav|flac|mp3)"
+        r"|(.*/)?(license|licence|notice|readme|thumbs\.db|desktop\.ini|makefile|dockerfile)[^/]*"
+    ),
+    "training scripts and their settings": (
+        r".*\.(sh|slurm|sbatch|ipynb|ya?ml|toml|ini|cfg|pyc)|(?!(.*/)?(modeling|configuration|tokenization)_).*\.py"
+    ),
+    "exports for other runtimes": (
+        r"(onnx|openvino|coreml|original)/.*|.*\.(onnx|onnx_data|gguf|tflite)|(tf_model|flax_model|rust_model)[^/]*"
+    ),
+    "hubtool's own files": r"hubtool\.(json|lock)|adapter/adapter_.*",
+}
+_RULES = [re.compile(pattern, re.DOTALL) for pattern in HARMLESS.values()]
+# JSON is mostly scores and arguments, so only a file that could be a model's config is opened.
+_MAY_DEFINE_THE_MODEL = re.compile(r"(.*/)?(modules|[^/]*config[^/]*)\.json")
+_TRAINING_CONFIG = re.compile(
+    r"train|run|^ds|deepspeed|zero|accelerate|fsdp|wandb|sft|dpo|grpo|experiment|eval|data|args|hydra|sweep|^configuration"
+)
+_MODEL_KEYS = {"model_type", "architectures", "auto_map", "peft_type", "quant_method", "bits"}
+
+
+def unaccounted(tree: Tree, used: Collection[str], ignore: Sequence[str]) -> list[str]:
+    """Where the user pointed at one file, the others in its folder are theirs, so pass a tree only for a folder."""
+    names = [name for name in tree.names if name not in used and not is_ignored(name, ignore)]
+    return [name for name in names if not _is_harmless(tree, name)]
+
+
+def is_ignored(name: str, patterns: Sequence[str]) -> bool:
+    """A pattern that names a folder covers what is in it."""
+    cleaned = [pattern.replace("\\", "/").removeprefix("./").rstrip("/") for pattern in patterns]
+    return any(name == each or fnmatch.fnmatchcase(name, each) or name.startswith(f"{each}/") for each in cleaned)
+
+
+def refuse_unaccounted(tree: Tree, names: Sequence[str]) -> None:
+    if names:
+        raise InputError(
+            f"{tree.label} also holds {first_few(names, 6)}, which may be a part of the trained model, and hubtool "
+            f"cannot use it. If it is no part of the model, say so: {advice_to_ignore(names)}"
+        )
+
+
+def advice_to_ignore(names: Sequence[str]) -> str:
+    import shlex
+
+    return "--set " + shlex.quote(f"ignore={','.join(dict.fromkeys(name.partition('/')[0] for name in names))}")
+
+
+def _is_harmless(tree: Tree, name: str) -> bool:
+    lowered = name.lower()
+    if any(rule.fullmatch(lowered) for rule in _RULES):
+        return True
+    if not lowered.endswith(".json"):
+        return False
+    if not _MAY_DEFINE_THE_MODEL.fullmatch(lowered):
+        return True
+    if not _TRAINING_CONFIG.search(posixpath.basename(lowered)):
+        return False
+    try:
+        values = json.loads(read_text(fetch_one(tree, name)))
+    except (ValueError, InputError):
+        return True
+    return not (isinstance(values, dict) and _MODEL_KEYS & values.keys() and "learning_rate" not in values)

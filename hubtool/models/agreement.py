@@ -1,0 +1,120 @@
+"""A release's small files, with the tokenizer, the config and the generation config made to agree."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hubtool.models.behaviour import reads_padding, token_list
+from hubtool.models.settings import overlaid, text_part
+from hubtool.models.side_files import carried_paths, content_of, has_tokenizer, sets_tokenizer
+from hubtool.models.vocabulary import Vocabulary, read_vocabulary
+from hubtool.recipes.schema import Recipe
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.files import json_bytes, read_json, read_text
+from hubtool.runtime.progress import log
+
+_GENERATION = "generation_config.json"
+_GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
+# What transformers takes from an old config.json, but only while there is no generation config.
+_GENERATION_KEYS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id"),
+    *("forced_eos_token_id", "max_length", "min_length", "num_beams", "early_stopping", "length_penalty", "do_sample"),
+    *("no_repeat_ngram_size", "repetition_penalty", "temperature", "top_k", "top_p", "bad_words_ids"),
+    *("suppress_tokens", "begin_suppress_tokens"),
+)
+
+
+def release_files(
+    config: dict[str, Any],
+    class_name: str,
+    recipe: Recipe,
+    own_files: Mapping[str, Path],
+    base_files: Mapping[str, Path],
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The config once it agrees, and every small file. One that needs no change keeps its bytes."""
+    paths, config = carried_paths(base_files, own_files), copy.deepcopy(config)
+    saved = read_json(paths[_GENERATION]) if _GENERATION in paths else None
+    stated = text_part(config) | config
+    as_found = saved or {key: stated[key] for key in _GENERATION_KEYS if stated.get(key) is not None}
+    generation = overlaid(as_found, recipe.generation)
+    generates = class_name.endswith(_GENERATES) or saved is not None
+    if recipe.generation and not generates:
+        raise InputError(f"{class_name} does not generate, so [generation] would do nothing. Remove it.")
+
+    is_own = sets_tokenizer(own_files)
+    if is_own or reads_padding(class_name):
+        vocabulary = read_vocabulary(paths)
+        if reads_padding(class_name) and "pad_token_id" not in recipe.config:
+            _agree_on_padding(config, vocabulary)
+        if is_own and generates and not reads_padding(class_name) and "eos_token_id" not in recipe.generation:
+            _agree_on_stopping(config, generation, vocabulary)
+        if is_own and has_tokenizer(base_files) and not class_name.endswith("ForCTC"):
+            _refuse_tokens_without_rows(config, vocabulary, base_files)
+    if not is_own and base_files:
+        _check_inherited_tokenizer(config, class_name, base_files)
+    if "num_mel_bins" in config and "tokenizer_config.json" in paths and generates:
+        _warn_of_a_lost_language(read_json(paths["tokenizer_config.json"]), generation, config)
+
+    files = dict(content_of(name, path) for name, path in paths.items())
+    if generation != as_found:
+        # With this mark, transformers would make the generation config from config.json again.
+        generation.pop("_from_model_config", None)
+        files[_GENERATION] = json_bytes(generation, sort_keys=False)
+    originals = [taken["config.json"] for taken in (base_files, own_files) if "config.json" in taken]
+    same = next((path for path in originals if read_json(path) == config), None)
+    files["config.json"] = read_text(same).encode() if same else json_bytes(config, sort_keys=False)
+    return config, files
+
+
+def _set_token_id(config: dict[str, Any], key: str, value: int) -> None:
+    text_part(config)[key] = value
+    if key in config:
+        config[key] = value
+
+
+def _agree_on_padding(config: dict[str, Any], vocabulary: Vocabulary) -> None:
+    pad = vocabulary.id_of("pad")
+    if pad is not None and text_part(config).get("pad_token_id") != pad:
+        log.info(f"Setting pad_token_id to {pad}, which is the tokenizer's {vocabulary.roles['pad']}")
+        _set_token_id(config, "pad_token_id", pad)
+
+
+def _agree_on_stopping(config: dict[str, Any], generation: dict[str, Any], vocabulary: Vocabulary) -> None:
+    end, stops = vocabulary.id_of("eos"), token_list(generation.get("eos_token_id"))
+    if end is not None and end not in stops:
+        log.info(f"Generation will also stop at the tokenizer's end token, {vocabulary.roles['eos']} ({end})")
+        generation["eos_token_id"] = [end, *stops] if stops else end
+        _set_token_id(config, "eos_token_id", end)
+
+
+def _refuse_tokens_without_rows(config: dict[str, Any], vocabulary: Vocabulary, base_files: Mapping[str, Path]) -> None:
+    rows = text_part(config).get("vocab_size")
+    if isinstance(rows, int) and vocabulary.size > rows:
+        in_base = read_vocabulary(base_files).ids
+        if added := [token for token, index in vocabulary.ids.items() if index >= rows and token not in in_base]:
+            raise InputError(
+                f"The tokenizer has gained {first_few(added)}, but the embedding has only {rows} rows, so the model "
+                "would crash on them. Save the resized embedding too (save_embedding_layers=True) or, if they were "
+                "never used, take the base's tokenizer: --set 'ignore=tokenizer*,*tokens*.json,vocab*,merges.txt'"
+            )
+
+
+def _check_inherited_tokenizer(config: dict[str, Any], class_name: str, base_files: Mapping[str, Path]) -> None:
+    old, new = (text_part(each).get("vocab_size") for each in (read_json(base_files["config.json"]), config))
+    if old != new and has_tokenizer(base_files):
+        change = f"Training changed the vocabulary from {old} to {new} tokens, and its tokenizer was not saved"
+        if class_name.endswith("ForCTC"):
+            raise InputError(f"{change}. The base's would spell other letters, so save yours beside the weights.")
+        log.warning(f"{change}, so the release has the base's. If you changed it, save it beside the weights.")
+
+
+def _warn_of_a_lost_language(tokenizer: dict[str, Any], generation: dict[str, Any], config: dict[str, Any]) -> None:
+    language = tokenizer.get("language")
+    forced = generation.get("forced_decoder_ids") or config.get("forced_decoder_ids") or ()
+    is_forced = any(isinstance(pair, list) and pair[0] == 1 and pair[-1] is not None for pair in forced)
+    if isinstance(language, str) and language.isalpha() and not generation.get("language") and not is_forced:
+        log.warning(
+            f"The tokenizer was set to {language}, but generation will guess the language of each clip. "
+            f"To fix the language, pass --set generation.language={language.lower()}"
+        )

@@ -1,0 +1,91 @@
+"""sentence-transformers: the files of its modules and, in a worker, its embeddings.
+
+This is the one module that uses that library's private API.
+"""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from hubtool.checkpoints.tree import Tree, fetch_one
+from hubtool.gate.pieces import Run
+from hubtool.runtime import extras
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import read_text
+
+MODULES = "modules.json"
+EMBEDDING_SETTINGS = "prompts, longest input and similarity"
+SETTINGS_FILE = "config_sentence_transformers.json"
+_TOP_FILES = (MODULES, SETTINGS_FILE, "sentence_bert_config.json")
+_LONG_TEXT_WORDS = 600
+
+
+def module_files(tree: Tree) -> list[str]:
+    """None for a tree that is not a sentence-transformers model."""
+    if MODULES not in tree.names:
+        return []
+    path = fetch_one(tree, MODULES)
+    try:
+        modules = [(str(module["path"]), str(module["type"])) for module in json.loads(read_text(path))]
+        first_folder = modules[0][0]
+    except (ValueError, TypeError, KeyError, IndexError):
+        raise InputError(f"{path} is not sentence-transformers' list of modules. Save the model again.") from None
+    if foreign := [kind for _, kind in modules if not kind.startswith("sentence_transformers.")]:
+        raise InputError(f"{path} names the module {foreign[0]}, which is code that hubtool does not run.")
+    if first_folder or not modules[0][1].endswith("Transformer"):
+        raise InputError(
+            f"{path} does not start with a transformers model at the top of its folder. If it has one, load it with "
+            "today's sentence-transformers and save it again."
+        )
+    folders = tuple(f"{folder}/" for folder, _ in modules[1:])
+    names = [name for name in tree.names if name in _TOP_FILES or name.startswith(folders)]
+    is_saved_twice = {name.replace("model.safetensors", "pytorch_model.bin") for name in names if "safetensors" in name}
+    return [name for name in names if name not in is_saved_twice]
+
+
+def is_module_file(name: str, names: Collection[str]) -> bool:
+    """Among the files that were taken from one source."""
+    return MODULES in names and (name in _TOP_FILES or ("/" in name and "chat_templates/" not in name))
+
+
+def require_library() -> None:
+    extras.require("sentence-transformers", ("sentence_transformers",), "Verifying a sentence-transformers model")
+
+
+def with_embeddings(
+    run: Run, model: Any, files: Mapping[str, Path], texts: Sequence[str], *, trust_remote_code: bool
+) -> Run:
+    """The library reads every small file itself, and is handed the model, which is already loaded."""
+    import sentence_transformers
+    from sentence_transformers.base.modules.transformer import Transformer
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Transformer, "_load_model", return_value=model):
+        for name, path in files.items():
+            is_weights = name.endswith((".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".ot", ".distcp"))
+            if is_module_file(name, files) or not (is_weights or name.startswith(("adapter_", "README"))):
+                Path(folder, name).parent.mkdir(exist_ok=True, parents=True)
+                shutil.copyfile(path, Path(folder, name))
+        model.config.save_pretrained(folder)
+        kind = class_name(files[SETTINGS_FILE].read_bytes() if SETTINGS_FILE in files else None)
+        with mock.patch.object(model, "_apply", return_value=model):  # moving to the CPU would read every weight
+            whole = getattr(sentence_transformers, kind)(folder, device="cpu", trust_remote_code=trust_remote_code)
+            long_text = " ".join([*(word for text in texts for word in text.split())] * _LONG_TEXT_WORDS)
+            batch = [*texts, " ".join(long_text.split()[:_LONG_TEXT_WORDS])]
+            if kind == "CrossEncoder":
+                outputs = {"scores": whole.predict([(text, batch[0]) for text in batch])}
+            else:
+                outputs = {"embeddings": whole.encode(batch, convert_to_tensor=True).to_dense().numpy()}
+    names = ("prompts", "default_prompt_name", "max_seq_length", "similarity_fn_name", "truncate_dim")
+    facts = {EMBEDDING_SETTINGS: {name: getattr(whole, name, None) for name in names}}
+    return replace(run, outputs=run.outputs | outputs, facts=run.facts | facts)
+
+
+def class_name(settings: bytes | None) -> str:
+    """The class that loads a model, from the content of its settings file."""
+    stated = json.loads(settings or b"{}").get("model_type")
+    return stated if stated in ("CrossEncoder", "SparseEncoder") else "SentenceTransformer"

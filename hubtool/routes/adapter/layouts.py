@@ -1,0 +1,80 @@
+"""Finds the class that an adapter was trained on, and its layout: from the files where they tell, or else by asking."""
+
+from dataclasses import replace
+from typing import Any
+
+from hubtool.models.ask_model import Question, layout_from_model
+from hubtool.models.layout import Layout, stated_class
+from hubtool.models.settings import text_part
+from hubtool.models.stock import StockClass
+from hubtool.routes.adapter.merging import experts
+from hubtool.routes.adapter.merging.layout import TASKS, NeedsTheModel, implied_rows, layout_from_files
+from hubtool.routes.adapter.saved.keys import AdapterTensors
+from hubtool.routes.adapter.saved.side_weights import names_in
+from hubtool.routes.adapter.saved.sources import Sources
+from hubtool.routes.base import Request
+from hubtool.runtime import extras
+from hubtool.runtime.progress import step
+from hubtool.runtime.workers import TORCH
+
+# Tried last, for an adapter that names no class and was trained with a head that its base lacks.
+_OTHER_CLASSES = (
+    *("AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoModelForCTC"),
+    *("AutoModelForImageTextToText", "AutoModelForImageClassification", "AutoModelForMaskedLM"),
+)
+
+
+def find_layout(request: Request, sources: Sources) -> Layout:
+    try:
+        if sources.side_weights or _sizes(sources.trained_config, sources.base_config):
+            raise NeedsTheModel("Training saved further weights, or a config with other sizes")
+        shapes = {name: tensor.shape for name, tensor in sources.base.items()}
+        return layout_from_files(sources.config, sources.adapter, sources.base_config, shapes)
+    except NeedsTheModel as reason:
+        extras.require("adapter", ("torch", "transformers"), f"{reason}. Asking transformers about that")
+    layout = ask_model(request, sources, sources.adapter)
+    # Older versions of transformers kept apart what today's fuses, so their adapters fit the files as they are.
+    as_stored = {name for name, current in layout.renamed.items() if current in layout.fused and name in sources.base}
+    return replace(
+        layout,
+        shapes=layout.shapes | {name: sources.base[name].shape for name in sorted(as_stored)},
+        on_disk=layout.on_disk | {name: name for name in as_stored},
+        renamed={name: current for name, current in layout.renamed.items() if name not in as_stored},
+    )
+
+
+def _sizes(trained: dict[str, Any], base: dict[str, Any]) -> list[str]:
+    """The whole numbers, and the labels' count, that training changed."""
+    changed = [
+        key
+        for own, original in ((trained, base), (text_part(trained), text_part(base)))
+        for key, value in own.items()
+        if isinstance(value, int) and not key.endswith("token_id") and original.get(key, value) != value
+    ]
+    has_more_labels = len(trained.get("id2label") or "ab") != len(base.get("id2label") or "ab")
+    return [*changed, "id2label"] if has_more_labels else changed
+
+
+def ask_model(request: Request, sources: Sources, adapter: AdapterTensors) -> Layout:
+    config, base_config = sources.config, sources.base_config
+    trust = request.trust_remote_code and "auto_map" in base_config
+    task_class = TASKS.get(config.task_type or "", (None,))[0]
+    if trust:
+        names = [task_class, *sorted((name for name in base_config["auto_map"] if "Model" in name), reverse=True)]
+    else:
+        names = [config.base_class, task_class, stated_class(base_config), *_OTHER_CLASSES]
+    on_parameters = experts.possible_names(adapter, config)
+    question = Question(
+        folder=sources.base_folder,
+        config=sources.trained_config,
+        candidates=[StockClass(str(name), trust) for name in dict.fromkeys(names) if name],
+        stored=list(sources.base),
+        trained=adapter.weight_names() | on_parameters | names_in(sources.side_weights),
+        heights=implied_rows(adapter),
+    )
+    with step("Asking transformers how the base is laid out"):
+        layout = TORCH.call(layout_from_model, question)
+    size = text_part(sources.trained_config).get("vocab_size")
+    if isinstance(size, int) and size != text_part(base_config).get("vocab_size", size):
+        return replace(layout, size_changes={"vocab_size": size} | layout.size_changes)
+    return layout
