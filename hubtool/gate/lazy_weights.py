@@ -36,7 +36,8 @@ class LazyWeight(torch.Tensor):  # type: ignore[misc]
 
     @staticmethod
     def __new__(cls, values: Values, dtype: Any = torch.float32) -> Any:
-        weight = torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=dtype, device="cpu")
+        with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
+            weight = torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=dtype, device="cpu")
         weight.lazy = values
         return weight
 
@@ -56,6 +57,8 @@ class LazyWeight(torch.Tensor):  # type: ignore[misc]
                 return _linear(*args, **kwargs)
             if function == torch.Tensor.data.__set__ and getattr(args[1], "lazy", 1) is not getattr(args[0], "lazy", 0):
                 raise NotLazy("it replaces a lazy weight's data")
+            if function is torch.Tensor.set_ and args[0] is args[-1]:  # peft's parametrization does this, to no effect
+                return args[0]
             if getattr(function, "__name__", "") in ("numpy", "tolist"):
                 return function(_real(args[0]), *args[1:], **kwargs)
             return function(*args, **kwargs)
@@ -64,6 +67,8 @@ class LazyWeight(torch.Tensor):  # type: ignore[misc]
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, kind, first = kwargs or {}, operation.overloadpacket, args[0]
         is_lazy = isinstance(first, LazyWeight)
+        if kind is aten.set_ and first is args[-1]:
+            return first
         if operation._schema.is_mutable and (is_lazy or isinstance(kwargs.get("out"), LazyWeight)):
             if kind is not aten.copy_ or first.lazy.is_view:
                 raise NotLazy(f"it changes a lazy weight in place, with {kind.__name__}")
@@ -91,6 +96,13 @@ def as_weight(tensor: LazyTensor, *, whole: bool) -> Any:
         return torch.from_numpy(np.array(tensor.whole()))
     weight = LazyWeight(of_tensor(tensor))
     return _real(weight) if whole or len(tensor.shape) < 2 or not tensor.size else weight
+
+
+def adopt(model: Any) -> None:
+    """What the loader made by joining tensors is now a weight in its own right, which may be given new values."""
+    for weight in model.parameters():
+        if isinstance(weight, LazyWeight):
+            weight.lazy.is_view = False
 
 
 def values_of(tensor: Any) -> Values:

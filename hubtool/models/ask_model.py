@@ -17,6 +17,8 @@ class Question:
     """Holds a config.json of the right type, and any code."""
     config: dict[str, Any]
     candidates: list[StockClass]
+    last_resorts: tuple[StockClass, ...] = ()
+    """Tried only if no candidate has all the trained weights, under any name."""
     stored: list[str]
     """The names in the model's files."""
     trained: set[str]
@@ -26,10 +28,12 @@ class Question:
 
 
 def layout_from_model(question: Question) -> Layout:
-    """Takes the first class that has most of the trained weights."""
+    """Takes the first class that has most of the trained weights, best of all under their very names."""
     found: dict[StockClass, tuple[Skeleton, dict[str, str]]] = {}
     failure = "none of its classes is in transformers"
-    for stock in question.candidates:
+    for stock in dict.fromkeys((*question.candidates, *question.last_resorts)):
+        if stock not in question.candidates and any(len(names) == len(question.trained) for _, names in found.values()):
+            break
         try:
             skeleton = Skeleton(read_config(question.folder, stock, question.config), stock)
         except (InputError, ValueError, AttributeError, TypeError) as error:  # this type has no such class
@@ -37,14 +41,19 @@ def layout_from_model(question: Question) -> Layout:
             continue
         names = {name: name if name in skeleton.shapes else skeleton.name_on_load(name)[0] for name in question.trained}
         found[stock] = skeleton, {name: current for name, current in names.items() if current in skeleton.shapes}
-        if len(found[stock][1]) == len(question.trained):
+        if question.trained <= skeleton.shapes.keys():
             break
     if not found:
         raise InputError(
             f"transformers cannot build the model: {failure}. Upgrade transformers or, if the model comes with "
             "its own code and you trust it, pass --trust-remote-code."
         )
-    stock = max(found, key=lambda candidate: len(found[candidate][1]))
+
+    def fit(candidate: StockClass) -> tuple[int, int]:
+        names = found[candidate][1]
+        return len(names), sum(old == new for old, new in names.items())
+
+    stock = max(found, key=fit)
     skeleton, current = found[stock]
     config = read_config(question.folder, stock, question.config)
     if sizes := _size_changes(skeleton, {current.get(name, name): rows for name, rows in question.heights.items()}):

@@ -22,7 +22,7 @@ def inputs_for(model: Any, reach: Sequence[int]) -> dict[str, Array]:
     inputs: dict[str, Array] = {}
     if kind == "input_ids":
         inputs["input_ids"], inputs["attention_mask"] = _text(model, 1, reach)
-        if hasattr(config, "vision_config") and not model.can_generate():  # such as CLIP, which needs both
+        if hasattr(config, "vision_config") and not hasattr(config, "image_token_id"):  # such as CLIP, which needs both
             inputs["pixel_values"] = noise((2, *image_shape(config.vision_config)))
         elif _other_senses(model) and not config.is_encoder_decoder:
             return with_media(model, inputs)

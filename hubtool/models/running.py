@@ -1,6 +1,7 @@
 """In a worker: loads a transformers model through its stock loader, with weights read as they are used, and runs it."""
 
 import copy
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from hubtool.runtime.errors import HubtoolError, summary_of
 from hubtool.runtime.frameworks import torch
 from hubtool.runtime.progress import log
 from hubtool.runtime.resources import require_memory
+from hubtool.runtime.workers import is_debugging
 from hubtool.tensors.lazy import Array, Tensors
 
 T = TypeVar("T")
@@ -27,6 +29,8 @@ def lazily_or_whole(tensors: Tensors, action: Callable[[bool], T]) -> T:
         raise
     except Exception as error:
         cause = summary_of(error, 150)
+        if is_debugging():
+            log.info(traceback.format_exc())
     need = BYTES_PER_PARAMETER_HELD * sum(tensor.size for tensor in tensors.values())
     purpose = f"This model does not run on weights that are read as it goes ({cause}), and holding all of it"
     require_memory(need, purpose, WITHOUT_RUNNING)
@@ -43,6 +47,8 @@ def as_state(tensors: Tensors, *, whole: bool) -> dict[str, Any]:
 
 def load(stock: StockClass, config: Any, state: dict[str, Any], **options: Any) -> tuple[Any, list[str]]:
     """The model in float32, and the weights that `state` did not supply."""
+    from hubtool.gate.lazy_weights import adopt
+
     like = Skeleton(config, stock).model  # an auto class takes no state, so it only chooses the class
     torch.manual_seed(0)
     model, report = type(like).from_pretrained(
@@ -55,6 +61,7 @@ def load(stock: StockClass, config: Any, state: dict[str, Any], **options: Any) 
         experts_implementation="eager",  # takes one expert at a time
         **options,
     )
+    adopt(model)
     absent = sorted({*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])})
     return model.eval(), [name for name in absent if not name.startswith(stock.may_lack)]
 

@@ -19,8 +19,8 @@ from hubtool.runtime.workers import TORCH
 
 # Tried last, for an adapter that names no class and was trained with a head that its base lacks.
 _OTHER_CLASSES = (
-    *("AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoModelForCTC"),
-    *("AutoModelForImageTextToText", "AutoModelForImageClassification", "AutoModelForMaskedLM"),
+    *("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel", "AutoModelForSequenceClassification"),
+    *("AutoModelForCTC", "AutoModelForImageClassification", "AutoModelForMaskedLM"),
 )
 
 
@@ -62,14 +62,14 @@ def ask_model(request: Request, sources: Sources, adapter: AdapterTensors) -> La
     if trust:
         names = [task_class, *sorted((name for name in base_config["auto_map"] if "Model" in name), reverse=True)]
     else:
-        names = [config.base_class, task_class, stated_class(base_config), *_OTHER_CLASSES]
-    on_parameters = experts.possible_names(adapter, config)
+        names = [config.base_class, task_class, stated_class(base_config)]
     question = Question(
         folder=sources.base_folder,
         config=sources.trained_config,
         candidates=[StockClass(str(name), trust) for name in dict.fromkeys(names) if name],
+        last_resorts=() if trust else tuple(map(StockClass, _OTHER_CLASSES)),
         stored=list(sources.base),
-        trained=adapter.weight_names() | on_parameters | names_in(sources.side_weights),
+        trained=experts.trained_names(adapter, config) | names_in(sources.side_weights),
         heights=implied_rows(adapter),
     )
     with step("Asking transformers how the base is laid out"):

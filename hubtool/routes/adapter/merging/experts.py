@@ -17,11 +17,15 @@ from hubtool.tensors.dtypes import FLOAT32
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors, from_array
 
 
-def possible_names(adapter: AdapterTensors, config: AdapterConfig) -> set[str]:
-    """What the adapted parameters may be called. peft's keys name only the module that holds them."""
+def trained_names(adapter: AdapterTensors, config: AdapterConfig) -> set[str]:
+    """What the adapter changes. For a bare parameter, peft's keys name only the module that holds it."""
     leaves = {target.rpartition(".")[2] for target in config.target_parameters or ()}
-    names = {f"{_holder(module)}.{leaf}" for module in adapter.parts for leaf in leaves}
-    return set(filter(config.targets_parameter, names))
+    names = adapter.weight_names()
+    for module in adapter.parts:
+        parameters = set(filter(config.targets_parameter, (f"{_holder(module)}.{leaf}" for leaf in leaves)))
+        if parameters and not config.targets(module):
+            names = (names - {f"{module}.weight"}) | parameters
+    return names
 
 
 def split_off(
