@@ -38,6 +38,7 @@ HARMLESS = {
     "exports for other runtimes": (
         r"(onnx|openvino|coreml|original)/.*|.*\.(onnx|onnx_data|gguf|tflite)|(tf_model|flax_model|rust_model)[^/]*"
     ),
+    "hidden files, such as git's": r"\..*",
     "hubtool's own files": r"hubtool\.(json|lock)|adapter/adapter_.*",
 }
 _RULES = [re.compile(pattern, re.DOTALL) for pattern in HARMLESS.values()]
