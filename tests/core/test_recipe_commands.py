@@ -1,6 +1,7 @@
 """`list`, `lock` and `init` in a project with several recipes."""
 
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -8,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from hubtool import Options
+from hubtool.pipeline.init import init
 from hubtool.recipes import lockfile
-from tests.support.plain import UNVERIFIED, command, flip_last_byte
+from hubtool.runtime.files import write_file
+from tests.support.plain import UNVERIFIED, command, flip_last_byte, hashes, read_json
 
 
 @pytest.fixture
@@ -126,3 +130,30 @@ def test_null_that_a_recipe_cannot_hold(adapter, cli):
     assert "TOML has none" in cli("init", adapter, "--out", "my.toml", null, code=2).err
     cli("init", adapter, "--out", "my.toml")
     cli("convert", "my.toml", null, *UNVERIFIED)
+
+
+def test_init_hints_are_valid_once_uncommented(adapter, cli):
+    cli("init", adapter)
+    assert "--force" in cli("init", adapter, code=2).err
+    path = Path("recipes/base-finetune.toml")
+    path.write_text(re.sub(r"^# (?!labels)(\w+ = )", r"\1", path.read_text(), flags=re.M))
+    write_file(path.parent, "card.md", b"My own words.")
+    write_file(path.parent, "eval/scores.json", b"{}")
+    cli("convert", "base-finetune", "--out", "out", *UNVERIFIED)
+    card = Path("out/README.md").read_text(encoding="utf-8")
+    assert "# A name for people" in card and "My own words." in card and "model-index" in card
+    assert {"eval/scores.json", "adapter/adapter_config.json"} <= hashes("out").keys()
+    assert read_json("out/config.json")["max_position_embeddings"] == 4096
+
+
+def test_init_keeps_paths_and_results(adapter, cli):
+    write_file(Path("notes"), "card.md", b"My own words.")
+    results = [{"dataset": "a/b", "metric": metric, "value": 0.5} for metric in ("wer", "cer")]
+    settings = {"name": "my", "card.body": "notes/card.md", "include": "notes/*", "results": results}
+    init(str(adapter), None, Options(set=settings), force=False)
+    text = Path("recipes/my.toml").read_text()
+    recipe = tomllib.loads(text)
+    assert (recipe["card"], recipe["include"]) == ({"body": "../notes/card.md"}, ["../notes/*"])
+    assert recipe["results"] == results and text.count("[[results]]") == 2
+    cli("convert", "my", "--out", "out", *UNVERIFIED)
+    assert "notes/card.md" in hashes("out")
