@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as T
+from bert4torch.models import build_transformer_model
 from safetensors.numpy import load_file
 
 import hubtool
@@ -232,6 +233,16 @@ def test_two_families_fit_and_the_user_chooses(cli):
         "simbert", outputs_by_loader("out", inputs_of("simbert"))["bert4torch"], pooler_output=with_tanh
     )
     assert "is a bert or simbert checkpoint" in cli("convert", source_of("bert"), "--set", "family=albert", code=2).err
+
+
+@torch.no_grad()
+def test_simbert_as_a_generator_in_bert4torch(release_of):
+    folder, inputs = release_of("simbert"), inputs_of("simbert")
+    paths = {"config_path": str(folder / B4T), "checkpoint_path": str(folder)}
+    model = build_transformer_model(**paths, application="unilm", with_mlm=True).eval()
+    expected = np.load(source_of("simbert") / "expected.npz")["mlm_logits_unilm"]
+    logits = model([inputs["input_ids"], inputs["token_type_ids"]])[-1]
+    assert_as_bert4keras("simbert", {MLM: logits}, mlm_logits=expected)
 
 
 def test_simbert_base_looks_like_bert(cli):

@@ -62,7 +62,7 @@ def read_settings(files: Iterable[Path], overrides: Mapping[str, Any]) -> dict[s
                     f"{first.origin} gives {key} as {first.value!r}, and {path.name} as {value!r}. Leave out the "
                     f"file that the model was not trained with: --set ignore={path.name}, for one."
                 )
-    return settings
+    return {key: setting for key, setting in settings.items() if setting.value is not None}
 
 
 def account_for(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.routes.tensorflow.source import TfSource
-from hubtool.routes.tensorflow.wordpiece import bert_frame
+from hubtool.routes.tensorflow.wordpiece import cls_and_sep, kept_whole
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes, refuse_lfs_pointer
@@ -67,9 +67,13 @@ def albert_tokenizer(source: TfSource, rows: int, config: Mapping[str, object]) 
         model.get_score(n) - (_NEVER_CHOSEN if re.search(r"\d,$", piece) else 0) for n, piece in enumerate(pieces)
     ]
     spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "always", "split": True}
-    description = bert_frame({token: pieces.index(token) for token in specials.values()}) | {
+    special_ids = {token: pieces.index(token) for token in specials.values()}
+    description = {
+        "version": "1.0",
+        "added_tokens": kept_whole(special_ids),
         "normalizer": {"type": "Sequence", "normalizers": _albert_normalizers(model, lowercase)},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
+        "post_processor": cls_and_sep(special_ids),
         "decoder": spaces,
         "model": {"type": "Unigram", "unk_id": 1, "vocab": list(zip(pieces, scores, strict=True))},
     }

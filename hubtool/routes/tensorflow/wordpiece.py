@@ -45,7 +45,10 @@ class Vocabulary:
     def tokenizer_json(self) -> bytes:
         """BERT's tokenizer, in the `tokenizers` library's format."""
         ids = {token: index for index, token in enumerate(self.tokens)}
-        description = bert_frame({token: ids[token] for token in self.special_tokens.values()}) | {
+        special_ids = {token: ids[token] for token in self.special_tokens.values()}
+        description = {
+            "version": "1.0",
+            "added_tokens": kept_whole(special_ids),
             "normalizer": {
                 "type": "BertNormalizer",
                 "clean_text": True,
@@ -54,6 +57,7 @@ class Vocabulary:
                 "lowercase": self.lowercase,
             },
             "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "post_processor": cls_and_sep(special_ids),
             "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
             "model": {
                 "type": "WordPiece",
@@ -66,19 +70,16 @@ class Vocabulary:
         return json.dumps(description, ensure_ascii=False).encode()
 
 
-def bert_frame(special_ids: dict[str, int]) -> dict[str, object]:
-    """The part of a tokenizer.json that keeps special tokens whole, and puts [CLS] and [SEP] around a text."""
+def kept_whole(special_ids: dict[str, int]) -> list[dict[str, object]]:
+    """A tokenizer.json's `added_tokens`."""
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     in_order = sorted((index, token) for token, index in special_ids.items())
-    return {
-        "version": "1.0",
-        "added_tokens": [{"id": index, "content": token, **flags, "special": True} for index, token in in_order],
-        "post_processor": {
-            "type": "BertProcessing",
-            "sep": ["[SEP]", special_ids["[SEP]"]],
-            "cls": ["[CLS]", special_ids["[CLS]"]],
-        },
-    }
+    return [{"id": index, "content": token, **flags, "special": True} for index, token in in_order]
+
+
+def cls_and_sep(special_ids: dict[str, int]) -> dict[str, object]:
+    """A tokenizer.json's `post_processor`."""
+    return {"type": "BertProcessing", "sep": ["[SEP]", special_ids["[SEP]"]], "cls": ["[CLS]", special_ids["[CLS]"]]}
 
 
 def read_vocabulary(source: TfSource, rows: int) -> Vocabulary:

@@ -46,7 +46,7 @@ def in_transformers(encoder: Encoder, settings: dict[str, Any], dtype: str) -> S
 
 
 def in_bert4torch(encoder: Encoder, settings: dict[str, Any]) -> Served | None:
-    """Without any one of these keys, bert4torch gives wrong outputs and no error."""
+    """Without some of these keys, bert4torch gives wrong outputs and no error."""
     family, stock = encoder.family, encoder.family.bert4torch
     if stock is None or CLASSIFIER in encoder.heads or ANSWER_SPAN in encoder.heads:
         return None
@@ -60,6 +60,8 @@ def in_bert4torch(encoder: Encoder, settings: dict[str, Any]) -> Served | None:
         config["layer_norm_mode"] = "rmsnorm"
     if not family.biases:
         config["use_bias"] = False
+    if POOLER in heads and family.pooler_activation != "tanh":
+        config["with_pool"] = family.pooler_activation
     if stock.renamed:
         theirs, ours = (rows(family, names, encoder.sizes, heads) for names in (BERT4TORCH_MODULES, family.modules))
         config["mapping"] = {their.tensor: our.tensor for their, our in zip(theirs, ours, strict=True)}
