@@ -20,6 +20,8 @@ def commit_with_edits(
     release: Release, destination: Destination, verification: Verification, name: str = ""
 ) -> Landing:
     """`name` is the release's, if it comes from a recipe and may have been converted before."""
+    if CARD_NAME not in release.manifest.files:
+        return destination.commit(release, verification)
     manifest, own = release.manifest, _card_in(release)
     destination.refuse_to_lose_work()  # a folder may have been edited during the build
     sent = _with_converted_edits(own, manifest, destination, name)
@@ -44,7 +46,7 @@ def would_change_card(manifest: Manifest, destination: Destination, name: str) -
     card = NewCard(manifest.card or "", manifest.card, manifest.recipe)
     sent = _with_converted_edits(card, manifest, destination, name)
     landed = with_edits_of(destination.holdings, sent, force=destination.may_overwrite)
-    return CARD_NAME not in destination.holdings.sizes or landed.text != read_text(destination.holdings.path(CARD_NAME))
+    return CARD_NAME not in destination.holdings.sizes or landed.text != destination.holdings.card_text()
 
 
 def _card_in(release: Release) -> NewCard:

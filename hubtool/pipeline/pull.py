@@ -53,7 +53,7 @@ def pull(
             _refuse_to_lose_edits(destination, holdings)
         destination.receive(files, holdings.path)
     if card_edited:
-        remember(target, holdings.label, Sent(manifest.card, _text_of(target / CARD_NAME)))
+        remember(target, holdings.label, Sent(manifest.card, holdings.card_text()))
     return Pulled(
         destination.stage.target,
         found.commit,
@@ -71,10 +71,5 @@ def _refuse_to_lose_edits(destination: FolderDestination, source: Holdings) -> N
     if not here.card_was_edited() or CARD_NAME not in source.sizes or here.has(CARD_NAME, source.record(CARD_NAME)):
         return
     sent = last_sent(destination.stage.target, source.label)
-    if not sent or sent.edited != _text_of(here.path(CARD_NAME)):
+    if not sent or sent.edited != here.card_text():
         raise InputError(f"{CARD_NAME} in {here.label} was edited there. Publish or save the edit, or use --force.")
-
-
-def _text_of(card: Path) -> str:
-    """Whatever became of a card, its release can be pulled."""
-    return card.read_text(encoding="utf-8-sig", errors="replace")

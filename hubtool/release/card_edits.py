@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.release.card.adopt import adopt_card
-from hubtool.release.card.document import MAX_CARD_BYTES, Card, parse_card
+from hubtool.release.card.document import Card, parse_card
 from hubtool.release.card.merge import MergedCard, merge_cards
 from hubtool.release.card.sent import Sent, last_sent
 from hubtool.release.card.three_way import Clash
 from hubtool.release.holdings import Holdings
-from hubtool.release.manifest import CARD_NAME
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_text
 
 _LINES_SHOWN = 40
 
@@ -34,11 +32,17 @@ class NewCard:
 
 def with_edits_of(place: Holdings, new: NewCard, *, force: bool) -> NewCard:
     """With `force`, the new card wins where both changed the same lines."""
-    if not place.card_was_edited():
+    if not place.card_was_edited() or (found := place.card_text()) == new.text:
         return new
-    try:
-        if (found := read_text(place.path(CARD_NAME), MAX_CARD_BYTES)) == new.text:
+    if new.built is None:
+        sent = last_sent(new.edited_in, place.label) if new.edited_in else None
+        if force or (sent and sent.edited == found):
             return new
+        raise InputError(
+            f"The card of {place.label} was edited, and a release of hubtool 0.1.0 cannot take edits over. "
+            "Publish its recipe or checkpoint, which keeps them, or replace that card with --force."
+        )
+    try:
         theirs = place.card()
     except InputError as error:
         if not force:

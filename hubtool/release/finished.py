@@ -25,7 +25,8 @@ class Release:
     @cached_property
     def files(self) -> dict[str, FileRecord]:
         """The manifest's files, with the card as it is now, and the manifest."""
-        paths = {name: self.path(name) for name in (CARD_NAME, MANIFEST_NAME)}
+        names = (CARD_NAME, MANIFEST_NAME) if CARD_NAME in self.manifest.files else (MANIFEST_NAME,)
+        paths = {name: self.path(name) for name in names}
         as_found = {name: FileRecord(size=path.stat().st_size, sha256=sha256_of(path)) for name, path in paths.items()}
         return self.manifest.files | as_found
 

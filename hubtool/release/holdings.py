@@ -102,6 +102,10 @@ class Holdings:
     def card(self) -> Card:
         return read_card(self.path(CARD_NAME), f"the {CARD_NAME} of {self.label}")
 
+    def card_text(self) -> str:
+        """For comparing, whatever became of the file."""
+        return self.path(CARD_NAME).read_text(encoding="utf-8-sig", errors="replace")
+
     def card_was_edited(self) -> bool:
         built = self.manifest.files.get(CARD_NAME) if self.manifest else None
         return CARD_NAME in self.sizes and not (built and self.has(CARD_NAME, built))

@@ -136,12 +136,16 @@ def test_card_that_lost_only_its_comments_gets_one_section(send, repo):
     assert re.findall(r"\| Type \| (\w+)", on_hub(repo)) == ["float16"]
 
 
-def test_broken_metadata_is_named(send, repo):
-    send()
-    edit_on_hub(repo, "license: mit", "license: mit\nnote: [unclosed")
-    assert "not valid YAML" in send(*HALF, code=2).err
-    send(*HALF, "--force")
-    assert ModelCard(on_hub(repo)).data.license == "mit"
+@pytest.mark.parametrize(
+    ("line", "expected"), [(b"note: [unclosed", "not valid YAML"), (b"note: caf\xe9", "not UTF-8")]
+)
+def test_card_that_cannot_be_read_is_named(line, expected, release, adapter, cli):
+    card = release / "README.md"
+    card.write_bytes(card.read_bytes().replace(b"license: mit", b"license: mit\n" + line))
+    again = ("convert", adapter, "--out", release, *UNVERIFIED)
+    assert expected in cli(*again, code=2).err
+    cli(*again, "--force")
+    assert ModelCard.load(card).data.license == "mit"
 
 
 @pytest.fixture
@@ -169,6 +173,16 @@ def test_edited_card_of_0_1_0_is_upgraded(old_project, cli, repo):
     cli("verify", repo, *UNVERIFIED)
 
 
+def test_finished_release_of_0_1_0_does_not_replace_an_edited_card(old_project, cli, repo):
+    for words in ("Odd weights", "Odder weights"):
+        Path("release/README.md").write_text((DATA / "format-1/release/README.md").read_text() + words)
+        cli("publish", "release", "--to", repo)
+    edit_on_hub(repo, "Odder weights", "From the Hub.")
+    assert "Publish its recipe" in cli("publish", "release", "--to", repo, code=2).err
+    cli("publish", "tuned", "--to", repo, *UNVERIFIED)
+    assert "From the Hub." in on_hub(repo)
+
+
 def test_edited_summary_of_0_1_0_clashes_with_a_new_one(old_project, cli):
     edit_file("release/README.md", "Random weights", "Arbitrary weights")
     error = cli("convert", "tuned", "--out", "release", *UNVERIFIED, *SUMMARY, code=2).err
@@ -178,6 +192,7 @@ def test_edited_summary_of_0_1_0_clashes_with_a_new_one(old_project, cli):
 def test_edits_in_the_folder_are_published_and_survive_a_rebuild(release, adapter, cli, repo):
     edit_file(release / "README.md", "## Use", "To my kat.\n\n## Use")
     cli("verify", release, *UNVERIFIED)
+    cli("publish", release, "--to", repo, "--dry-run")
     cli("publish", release, "--to", repo)
     assert on_hub(repo) == (release / "README.md").read_text(encoding="utf-8")
     edit_on_hub(repo, "<!-- hubtool:end -->", "<!-- hubtool:end -->\n\nFrom the Hub.")
@@ -209,6 +224,25 @@ def test_pull_edit_and_publish(send, cli, repo):
     edit_file("mine/README.md", "kat", "cat")
     cli("publish", "mine", "--to", repo)
     assert "To my cat." in on_hub(repo) and "kat" not in on_hub(repo)
+
+
+def test_pull_replaces_a_pulled_card_but_not_one_edited_here(send, cli, repo):
+    send()
+    for old, new in (("## Use", "One.\n\n## Use"), ("One.", "Two.")):
+        edit_on_hub(repo, old, new)
+        cli("pull", repo, "--out", "mine")
+    edit_file("mine/README.md", "Two.", "Mine.")
+    assert "--force" in cli("pull", repo, "--out", "mine", code=2).err
+    cli("pull", repo, "--out", "mine", "--force")
+    assert Path("mine/README.md").read_text(encoding="utf-8") == on_hub(repo)
+
+
+def test_deleting_the_card_gives_a_fresh_one(send, repo):
+    send()
+    fresh = on_hub(repo)
+    HfApi().delete_file("README.md", repo)
+    send()
+    assert on_hub(repo) == fresh
 
 
 def test_folder_whose_card_was_replaced(release, cli, repo):
