@@ -5,7 +5,7 @@ This is the one module that uses the private API of transformers.
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,18 @@ class Skeleton:
         patterns = self.model._keys_to_ignore_on_load_missing or ()
         return {name for name in self.shapes if any(re.search(pattern, name) for pattern in patterns)}
 
+    def passes_over(self, disk_name: str) -> bool:
+        """Whether the class knows that it has no use for this stored tensor."""
+        return any(re.search(pattern, disk_name) for pattern in self.model._keys_to_ignore_on_load_unexpected or ())
+
+    def unfilled(self, stored: Collection[str], *, is_untied: bool) -> list[str]:
+        """The tensors that the class needs, and that the stored ones do not supply."""
+        filled = {self.name_on_load(disk_name)[0] for disk_name in stored} | self.split_products(stored)
+        # transformers 5 ties a missing T5 head silently, whatever the config says.
+        kept_apart = {self.head()} if is_untied else set()
+        filled |= {name for group in self.ties() if filled & set(group) for name in group if name not in kept_apart}
+        return sorted(self.shapes.keys() - filled - self.optional())
+
     def head(self) -> str | None:
         head = self.model.get_output_embeddings()
         return next((f"{name}.weight" for name, module in self.model.named_modules() if module is head), None)
@@ -101,11 +113,7 @@ def check_keys(folder: Path, stock: StockClass, stored: Mapping[str, Shape]) -> 
     """Raises unless `stored` fills the class. Returns the tensors that the class has no use for."""
     skeleton = Skeleton(read_config(folder, stock), stock)
     loaded = {disk_name: skeleton.name_on_load(disk_name) for disk_name in stored}
-    filled = {name for name, _ in loaded.values()} | skeleton.split_products(stored)
-    # transformers 5 ties a missing T5 head silently, whatever the config says.
-    kept_apart = {skeleton.head()} if read_json(folder / "config.json").get("tie_word_embeddings") is False else set()
-    filled |= {name for group in skeleton.ties() if filled & set(group) for name in group if name not in kept_apart}
-    missing = sorted(skeleton.shapes.keys() - filled - skeleton.optional())
+    missing = skeleton.unfilled(stored, is_untied=read_json(folder / "config.json").get("tie_word_embeddings") is False)
     if missing := [name for name in missing if not name.startswith(stock.may_lack)]:
         raise CheckFailed(f"{stock.name} needs {first_few(missing)}, which the weights lack.")
     if misshapen := [
