@@ -25,13 +25,13 @@ class Cost:
 
 def measure_in_turn(commands: dict[str, Command], out: Path, rounds: int) -> dict[str, Cost]:
     """Sampling memory takes time from the process, so it gets a round of its own, which also warms the caches."""
-    memory = {name: _run(command, out, sampling=True).mebibytes for name, command in commands.items()}
-    timed = [{name: _run(command, out).seconds for name, command in commands.items()} for _ in range(rounds)]
+    memory = {name: run_once(command, out, sampling=True).mebibytes for name, command in commands.items()}
+    timed = [{name: run_once(command, out).seconds for name, command in commands.items()} for _ in range(rounds)]
     shutil.rmtree(out, ignore_errors=True)
     return {name: Cost(statistics.median(one[name] for one in timed), memory[name]) for name in commands}
 
 
-def _run(command: Command, out: Path, *, sampling: bool = False) -> Cost:
+def run_once(command: Command, out: Path, *, sampling: bool = False) -> Cost:
     shutil.rmtree(out, ignore_errors=True)
     os.sync()
     peak, start = 0, time.perf_counter()

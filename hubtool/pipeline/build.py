@@ -49,7 +49,7 @@ def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Ve
     _say_what_is_left_out(plan)
     output = job.format(plan, job.recipe, job.fetcher.scratch)
     check_description(job, route, output, destination)
-    needs = make_room(job, output, destination)
+    needs = make_room(job, route, output, destination)
     folder = destination.begin(output.room)
     _require_scratch(output, "none" if claimed else job.options.verify, folder)
     gate = open_gate("none" if claimed else job.options.verify, plan.truth, plan.tensors, plan.before)
@@ -58,6 +58,8 @@ def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Ve
     with sharing_downloads(job.fetcher.streams, plan, gate):
         for name, record in output.write(folder):
             files[name] = record
+            if gate.running and gate.running.done():
+                gate.expected()  # if the source does not run, the rest need not be written
             destination.put(name, record)
     verification = claimed or output.prove(gate, folder)
     release = describe(job, route, output, folder, files, verification)

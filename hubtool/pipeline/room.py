@@ -8,16 +8,19 @@ from hubtool.formats.base import Format
 from hubtool.formats.safetensors import Safetensors
 from hubtool.gate.prove import Gate, memory_to_verify
 from hubtool.gate.rounding import sampled_rows
-from hubtool.pipeline.job import Job
+from hubtool.pipeline.further_files import further_files
+from hubtool.pipeline.job import Job, pins_of
 from hubtool.pipeline.options import Options
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher
 from hubtool.recipes.streams import Streams, streams_within
+from hubtool.release.card import render_card
 from hubtool.release.destination import Destination
 from hubtool.release.holdings import Change
 from hubtool.release.manifest import LoaderRecord
 from hubtool.release.outlet import Outlet
-from hubtool.routes.base import Plan
+from hubtool.release.verification import Verification
+from hubtool.routes.base import Plan, Route
 from hubtool.runtime.budget import as_flag
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
@@ -26,7 +29,7 @@ from hubtool.runtime.sizes import format_size, parse_size
 # The writer's blocks, and Xet's buffers as `hub.xet` bounds them.
 _WORKING_BYTES = 900_000_000
 _MOST_DOWNLOADS = 3
-_CARD_AND_MANIFEST_BYTES = 50_000
+_CARD_AND_MANIFEST_BYTES, _INDEX_BYTES_PER_TENSOR = 50_000, 200
 
 
 @dataclass(frozen=True)
@@ -67,23 +70,29 @@ def expect_release(fetcher: Fetcher, recipe: Recipe, *, is_written: bool = True)
         streams.growth = (growth if is_written else 0) if recipe.format == "safetensors" else None
 
 
-def make_room(job: Job, output: Format, destination: Destination) -> Needs | None:
+def make_room(job: Job, route: Route, output: Format, destination: Destination) -> Needs | None:
     """Sets the output and the destination to stream if they must, or refuses."""
     if (streams := job.fetcher.streams) is None:
         return None
     streams.charge_for_scratch()
-    budget, on_disk = streams.budget, output.size + _CARD_AND_MANIFEST_BYTES
+    budget, plan = streams.budget, output.plan
+    described = _CARD_AND_MANIFEST_BYTES + sum(
+        path.stat().st_size for path in further_files(job, route, plan.files).values()
+    )
+    on_disk = output.size + described
     shards = output.shard_sizes() if isinstance(output, Safetensors) else {}
     must_stream = bool(shards) and on_disk + streams.size > budget.left
     if must_stream and isinstance(output, Safetensors) and isinstance(destination, Outlet):
-        small, largest = max(0, on_disk - sum(shards.values())) + _CARD_AND_MANIFEST_BYTES, max(shards.values())
+        index = _INDEX_BYTES_PER_TENSOR * len(plan.tensors)
+        small, largest = described + index + sum(map(len, plan.files.values())), max(shards.values())
         spare = budget.left - streams.least_room - small
         way_out = "" if job.fetcher.from_manifest else _smaller_shards(output, spare)
         budget.require(streams.least_room + small + largest, "Streaming this release", way_out)
         overlapping = len(shards) > 1 and 2 * largest <= spare
         on_disk = small + (2 * largest if overlapping else largest)
         output.stream(room=on_disk, for_the_gate=job.options.verify != "none")
-        destination.stream(shards, overlapping=overlapping)
+        draft = render_card(output.card, job.recipe, pins_of(route), Verification("none"), plan.reproducible)
+        destination.stream(shards, draft, overlapping=overlapping)
     else:
         must_stream = False
         on_disk += output.scratch_size(job.options.verify)

@@ -70,7 +70,8 @@ class HubDestination(Outlet):
     def earlier_builds(self, name: str) -> list[Path]:
         return [DIST / name, self._kept]
 
-    def stream(self, shards: Collection[str], *, overlapping: bool) -> None:
+    def stream(self, shards: Collection[str], card: str, *, overlapping: bool) -> None:
+        self._check_card(card)
         self._shards, self._overlapping = shards, overlapping
 
     def begin(self, size: int) -> Path:
@@ -96,7 +97,7 @@ class HubDestination(Outlet):
         if (named := release.manifest.recipe.get("repo")) != self.repo:
             log.warning(f"The card's snippets name {named or 'no repo'}. To mend that, use --set repo={self.repo}.")
         if (changes := self.changes(release)) and CARD_NAME in release.files:
-            self.check_card(release)
+            self._check_card(read_text(release.path(CARD_NAME)))
         if self.dry_run:
             return Landing(changes)
         title = f"Publish {self.repo.partition('/')[2]} with hubtool {release.manifest.hubtool}"
@@ -154,9 +155,8 @@ class HubDestination(Outlet):
         self.check_tag(will_commit=bool(changes))
         return changes
 
-    def check_card(self, release: Release) -> None:
+    def _check_card(self, card: str) -> None:
         """The commit would check it too, but only after the repo is made and the weights are sent."""
-        card = read_text(release.path(CARD_NAME))
         self.hub.call("check the card's metadata", lambda: validate_card(self.hub.api, card))
 
     def check_tag(self, *, will_commit: bool) -> None:

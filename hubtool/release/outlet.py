@@ -16,9 +16,9 @@ class Outlet(Destination):
     dry_run = False
 
     @abstractmethod
-    def stream(self, shards: Collection[str], *, overlapping: bool) -> None:
+    def stream(self, shards: Collection[str], card: str, *, overlapping: bool) -> None:
         """Asked before `begin`. `put` then deletes each of these files, before it returns or, if `overlapping`,
-        before the next `put` does.
+        before the next `put` does. `card` is a draft, so that its metadata can be refused before anything is sent.
         """
 
 
@@ -31,7 +31,7 @@ class InScratch(Outlet):
         self.name, self.url = str(folder), folder.as_uri()
         self._thrown_away: Collection[str] = ()
 
-    def stream(self, shards: Collection[str], *, overlapping: bool) -> None:
+    def stream(self, shards: Collection[str], card: str, *, overlapping: bool) -> None:
         self._thrown_away = shards
 
     def refuse_to_lose_work(self) -> None:

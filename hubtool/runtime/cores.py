@@ -1,5 +1,6 @@
 """Spreads small jobs over the machine's cores, and gives their results in order."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -43,4 +44,6 @@ def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Itera
         while ahead:
             yield ahead.popleft().result()
     finally:
-        wait([future for future in ahead if not future.cancel()])
+        running = [future for future in ahead if not future.cancel()]
+        if not isinstance(sys.exception(), KeyboardInterrupt):  # a job may be waiting for a download
+            wait(running)
