@@ -24,6 +24,9 @@ def overlaid(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     """A table in `changes` changes only the keys that it has."""
     result = copy.deepcopy(dict(values))
     for key, value in changes.items():
+        is_text = isinstance(value, str) and value != "never"  # early_stopping is true, false or "never"
+        if is_text and isinstance(result.get(key), int | float):
+            raise InputError(f"The setting {key} is the text {value!r}, where the model has {result[key]}. Unquote it.")
         both_tables = (
             isinstance(value, dict) and isinstance(result.get(key), dict) and key not in ("id2label", "label2id")
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 import model_cards
 from hubtool.hub.names import is_name
+from hubtool.recipes.labels import read_labels
 from hubtool.recipes.licenses import check_license
 from hubtool.recipes.schema import Recipe, parse_recipe
 from hubtool.runtime.errors import InputError
@@ -37,7 +38,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} does not exist. Check the path.")
     try:
         return tomllib.loads(read_text(path, MAX_RECIPE_BYTES))
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text needs straight quotes, and a Windows path 'single' ones."
         ) from None
@@ -110,25 +111,12 @@ def _resolve_files(values: dict[str, Any], folder: Path) -> None:
     if isinstance(card := values.get("card"), dict) and isinstance(card.get("body"), str | Path):
         card["text"] = _read_body(folder / Path(str(card.pop("body")).replace("\\", "/")).expanduser())
     if isinstance(labels := values.get("labels"), str | Path):
-        path = folder / Path(labels).expanduser()
-        if "," not in str(labels) or (path.suffix in (".txt", ".json") and path.is_file()):
-            values["labels"] = _read_labels(path)
+        path = folder / Path(str(labels).replace("\\", "/")).expanduser()
+        if "," not in str(labels) or (path.suffix.lower() in (".txt", ".json") and path.is_file()):
+            values["labels"] = read_labels(path)
 
 
 def _read_body(path: Path) -> str:
     if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a very long name
         raise InputError(f"card.body: {path} does not exist. Name a Markdown file, or put Markdown in card.text.")
     return read_text(path, MAX_BODY_BYTES)
-
-
-def _read_labels(path: Path) -> object:
-    if not path.is_file():
-        raise InputError(f"labels: {path} does not exist. Give a file with one label per line, or a list: cat,dog.")
-    text = read_text(path, MAX_RECIPE_BYTES)
-    if path.suffix != ".json":
-        return [line.strip() for line in text.strip().split("\n")]
-    try:
-        labels = json.loads(text)
-        return [labels[str(index)] for index in range(len(labels))] if isinstance(labels, dict) else labels
-    except (ValueError, KeyError):
-        raise InputError(f"{path} must hold a list of labels, or an object from 0, 1, ... to labels.") from None
