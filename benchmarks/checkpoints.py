@@ -1,15 +1,11 @@
-"""A Llama of 1.1B parameters with Adam's state, as ZeRO-3, as DCP and as `.bin` files, and the jobs that convert it."""
+"""A Llama of 1.1B parameters with Adam's state, as ZeRO-3, as DCP and as `.bin` files."""
 
 import math
 import subprocess
 import sys
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
-from benchmarks.inputs import FOLDER, _kept
-from benchmarks.measure import Command
-from benchmarks.targets import Results, Target
+from benchmarks.inputs import _kept
 
 _SIZES = {
     "hidden_size": 2048,
@@ -20,7 +16,8 @@ _SIZES = {
     "vocab_size": 32_000,
 }
 _RANKS = 2
-_TITLES = {"zero3": "ZeRO-3 on two ranks", "dcp": "DCP", "bin": "`.bin`"}
+_BIN = "pytorch_model.bin"
+KINDS = {"zero3": "ZeRO-3 on two ranks", "dcp": "DCP", "bin": "`.bin`"}
 
 
 def _random_weights(folder: Path, dtype: str) -> dict:
@@ -76,13 +73,9 @@ def _write_bin(folder: Path) -> None:
     import torch
 
     weights = _random_weights(folder, "float32")
-    torch.save(weights, folder / "pytorch_model.bin")
+    torch.save(weights, folder / _BIN)
     with torch.serialization.skip_data():  # no contender reads it, so its values are holes in the file
         torch.save({"state": _moments(weights)}, folder / "optimizer.pt")
-    # The floor copies a whole folder, and must not be charged for the optimizer.
-    (folder.with_name("full-bin-weights")).mkdir(exist_ok=True)
-    (link := folder.with_name("full-bin-weights") / "pytorch_model.bin").unlink(missing_ok=True)
-    link.hardlink_to(folder / "pytorch_model.bin")
 
 
 def _install_deepspeed(folder: Path) -> None:
@@ -92,26 +85,14 @@ def _install_deepspeed(folder: Path) -> None:
     )
 
 
-def _commands(kind: str) -> dict[str, Command]:
-    from benchmarks.jobs import _converting, _script
-
+def full_checkpoint(kind: str) -> tuple[Path, Path]:
+    """The checkpoint, and a folder of just the files that hold its weights."""
     source = _kept(f"full-{kind}", {"zero3": _write_zero3, "dcp": _write_dcp, "bin": _write_bin}[kind])
-    weights = {"zero3": source / "global_step1", "dcp": source / "pytorch_model_fsdp_0"}
-    tools = _kept("deepspeed", _install_deepspeed) if kind == "zero3" else FOLDER
-    return _converting(source) | {
-        "script": _script("usual/full", kind, source, tools),
-        "floor": _script("floor", weights.get(kind, FOLDER / "full-bin-weights")),
-    }
+    if kind != "bin":
+        return source, source / {"zero3": "global_step1", "dcp": "pytorch_model_fsdp_0"}[kind]
+    return source, _kept("full-bin-weights", lambda folder: (folder / _BIN).hardlink_to(source / _BIN))
 
 
-JOBS = {kind: (f"Llama of 1.1B, from {title}", partial(_commands, kind)) for kind, title in _TITLES.items()}
-
-
-def targets(results: Results) -> Iterator[Target]:
-    for job in (job for job in JOBS if job in results):
-        costs = results[job]
-        speed = costs["script"].seconds / costs["hubtool"].seconds
-        yield Target(f"{job}: speed, in multiples of the script's", speed, must=2, at_least=True)
-        yield Target(f"{job}: memory, MiB", costs["hubtool"].mebibytes, must=1000)
-        yield Target(f"{job}: verified memory, MiB", costs["verified"].mebibytes, must=2000)
-        yield Target(f"{job}: time, over the floor's", costs["hubtool"].seconds / costs["floor"].seconds, aim=1.5)
+def deepspeed() -> Path:
+    """A folder to import it from."""
+    return _kept("deepspeed", _install_deepspeed)

@@ -16,7 +16,8 @@ if kind == "zero3":
     from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict
 
     convert_zero_checkpoint_to_fp32_state_dict(str(source), str(joined))
-    model = transformers.LlamaForCausalLM.from_pretrained(joined, config=config, dtype=config.dtype)
+    config.save_pretrained(joined)
+    model = transformers.LlamaForCausalLM.from_pretrained(joined, dtype=config.dtype)
 elif kind == "dcp":
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 

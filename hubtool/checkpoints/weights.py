@@ -58,7 +58,8 @@ def locate_lone_file(tree: Tree) -> list[str]:
     if tree.chosen:
         return [tree.chosen] if tree.chosen.endswith(TENSOR_SUFFIXES) else []
     found = [name for name in tree.names if name.endswith(TENSOR_SUFFIXES) and not _TRAINING_STATE.fullmatch(name)]
-    found = [name for name in found if "/" not in name] or found
+    if len(found) > 1:
+        found = [name for name in found if "/" not in name]
     if any(_SHARD.fullmatch(name) for name in found):
         raise InputError(f"{tree.label} holds shards, but not their index.json. Copy or fetch the whole model again.")
     if len(found) > 1:

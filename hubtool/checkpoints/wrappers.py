@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
+from hubtool.checkpoints.accounting import is_ignored
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.state_dicts import is_average
 from hubtool.runtime.errors import InputError
@@ -44,10 +44,6 @@ class Unwrapped:
 
 def trainers_rule_for(name: str) -> str | None:
     return next((rule for rule, pattern in _TRAINERS_OWN.items() if pattern.fullmatch(name)), None)
-
-
-def is_ignored(name: str, ignore: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in ignore)
 
 
 def unwrap(checkpoint: Checkpoint, *, ema: bool | None, ignore: Sequence[str]) -> Unwrapped:

@@ -3,8 +3,10 @@
 import re
 from typing import Any
 
+from hubtool.checkpoints import readers
+from hubtool.checkpoints.accounting import refuse_unaccounted, unaccounted
 from hubtool.checkpoints.tree import Tree, fetch_one
-from hubtool.checkpoints.weights import locate_lone_file, open_tensor_file
+from hubtool.checkpoints.weights import open_tensor_file
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import Opened
 from hubtool.release.verification import Level
@@ -38,6 +40,10 @@ class TorchvisionRoute(Route):
         names = {"weights": weights}
         if weights in _USUAL_NAMES and "pretrained_cfg" in _config_of(tree):
             names["config.json"] = "config.json"
+        if not tree.chosen and not source.source.files:  # pins name the very files that were once accepted
+            others = [name for name in tree.names if name.endswith(".pth.tar") and weights == _BEST_OF_A_RUN]
+            used = [weights, *_USUAL_NAMES, "config.json", *others]
+            refuse_unaccounted(tree, unaccounted(tree, used, request.recipe.ignore))
         self.taken = {"source": source.take(names)}
 
     @staticmethod
@@ -70,7 +76,10 @@ class TorchvisionRoute(Route):
 
 def _weights_file(tree: Tree) -> str | None:
     usual = [] if tree.chosen else [name for name in (*_USUAL_NAMES, _BEST_OF_A_RUN) if name in tree.names]
-    return next(iter(usual or locate_lone_file(tree)), None)
+    if usual:
+        return usual[0]
+    located = readers.locate(tree)
+    return located.names[0] if located and located.reader is readers.LONE_FILE and "/" not in located.names[0] else None
 
 
 def _config_of(tree: Tree) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from hubtool.checkpoints.accounting import is_ignored
 from hubtool.checkpoints.stand_ins import fields_of
 from hubtool.checkpoints.weights import open_tensor_file
-from hubtool.checkpoints.wrappers import Naming, Unwrapped, is_ignored, trainers_rule_for, unwrap
+from hubtool.checkpoints.wrappers import Naming, Unwrapped, trainers_rule_for, unwrap
 from hubtool.loaders.image_config import BATCH_COUNTER
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError, first_few

@@ -1,0 +1,1 @@
+"""Full checkpoints of transformers models, as any trainer saved them."""

@@ -1,0 +1,168 @@
+"""In a worker: finds the class of transformers that a checkpoint's tensors fill, and how deep it was wrapped."""
+
+import importlib
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hubtool.checkpoints.accounting import advice_to_ignore
+from hubtool.models.ask_model import Question, layout_from_model
+from hubtool.models.layout import Layout, stated_class
+from hubtool.models.skeleton import Skeleton
+from hubtool.models.stock import StockClass, read_config
+from hubtool.routes.full.leftovers import is_from_pretraining, rule_for
+from hubtool.runtime.errors import InputError, first_few, summary_of
+from hubtool.runtime.frameworks import transformers
+from hubtool.tensors.lazy import Shape
+
+_POOLER = "pooler."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    label: str
+    folder: Path
+    """Holds a config.json of the right type, and any code."""
+    config: dict[str, Any]
+    namings: list[dict[str, Shape]]
+    is_class_known: bool
+    """Whether the config's class is the trained model's own, and not just its base's."""
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True)
+class _Fit:
+    stock: StockClass
+    depth: int
+    missing: list[str]
+    unused: list[str]
+    """That no rule leaves out."""
+    strange: list[str]
+    """Those of the unused that are not known to be harmless either."""
+    exact: int
+    """How many names are the class's own, with no prefix added or taken away."""
+
+    @property
+    def faults(self) -> int:
+        return len(self.missing) + len(self.unused)
+
+
+def find_class(search: Search) -> tuple[int, Layout]:
+    """The index of the naming to use, and the layout under it."""
+    try:
+        config = read_config(search.folder, StockClass("AutoModel", search.trust_remote_code), search.config)
+    except (ValueError, KeyError, TypeError, OSError) as error:
+        raise InputError(
+            f"transformers cannot read the config of {search.label}: {summary_of(error, 200)}. Upgrade transformers "
+            "or, if the model comes with its own code and you trust it, pass --trust-remote-code."
+        ) from None
+    fit = _choose(search, config)
+    shapes = search.namings[fit.depth]
+    question = Question(
+        folder=search.folder,
+        config=search.config,
+        candidates=[fit.stock],
+        stored=list(shapes),
+        trained=set(shapes),
+        heights={name: shape[0] for name, shape in shapes.items() if shape},
+    )
+    layout = layout_from_model(question)
+    if misshapen := [
+        f"{stored} is {list(shapes[stored])}, not {list(layout.shapes[name])}"
+        for name, stored in layout.on_disk.items()
+        if shapes[stored] != layout.shapes[name]
+    ]:
+        raise InputError(
+            f"{search.label} does not fit its config: {first_few(misshapen, 3)}. "
+            "Pass the model that it was trained from with --base, or the settings that changed with --set config.KEY=."
+        )
+    return fit.depth, replace(layout, stock=replace(layout.stock, may_lack=fit.stock.may_lack))
+
+
+def _choose(search: Search, config: Any) -> _Fit:
+    stock = _stated(search)
+    stated = _fit(search, config, stock) if stock else None
+    if stated and search.is_class_known:
+        return _unless_faulty(search, stated)
+    # Weights that only lack the stated class's head are more likely cut short than those of a model without one.
+    if stated and stated.exact and not stated.strange and not (stated.missing and stated.unused):
+        return _unless_faulty(search, stated)
+    fits = [fit for stock in _candidates(search, config) if (fit := _fit(search, config, stock))]
+    if not fits:
+        raise InputError(f"transformers has no class for {search.label}. Upgrade it, or pass --trust-remote-code.")
+    perfect = [fit for fit in fits if not fit.faults]
+    perfect = [fit for fit in perfect if fit.exact] or perfect
+    perfect = [fit for fit in perfect if _is_usual(fit.stock.name, config)] or perfect
+    if len(perfect) > 1:
+        names = [fit.stock.name for fit in perfect]
+        raise InputError(
+            f"The tensors of {search.label} fit {', '.join(names)} alike. "
+            "Name the one that was trained, with --set config.architectures=CLASS"
+        )
+    return perfect[0] if perfect else _unless_faulty(search, min(fits, key=lambda fit: fit.faults))
+
+
+def _stated(search: Search) -> StockClass | None:
+    name = stated_class(search.config) or ""
+    if search.trust_remote_code:
+        own = [auto for auto, code in search.config["auto_map"].items() if str(code).endswith(f".{name}")]
+        if own:
+            return StockClass(max(own, key=len), trust_remote_code=True)
+    return StockClass(name) if hasattr(getattr(transformers, name, None), "config_class") else None
+
+
+def _candidates(search: Search, config: Any) -> list[StockClass]:
+    if search.trust_remote_code:
+        autos = {code: auto for auto, code in sorted(search.config["auto_map"].items()) if auto.startswith("AutoModel")}
+        if autos:
+            return [StockClass(auto, trust_remote_code=True) for auto in autos.values()]
+    exported = dir(importlib.import_module("transformers"))
+    tables = [getattr(transformers, name) for name in exported if re.fullmatch(r"MODEL_(FOR_\w+_)?MAPPING", name)]
+    found = [table[type(config)] for table in tables if type(config) in table]
+    names = {each.__name__ for classes in found for each in (classes if isinstance(classes, tuple) else [classes])}
+    return [StockClass(name) for name in sorted(names)]
+
+
+def _is_usual(class_name: str, config: Any) -> bool:
+    """Tells apart the classes of an encoder that have the same tensors."""
+    if class_name.endswith(("ForCausalLM", "LMHeadModel")):
+        return bool(getattr(config, "is_decoder", True))
+    if class_name.endswith("ForMaskedLM"):
+        return not getattr(config, "is_decoder", False)
+    return not class_name.endswith(("ForMultipleChoice", "Backbone"))
+
+
+def _fit(search: Search, config: Any, stock: StockClass) -> _Fit | None:
+    try:
+        skeleton = Skeleton(config, stock)
+    except (ValueError, AttributeError, TypeError, ImportError):  # this config does not suit the class
+        return None
+    fits = []
+    for depth, shapes in enumerate(search.namings):
+        unused = [name for name in shapes if skeleton.name_on_load(name)[0] not in skeleton.shapes]
+        unused = [name for name in unused if not rule_for(name)]
+        strange = [name for name in unused if not (is_from_pretraining(name) or skeleton.passes_over(name))]
+        missing = skeleton.unfilled(shapes, is_untied=search.config.get("tie_word_embeddings") is False)
+        lacks_pooler = any(name.startswith(_POOLER) for name in missing)  # a bare encoder is often saved without it
+        own = StockClass(stock.name, stock.trust_remote_code, (_POOLER,) if lacks_pooler else ())
+        missing = [name for name in missing if not name.startswith(_POOLER)]
+        fits.append(_Fit(own, depth, missing, unused, strange, len(shapes.keys() & skeleton.shapes.keys())))
+    return min(fits, key=lambda fit: (fit.faults, 0 if search.is_class_known else -fit.exact))
+
+
+def _unless_faulty(search: Search, fit: _Fit) -> _Fit:
+    if fit.missing:
+        also = f", and has {first_few(fit.strange, 3)}" if fit.strange else ""
+        raise InputError(
+            f"{search.label} is not a whole {fit.stock.name}: it lacks {first_few(fit.missing, 3)}{also}. If it is "
+            "of another class, name that with --set config.architectures=CLASS; or pass its own base with --base."
+        )
+    if fit.strange:
+        patterns = dict.fromkeys(f"*{name.rpartition('.')[0]}.*" if "." in name else f"*{name}" for name in fit.strange)
+        raise InputError(
+            f"{search.label} has {first_few(fit.strange)}, which {fit.stock.name} has no place for, so a release "
+            f"would not be the model that was trained. To publish the rest without them, pass "
+            f"{advice_to_ignore(list(patterns))}"
+        )
+    return fit

@@ -1,0 +1,171 @@
+"""The plan of a full checkpoint's release."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
+from hubtool.checkpoints.checkpoint import Checkpoint, Witness
+from hubtool.checkpoints.witnesses import confirm
+from hubtool.checkpoints.wrappers import Unwrapped, unwrap
+from hubtool.gate.pieces import Expected
+from hubtool.loaders.sentence_transformers import loader_for
+from hubtool.models.agreement import release_files
+from hubtool.models.as_trained import AsTrained, StockTruth
+from hubtool.models.card_facts import card_facts
+from hubtool.models.layout import Layout, stated_class
+from hubtool.models.settings import release_config, stored_as, trained_config
+from hubtool.models.side_files import has_tokenizer
+from hubtool.models.untying import untied
+from hubtool.recipes.schema import Recipe
+from hubtool.routes.base import Plan
+from hubtool.routes.finite import refusing_nan
+from hubtool.routes.full.classes import Search, find_class
+from hubtool.routes.full.decoder import plain_decoder
+from hubtool.routes.full.weights import refuse_what_is_not_a_plain_model, stored_types, weights_to_store
+from hubtool.runtime import extras
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.files import read_json
+from hubtool.runtime.progress import log, step
+from hubtool.runtime.workers import TORCH
+from hubtool.tensors.lazy import Tensors, main_dtype
+
+FRAMEWORKS = ("torch", "transformers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    label: str
+    checkpoint: Checkpoint
+    is_saved_by_transformers: bool
+    own_files: dict[str, Path]
+    base_files: dict[str, Path]
+    base_id: str | None
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True)
+class WitnessedTruth(StockTruth):
+    """The stock class on the source's tensors, once a second reading has given the same values."""
+
+    saved: Tensors
+    witnesses: list[Witness]
+
+    def run(self) -> Expected:
+        confirm(self.saved, self.witnesses)
+        expected = super().run()
+        return replace(expected, checks=(*expected.checks, *(witness.claim for witness in self.witnesses)))
+
+
+def plan_full(recipe: Recipe, sources: Sources) -> Plan:
+    unwrapped = unwrap(sources.checkpoint, ema=recipe.ema, ignore=recipe.ignore)
+    checkpoint = unwrapped.checkpoint
+    refuse_what_is_not_a_plain_model(sources.label, checkpoint)
+    _refuse_other_weights(sources.label, checkpoint, recipe)
+    base_config = read_json(sources.base_files["config.json"]) if sources.base_files else None
+    trained = _trained_config(base_config, sources, recipe)
+    depth, layout = _layout(sources, unwrapped, trained, recipe)
+    naming = unwrapped.namings[depth]
+    is_class_inferred = layout.class_name != stated_class(trained) and not layout.is_text_part
+    if is_class_inferred:
+        log.warning(f"The tensors fit {layout.class_name}. Assuming that the model was trained as that class.")
+    if not depth and "pytorch-lightning_version" in checkpoint.saved and "architectures" not in recipe.config:
+        raise InputError(
+            f"The Lightning module in {sources.label} put its layers together itself, so its outputs follow from its "
+            f"own code. If that computes what {layout.class_name} does, pass "
+            f"--set config.architectures={layout.class_name}"
+        )
+
+    weights = weights_to_store(naming, layout, trained)
+    tensors = {name: refusing_nan(tensor, name) for name, tensor in weights.naming.tensors.items()}
+    dtypes = stored_types(tensors, checkpoint, trained)
+    as_trained = release_config(untied(trained) if weights.is_untied else trained, layout, recipe)
+    dtype = recipe.dtype or main_dtype({name: replace(t, dtype=dtypes[name]) for name, t in tensors.items()}).name
+    if dtype != (as_trained.get("dtype") or as_trained.get("torch_dtype") or "float32"):
+        as_trained = stored_as(as_trained, dtype)
+    config, files = release_files(as_trained, layout.class_name, recipe, sources.own_files, sources.base_files)
+    if "vocab_size" in config and not has_tokenizer(files) and "tokenizer_config.json" not in files:
+        log.warning("The release has no tokenizer. To take the base model's, pass that with --base.")
+
+    loader, loader_record = loader_for(layout.stock, files)
+    card = card_facts(
+        method="",
+        layout=layout,
+        config=config,
+        files=files,
+        own_files=sources.own_files,
+        base_files=sources.base_files,
+        base_id=sources.base_id,
+        same_class=layout.class_name == stated_class(base_config or trained),
+        untied=False,
+    )
+    said = {
+        "is_averaged": unwrapped.is_averaged,
+        "inferred_class": layout.class_name if is_class_inferred else None,
+        "trained_apart": weights.is_untied,
+    }
+    model = AsTrained(
+        stock=layout.stock,
+        tensors=naming.tensors,
+        config=as_trained,
+        own_files=sources.own_files,
+        base_files=sources.base_files,
+        recipe=recipe,
+    )
+    return Plan(
+        family="transformers",
+        tensors=tensors,
+        dtypes=dtypes,
+        files=files,
+        source_tensors=checkpoint.tensors,
+        skipped=weights.naming.skipped,
+        card=replace(card, template="full.md.jinja", values={**card.values, **said}),
+        loader_record=loader_record,
+        truth=WitnessedTruth(model, checkpoint.tensors, checkpoint.witnesses),
+        loaders=(loader,),
+        inferred={"class": layout.class_name, "checkpoint": checkpoint.format},
+    )
+
+
+def _refuse_other_weights(label: str, checkpoint: Checkpoint, recipe: Recipe) -> None:
+    if others := [key for key in checkpoint.others if not is_ignored(key, recipe.ignore)]:
+        raise InputError(
+            f"{label} also holds weights under {first_few(others)}, which may be a part of the trained model. "
+            f"If they are not, say so: {advice_to_ignore(others)}"
+        )
+
+
+def _trained_config(base: dict[str, Any] | None, sources: Sources, recipe: Recipe) -> dict[str, Any]:
+    """A whole model's own config says what it is, so the base's counts only where there is none."""
+    config = trained_config(base, sources.own_files, recipe)  # which refuses a base of another type
+    if "config.json" in sources.own_files and "model_type" in read_json(sources.own_files["config.json"]):
+        config = trained_config(None, sources.own_files, recipe)
+    config.pop("quantization_config", None)  # of a base that was published quantized
+    stated = config["architectures"] if isinstance(config.get("architectures"), str) else stated_class(config)
+    if stated:
+        config["architectures"] = [stated.removeprefix("FSDP")]  # FSDP renames the class that it wraps
+    return config
+
+
+def _layout(sources: Sources, unwrapped: Unwrapped, config: dict[str, Any], recipe: Recipe) -> tuple[int, Layout]:
+    namings = [{name: tensor.shape for name, tensor in naming.tensors.items()} for naming in unwrapped.namings]
+    if not any(all(shape) for shape in namings[0].values() if len(shape) > 1):
+        raise InputError(
+            f"{sources.label} holds no matrices, as happens when a sharded (ZeRO-3 or FSDP) model is saved without "
+            "gathering it. Pass the trainer's own checkpoint folder, with every rank's files."
+        )
+    for depth, shapes in enumerate(namings):
+        if layout := plain_decoder(config, shapes):
+            return depth, layout
+    extras.require("adapter", FRAMEWORKS, "Finding this model's class")
+    is_own = sources.is_saved_by_transformers and "config.json" in sources.own_files
+    search = Search(
+        label=sources.label,
+        folder=(sources.base_files or sources.own_files)["config.json"].parent,
+        config=config,
+        namings=namings,
+        is_class_known=is_own or "architectures" in recipe.config,
+        trust_remote_code=sources.trust_remote_code,
+    )
+    with step("Asking transformers how the model is laid out"):
+        return TORCH.call(find_class, search)

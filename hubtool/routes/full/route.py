@@ -1,0 +1,135 @@
+"""The full-checkpoint route: takes a checkpoint's weights and small files, and only small files from its base."""
+
+import posixpath
+import re
+from pathlib import Path
+from typing import Any
+
+from hubtool.checkpoints import readers
+from hubtool.checkpoints.accounting import is_ignored, refuse_unaccounted, unaccounted
+from hubtool.checkpoints.checkpoint import Checkpoint
+from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
+from hubtool.checkpoints.weights import MODEL_FILES, TENSOR_SUFFIXES
+from hubtool.models import sentences, side_files
+from hubtool.recipes.sources import Opened
+from hubtool.release.verification import Level
+from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
+from hubtool.routes.full.plan import FRAMEWORKS, Sources, plan_full
+from hubtool.routes.given_base import given_base
+from hubtool.runtime import extras
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.files import read_json
+from hubtool.runtime.ordering import natural_order
+
+_LONE = "weights"  # a lone file is pinned under one name, so that a renamed copy gives the same release
+_DISTRIBUTED = (".distcp", "_model_states.pt", "_optim_states.pt")
+# The same weights in another format or type, which transformers passes over too.
+_OTHER_COPY = re.compile(r"((pytorch_)?model|consolidated)([.-][\w.-]+)?\.(bin|safetensors)(\.index(\.\w+)?\.json)?")
+
+
+class FullRoute(Route):
+    families = ("transformers",)
+    description = (
+        "a whole transformers model (a folder or Hub id, or a Trainer, FSDP, DeepSpeed or Lightning checkpoint)"
+    )
+    extra = "adapter"
+    recipe_keys = frozenset({"base", "labels", "config", "generation", "ema"})
+
+    def __init__(self, request: Request, source: Opened) -> None:
+        self._request, self._label, tree, ignore = request, source.tree.label, source.tree, request.recipe.ignore
+        self._located = located = _locate(tree)
+        base = _open_base(request)
+        own_config, base_config = _config_of(tree), _config_of(base.tree) if base else {}
+        # Beside a lone file, a config of some other model is none of ours.
+        is_foreign = bool(base) and own_config.get("model_type") != base_config.get("model_type")
+        own = side_files.of_trainer(tree, base.tree if base else None)
+        if tree.chosen and tree.chosen not in MODEL_FILES and (is_foreign or not own_config):
+            own = []
+        own = [name for name in own if not is_ignored(name, ignore)]
+        config = own_config if "config.json" in own and "model_type" in own_config else base_config
+        if "model_type" not in config:
+            raise InputError(
+                f"{tree.label} has no config.json that says what model it is. Pass the transformers model that it "
+                "was trained from with --base: a folder, or a Hub id. No weights are read from that."
+            )
+        if not tree.chosen or tree.chosen in MODEL_FILES:
+            used = [*located.names, *own, *filter(_OTHER_COPY.fullmatch, tree.names)]
+            refuse_unaccounted(tree, unaccounted(tree, used, ignore))
+        self.runs_source_code = side_files.runs_own_code(config, trusted=request.trust_remote_code)
+
+        if located.reader is readers.LONE_FILE:
+            self.taken = {"source": source.take({_LONE: located.names[0]} | {name: name for name in own})}
+        else:
+            streamable = located.names if located.reader is readers.MODEL_FOLDER else ()
+            self.taken = {"source": side_files.take(source, located.names, own, streamable)}
+        if base:
+            self.taken["base"] = side_files.take(base, [], side_files.of_base(base.tree))
+        if sentences.MODULES in own and request.level != "none":
+            sentences.require_library()
+
+    @staticmethod
+    def recognises(tree: Tree) -> bool:
+        if tree.chosen:
+            return tree.chosen.endswith((*TENSOR_SUFFIXES, ".index.json"))
+        return any(name.endswith((*TENSOR_SUFFIXES, *_DISTRIBUTED)) or name in MODEL_FILES for name in tree.names)
+
+    @staticmethod
+    def require_extras(level: Level) -> None:
+        if level != "none":
+            extras.require("adapter", FRAMEWORKS, "Verifying a transformers model", WITHOUT_THE_GATE)
+
+    @staticmethod
+    def release_name(request: Request, tree: Tree) -> tuple[str, bool] | None:
+        """A step's folder is named for its run, as Trainer names the repo that it pushes to."""
+        _locate(tree)
+        folder = Path(tree.label).resolve()
+        if isinstance(tree, LocalTree) and re.fullmatch(r"checkpoint-\d+|global_step\d+", folder.name):
+            return (folder.parent.name, False) if folder.parent.name else None
+        return None
+
+    def plan(self) -> Plan:
+        own, base = self.taken["source"], self.taken.get("base")
+        weights = {_LONE, *self._located.names}
+        sources = Sources(
+            label=self._label,
+            checkpoint=self._read(),
+            is_saved_by_transformers=self._located.reader is readers.MODEL_FOLDER,
+            own_files={name: path for name, path in own.paths.items() if name not in weights},
+            base_files=base.paths if base else {},
+            base_id=base.origin.hub if base else None,
+            trust_remote_code=self.runs_source_code,
+        )
+        return plan_full(self._request.recipe, sources)
+
+    def _read(self) -> Checkpoint:
+        taken, reader, names = self.taken["source"], self._located.reader, self._located.names
+        if reader is readers.MODEL_FOLDER:
+            return taken.open_weights(names)
+        return reader.read({name: taken.paths[name] for name in ([_LONE] if reader is readers.LONE_FILE else names)})
+
+
+def _locate(tree: Tree) -> readers.Located:
+    """Refuses a run's folder, which holds several checkpoints and is none itself."""
+    holding = {posixpath.dirname(name) for name in tree.names if name.endswith((*TENSOR_SUFFIXES, *_DISTRIBUTED))}
+    runs = sorted({folder.partition("/")[0] for folder in holding if folder}, key=natural_order)
+    located = readers.locate(tree)
+    is_inside = located is None or (located.reader is readers.LONE_FILE and "/" in located.names[0])
+    if is_inside and runs:
+        raise InputError(
+            f"{tree.label} is not a checkpoint itself, but holds {first_few(runs, 8)}. "
+            f"Pick one, such as: {tree.label.rstrip('/')}/{runs[-1]}"
+        )
+    return located or readers.require_located(tree)
+
+
+def _open_base(request: Request) -> Opened | None:
+    stated = request.recipe.base
+    place = given_base(request, {}) or ((stated, None) if stated.files else None)
+    base = request.fetcher.open("base", *place) if place else None
+    if base and "config.json" not in base.tree.names:
+        raise InputError(f"The base {base.tree.label} has no config.json. Pass a transformers model with --base.")
+    return base
+
+
+def _config_of(tree: Tree) -> dict[str, Any]:
+    return read_json(fetch_one(tree, "config.json")) if "config.json" in tree.names else {}
