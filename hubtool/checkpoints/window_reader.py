@@ -18,7 +18,6 @@ from hubtool.tensors.dtypes import DType
 from hubtool.tensors.lazy import Array, Rows
 
 NOTES = "notes"
-SECONDS_BETWEEN_LOOKS = 0.002
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class InPieces(Rows):
 
 
 def _opened(folder: Path, piece: int) -> BinaryIO:
+    since = time.monotonic()
     while True:
         try:
             (folder / NOTES / f"{piece}-{os.getpid()}").touch()
@@ -54,7 +54,12 @@ def _opened(folder: Path, piece: int) -> BinaryIO:
         try:
             return (folder / str(piece)).open("rb")
         except FileNotFoundError:
-            time.sleep(SECONDS_BETWEEN_LOOKS)
+            time.sleep(pause_after(time.monotonic() - since))
+
+
+def pause_after(seconds_waited: float) -> float:
+    """Between looks at the folder: short while things move, and longer when they do not."""
+    return min(0.05, 0.002 + seconds_waited / 10)
 
 
 def take_notes(folder: Path) -> list[tuple[int, int]]:

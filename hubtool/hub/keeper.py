@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hubtool.checkpoints.window_reader import NOTES, SECONDS_BETWEEN_LOOKS, take_notes
+from hubtool.checkpoints.window_reader import NOTES, pause_after, take_notes
 from hubtool.hub.shard import Piece, Shard
 from hubtool.hub.shelf import Shelf
 
@@ -60,7 +60,7 @@ class Keeper:
     def check_every_shard(self) -> None:
         self._checks_all = True
         while not all(shard.is_checked for shard in self._shards):
-            self._thread.join(SECONDS_BETWEEN_LOOKS)
+            self._thread.join(_SECONDS_BETWEEN_PLANS)
             if self.failure:
                 raise self.failure
 
@@ -72,14 +72,15 @@ class Keeper:
             download.join(max(0, deadline - time.monotonic()))
 
     def _run(self) -> None:
-        last_plan = 0.0
+        last_plan = last_news = 0.0
         try:
             for shard in self._shards:
                 self._hash_what_has_arrived(shard)
-            while not self._stopping.wait(SECONDS_BETWEEN_LOOKS):
+            while not self._stopping.wait(pause_after(time.monotonic() - last_news)):
                 with self._lock:
-                    has_news = self._hear_readers() or not self._arrivals.empty()
-                    if has_news or time.monotonic() - last_plan > _SECONDS_BETWEEN_PLANS:
+                    if self._hear_readers() or not self._arrivals.empty():
+                        last_news = time.monotonic()
+                    if last_news > last_plan or time.monotonic() - last_plan > _SECONDS_BETWEEN_PLANS:
                         self._take_arrivals()
                         self._start_downloads()
                         last_plan = time.monotonic()

@@ -14,7 +14,7 @@ from hubtool.runtime.errors import HubtoolError
 from hubtool.runtime.progress import step
 from hubtool.tensors.lazy import LazyTensor
 
-_LARGEST_PIECE_BYTES = 64_000_000
+_SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES = 16_384, 64_000_000
 _PIECES_IN_A_SHARD = 32
 
 
@@ -25,7 +25,7 @@ class Window:
             self._shards = [Shard(snapshot, name) for name in names]
         self.label, self._folder = snapshot.repo, folder
         self.size, largest = sum(shard.size for shard in self._shards), max(shard.size for shard in self._shards)
-        self._piece_bytes = min(_LARGEST_PIECE_BYTES, max(largest // _PIECES_IN_A_SHARD, 4096))
+        self._piece_bytes = min(_LARGEST_PIECE_BYTES, max(largest // _PIECES_IN_A_SHARD, _SMALLEST_PIECE_BYTES))
         self._pieces: list[Piece] = []
         self.tensors = {shard.name: self._cut(shard) for shard in self._shards}
         """By file."""

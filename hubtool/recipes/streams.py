@@ -23,9 +23,11 @@ class Streams:
     """One command's disk, and the windows that share it."""
 
     budget: DiskBudget
+    cache_budget: DiskBudget
+    """For the Hub client's cache. It is the same one, unless that has a disk of its own and no limit is stated."""
     scratch: Path
     closing: ExitStack
-    growth: float | None = 1
+    growth: int | None = 1
     """How many bytes the command goes on to need for each byte of these weights. None if it cannot stream them."""
     windows: list["Window"] = field(default_factory=list)
     downloaded: int = 0
@@ -38,8 +40,10 @@ class Streams:
         missing = snapshot.uncached(shards)
         if self.growth is None or snapshot.hub.offline or not missing:
             return {}
-        room = self.budget.left - self.least_room
-        if sum(missing.values()) + self.growth * sum(snapshot.files[name].size for name in shards) <= room:
+        needed = sum(missing.values())
+        if self.cache_budget is self.budget:
+            needed += self.least_room + self.growth * sum(snapshot.files[name].size for name in shards)
+        if needed <= self.cache_budget.left:
             return {}
         window = Window(snapshot, missing, self.scratch / _WINDOWS / str(len(self.windows)))
         self.windows.append(self.closing.enter_context(window))
@@ -49,7 +53,7 @@ class Streams:
         """For files that are about to be downloaded whole."""
         missing = snapshot.uncached(names)
         largest = sorted(missing, key=lambda name: -missing[name])
-        self.budget.spend(sum(missing.values()), f"Downloading {first_few(largest, 1)} of {snapshot.repo}")
+        self.cache_budget.spend(sum(missing.values()), f"Downloading {first_few(largest, 1)} of {snapshot.repo}")
         self.downloaded += sum(missing.values())
 
     def charge_for_scratch(self) -> None:
@@ -80,8 +84,12 @@ def streams_within(max_disk: int | None, scratch: Path) -> Iterator[Streams]:
     from huggingface_hub import constants
 
     cache = Path(constants.HF_HUB_CACHE).absolute()
-    folders = (scratch, next(folder for folder in (cache, *cache.parents) if folder.exists()))
-    free = min(shutil.disk_usage(folder).free for folder in folders)
-    is_stated = max_disk is not None and max_disk <= free
+    cache = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    free, free_in_cache = shutil.disk_usage(scratch).free, shutil.disk_usage(cache).free
+    if max_disk is None and cache.stat().st_dev != scratch.stat().st_dev:
+        budget, cache_budget = DiskBudget(free, is_stated=False), DiskBudget(free_in_cache, is_stated=False)
+    else:
+        limit = min(free, free_in_cache, max_disk or free)
+        budget = cache_budget = DiskBudget(limit, is_stated=limit == max_disk)
     with ExitStack() as closing:
-        yield Streams(DiskBudget(min(free, max_disk or free), is_stated), scratch, closing)
+        yield Streams(budget, cache_budget, scratch, closing)
