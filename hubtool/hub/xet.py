@@ -25,9 +25,9 @@ def bound_memory(timeout: float | None) -> None:
 
 
 def is_failure(error: BaseException) -> bool:
-    """The client's offline switch is a subclass of ConnectionError, so the class must match exactly."""
-    is_task = isinstance(error, RuntimeError) and str(error).startswith(("Task error:", "Internal error:"))
-    return is_task or type(error) is ConnectionError
+    """Classes must match exactly: the client's offline switch is a subclass of ConnectionError."""
+    is_its_wording = str(error).startswith(("Task error:", "Internal error:", "I/O error:"))
+    return type(error) in (ConnectionError, TimeoutError) or (type(error) in (RuntimeError, OSError) and is_its_wording)
 
 
 def status_of(error: BaseException) -> int | None:

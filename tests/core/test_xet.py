@@ -135,6 +135,7 @@ def test_buffers_are_bounded_unless_the_user_has_set_them(stated, expected):
         (ConnectionError("Network error: HTTP status client error (403 Forbidden)"), False),
         (RuntimeError("Task error: I/O error: No space left on device (os error 28)"), False),
         (RuntimeError("Task error: I/O error: Connection reset by peer (os error 104)"), True),
+        (OSError("I/O error: I/O error: error decoding response body"), True),
         (OfflineModeIsEnabled("HF_HUB_OFFLINE is set"), False),
     ],
 )
