@@ -48,6 +48,10 @@ print(tokenizer.decode(inputs.input_ids[0, output.start_logits.argmax() : output
 _VECTORS = """\
 inputs = tokenizer("The weather is lovely today.", return_tensors="pt")
 print(model(**inputs).last_hidden_state.shape)  # one vector for each token"""
+_SIMILARITY = "embeddings = model.encode(sentences)\nprint(model.similarity(embeddings, embeddings))"
+_SEARCH = """\
+query, documents = model.encode_query(sentences[0]), model.encode_document(sentences[1:])  # each with its prompt
+print(model.similarity(query, documents))"""
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ def transformers_example(task: str | None, names: Collection[str], *, is_chat: b
     return Example("model")
 
 
-def sentence_example(class_name: str, widget: Any) -> Example:
+def sentence_example(class_name: str, widget: Any, *, is_for_search: bool) -> Example:
     """`widget` is the README's, where sentence-transformers puts sentences from the training data."""
     try:
         sentences = [widget[0]["source_sentence"], *widget[0]["sentences"][:2]]
@@ -94,5 +98,5 @@ def sentence_example(class_name: str, widget: Any) -> Example:
     listed = "sentences = [\n" + "".join(f"    {python_string(sentence)},\n" for sentence in sentences) + "]\n"
     if class_name == "CrossEncoder":
         return Example("sentence-transformers", class_name, listed + "print(model.rank(sentences[0], sentences[1:]))")
-    code = "embeddings = model.encode(sentences)\nprint(model.similarity(embeddings, embeddings))"
+    code = _SEARCH if is_for_search else _SIMILARITY
     return Example("sentence-transformers", class_name, listed + code)

@@ -34,7 +34,8 @@ _SENTENCE_TASKS = {
     "CrossEncoder": "text-ranking",
 }
 _PURPOSES = {"fill-mask": "filling in masked words", "image-text-to-text": "questions about pictures"}
-_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "max_seq_len")
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+_WHISPER_FRAMES_PER_SECOND = 50
 _LABELS_SHOWN = 12
 
 
@@ -54,10 +55,13 @@ def card_facts(
     carried, task = carried_over(own_files, base_files, base_id), _task(layout.class_name, config)
     rows = {"Architecture": layout.class_name} | _table(task, config, files)
     if "modules.json" in files:
-        kind = str(_json(files, "config_sentence_transformers.json").get("model_type"))
+        settings = _json(files, "config_sentence_transformers.json")
+        kind, prompts = str(settings.get("model_type")), settings.get("prompts")
         kind = kind if kind in _SENTENCE_TASKS else "SentenceTransformer"
         library, task = "sentence-transformers", _SENTENCE_TASKS[kind]
-        example = sentence_example(kind, carried.metadata.get("widget"))
+        example = sentence_example(
+            kind, carried.metadata.get("widget"), is_for_search=isinstance(prompts, dict) and bool(prompts.get("query"))
+        )
     else:
         library = "transformers"
         is_chat = "chat_template.jinja" in files or "chat_template.json" in files
@@ -95,15 +99,15 @@ def _task(class_name: str, config: dict[str, Any]) -> str | None:
 def _table(task: str | None, config: dict[str, Any], files: Mapping[str, bytes]) -> dict[str, str]:
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     lengths = [next((text[key] for key in _LENGTH_KEYS if key in text), None)]
-    if "max_target_positions" in text:  # of the output alone
-        lengths = []
-    elif "modules.json" in files or str(text.get("model_type")).endswith(("roberta", "camembert", "mpnet")):
+    if "modules.json" in files or str(text.get("model_type")).endswith(("roberta", "camembert", "mpnet")):
         # These cut their input shorter than their table of positions.
         lengths.append(_json(files, "tokenizer_config.json").get("model_max_length"))
         lengths.append(_json(files, "sentence_bert_config.json").get("max_seq_length"))
     rows = {}
     if known := [length for length in lengths if isinstance(length, int) and 0 < length < 1 << 32]:
         rows["Context length"] = f"{min(known):,} tokens"
+    if config.get("model_type") == "whisper" and isinstance(frames := config.get("max_source_positions"), int):
+        rows["Context length"] = f"{frames / _WHISPER_FRAMES_PER_SECOND:g} seconds of audio"
     if str(task).endswith(("classification", "detection")) and isinstance(labels := config.get("id2label"), dict):
         rows["Labels"] = first_few(map(str, labels.values()), _LABELS_SHOWN)
     return rows

@@ -68,6 +68,11 @@ def test_readme_that_hubtool_wrote_brings_its_prose_and_none_of_its_claims(versi
     assert "tester/tuned" not in text
 
 
+def test_readme_can_be_kept_off_the_card(card_of, adapter):
+    (adapter / "README.md").write_text("---\nwidget: [{text: private}]\n---\nAlso private.")
+    assert "private" not in card_of('ignore = ["README.md"]').content
+
+
 def test_title_is_the_repos_name(card_of):
     assert card_of('repo = "me/little_poet-v2"').text.startswith("\n# little_poet-v2\n")
 

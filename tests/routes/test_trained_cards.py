@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from tests.support import trained_runs
 from tests.support.peft_cases import BASES
-from tests.support.plain import UNVERIFIED, run_snippets
+from tests.support.plain import UNVERIFIED, edit_json, run_snippets
 from tests.support.sounds import write_wav
 
 BOILERPLATE = (
@@ -110,6 +110,11 @@ def test_sentence_transformers(card_of, tmp_path):
     [ran] = run_snippets("out/README.md", "out")
     assert set(ran["sentences"]) <= set(trained_runs.SENTENCES) and ran["embeddings"].shape == (3, 16)
 
+    edit_json(output / "config_sentence_transformers.json", prompts={"query": "user "})
+    card_of(output, *UNVERIFIED)
+    [ran] = run_snippets("out/README.md", "out")
+    np.testing.assert_allclose(ran["query"], ran["model"].encode(f"user {ran['sentences'][0]}"), atol=1e-6)
+
 
 def test_share_lost_to_rounding(trainer_output, card_of):
     card_of(trainer_output, *UNVERIFIED)
@@ -144,7 +149,40 @@ def _letters():
     return T.Wav2Vec2CTCTokenizer("letters.json")
 
 
+def _detector(folder):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = T.YolosConfig(**sizes, image_size=[32, 32], num_detection_tokens=2, id2label={0: "cat"})
+    model = T.YolosForObjectDetection(config)
+    model.class_labels_classifier.layers[-1].bias.data = torch.tensor([9.0, 0.0])
+    for part in (model, T.YolosImageProcessor(size={"height": 32, "width": 32})):
+        part.save_pretrained(folder)
+    return type(model).from_pretrained(folder), ["dense"]
+
+
+def _listener(folder):
+    model = T.Wav2Vec2ForSequenceClassification(BASES["wav2vec2"]().config)
+    for part in (model, T.Wav2Vec2FeatureExtractor()):
+        part.save_pretrained(folder)
+    return type(model).from_pretrained(folder), ["q_proj"]
+
+
+def _chat_about_pictures(folder):
+    tokenizer = trained_runs.word_tokenizer(extra_special_tokens={"image_token": "<image>"})
+    template = "{% for part in messages[0].content %}{{ part.text or '<image>' }} {% endfor %}assistant"
+    pictures = T.CLIPImageProcessor(size={"shortest_edge": 8}, crop_size=8)
+    processor = T.LlavaProcessor(pictures, tokenizer, 4, "default", template, num_additional_image_tokens=1)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision, text = T.CLIPVisionConfig(**sizes, image_size=8, patch_size=4), T.LlamaConfig(**sizes, vocab_size=64)
+    config = T.LlavaConfig(vision_config=vision, text_config=text, image_token_index=tokenizer.image_token_id)
+    for part in (T.LlavaForConditionalGeneration(config), processor):
+        part.save_pretrained(folder)
+    return T.LlavaForConditionalGeneration.from_pretrained(folder), ["gate_proj"]
+
+
 TASKS = {
+    "object-detection": (_detector, r"cat \{'xmin"),
+    "audio-classification": (_listener, r"LABEL_1 0\."),
+    "image-text-to-text": (_chat_about_pictures, r"\n"),
     "token-classification": (_bert(T.BertForTokenClassification, id2label={0: "B-PER", 1: "B-LOC"}), r" (PER|LOC) 0\."),
     "fill-mask": (_bert(T.BertForMaskedLM), r"\S+ 0\.\d+"),
     "question-answering": (_bert(T.BertForQuestionAnswering), r"\n"),
@@ -163,7 +201,7 @@ TASKS = {
 
 @pytest.mark.parametrize("task", TASKS)
 def test_snippet_takes_an_input_that_fits_the_task(task, card_of, tmp_path, capfd):
-    if task == "automatic-speech-recognition" and not shutil.which("ffmpeg"):
+    if task in ("automatic-speech-recognition", "audio-classification") and not shutil.which("ffmpeg"):
         pytest.skip("transformers reads audio files with ffmpeg")
     torch.manual_seed(0)
     make, printed = TASKS[task]
@@ -174,5 +212,6 @@ def test_snippet_takes_an_input_that_fits_the_task(task, card_of, tmp_path, capf
     Image.new("RGB", (40, 30), "teal").save("photo.jpg")
     write_wav("speech.wav", np.sin(np.arange(8000) ** 1.2 / 9))
     assert card_of(tmp_path / "run" / "adapter", *UNVERIFIED).data.pipeline_tag == task
+    capfd.readouterr()
     run_snippets("out/README.md", "out")
     assert re.search(printed, capfd.readouterr().out)
