@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import inputs
+from benchmarks import checkpoints, inputs
 from benchmarks.measure import Command
 
 OUT = inputs.FOLDER / "out"
@@ -68,6 +68,12 @@ def _llama(size: str) -> dict[str, Command]:
     return commands
 
 
+def _full(kind: str) -> dict[str, Command]:
+    source, weights = checkpoints.full_checkpoint(kind)
+    script = _script("usual/full", kind, source, checkpoints.deepspeed())
+    return _converting(source) | {"script": script, "floor": _script("floor", weights)}
+
+
 def _start_up() -> dict[str, Command]:
     unchanged = [HUBTOOL, "publish", "resnet50-a1", "--to", inputs.resnet()[0]]
     return {"--help": [HUBTOOL, "--help"], "list": [HUBTOOL, "list"], "unchanged": unchanged}
@@ -81,5 +87,6 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "llama-0.5": ("Llama of 0.5 GB, rank-32 LoRA", partial(_llama, "0.5 GB")),
     "llama-5": ("Llama of 5 GB, rank-32 LoRA", partial(_llama, "5 GB")),
     "llama-7b": ("Llama of 7B (13.5 GB), rank-32 LoRA", partial(_llama, "7B")),
+    **{kind: (f"Llama of 1.1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},
     "start": ("Start-up", _start_up),
 }

@@ -44,5 +44,13 @@ def targets(results: Results) -> Iterator[Target]:
     if {"llama-0.5", "llama-5"} <= results.keys():
         growth = results["llama-5"]["hubtool"].seconds / results["llama-0.5"]["hubtool"].seconds
         yield Target("llama: time for ten times the size, in multiples", growth, 12)
+    for job in ("zero3", "dcp", "bin"):
+        if job in results:
+            yield Target(
+                f"{job}: speed, in multiples of the script's", ratio(job, "script", "hubtool"), 2, at_least=True
+            )
+            yield Target(f"{job}: memory, MiB", results[job]["hubtool"].mebibytes, 1000)
+            yield Target(f"{job}: verified memory, MiB", results[job]["verified"].mebibytes, 2000)
+            yield Target(f"{job}: time, over the floor's", ratio(job, "hubtool", "floor"), aim=1.5)
     if "start" in results:
         yield Target("`--help`, seconds", results["start"]["--help"].seconds, aim=0.3)

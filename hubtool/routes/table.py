@@ -4,18 +4,19 @@ from hubtool.checkpoints.tree import Tree
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.adapter.route import AdapterRoute
 from hubtool.routes.base import Route
-from hubtool.routes.image.route import TorchvisionRoute
+from hubtool.routes.full.route import FullRoute
+from hubtool.routes.image.route import ImageRoute
 from hubtool.routes.tensorflow.route import TensorFlowRoute
 from hubtool.runtime.errors import InputError, did_you_mean, first_few
 
-ROUTES: tuple[type[Route], ...] = (AdapterRoute, TensorFlowRoute, TorchvisionRoute)
+ROUTES: tuple[type[Route], ...] = (AdapterRoute, TensorFlowRoute, ImageRoute, FullRoute)
 
 
 def stated_route(recipe: Recipe) -> type[Route] | None:
     """The route that the recipe names, or that its keys leave as the only one."""
     by_family = {family: route for route in ROUTES for family in route.families}
     if recipe.family is None:
-        return TorchvisionRoute if recipe.weights and not recipe.source.place else None
+        return ImageRoute if recipe.weights and not recipe.source.place else None
     if recipe.family not in by_family:
         hint = did_you_mean(recipe.family, by_family)
         raise InputError(f"There is no family '{recipe.family}'.{hint} The families are {', '.join(by_family)}.")

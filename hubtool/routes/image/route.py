@@ -25,7 +25,7 @@ _BEST_OF_A_RUN = "model_best.pth.tar"
 _OF_TRANSFORMERS = re.compile(r"embeddings?\.|embedder\.|embed_(tokens|in)\.|\.convolution\.|(^|\.)(wte|shared)\.")
 
 
-class TorchvisionRoute(Route):
+class ImageRoute(Route):
     families = ("torchvision", "timm")
     description = "an image model of torchvision or timm (a .pth or .safetensors file, or a timm repo)"
     extra = "vision"

@@ -5,30 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.checkpoints.tree import LocalTree, Tree
-from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revision
 from hubtool.recipes.schema import Source
 from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.base import Request
+from hubtool.routes.given_base import given_base, is_hub_id
 from hubtool.runtime.errors import InputError
 
 
 def locate_base(request: Request, config: AdapterConfig, adapter: Tree) -> tuple[Source, Path | None]:
     """The base as a source, and a local copy of it to read instead."""
-    stated = request.recipe.base
-    if request.base:
-        path = Path(request.base).expanduser()
-        if path.exists():
-            return (stated if stated.files else Source()), path
-        repo, revision = split_revision(request.base)
-        if not _is_hub_id(repo):
-            raise InputError(f"--base {request.base} is not a folder here, nor a Hub id. Check the path.")
-        same_as_stated = repo == stated.hub and revision in (None, stated.revision)
-        if repo == config.base_model_name_or_path:
-            revision = revision or config.revision
-        return (stated if same_as_stated else Source(hub=repo, revision=revision, files=stated.files)), None
-    if stated.place:
-        return stated, None
-    named = config.base_model_name_or_path or ""
+    stated, named = request.recipe.base, config.base_model_name_or_path or ""
+    if given := given_base(request, {named: config.revision}):
+        return given
     # Only an adapter on this machine may point at this machine's files. peft reads a relative path from the
     # working folder; people who move both folders together mean it from the adapter's.
     if named and isinstance(adapter, LocalTree):
@@ -38,14 +26,10 @@ def locate_base(request: Request, config: AdapterConfig, adapter: Tree) -> tuple
             raise InputError(f"The base {named} could be {' or '.join(sorted(map(str, found)))}. Pick one with --base.")
         if found:
             return stated, found.pop()
-    if _is_hub_id(named) and not stated.files:
+    if is_hub_id(named) and not stated.files:
         return Source(hub=named, revision=config.revision), None
     what = f"names the base {named}, which is not on this machine" if named else "names no base model"
     raise InputError(f"The adapter's config {what}. Pass the base with --base: a folder, or a Hub id.")
-
-
-def _is_hub_id(text: str) -> bool:
-    return not spelled_as_path(text) and (is_repo_id(text) or is_name(text))
 
 
 def short_name(source: Source, copy: Path | None) -> str:
