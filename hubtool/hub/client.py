@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable
 from functools import cache
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, constants, errors, get_session, get_token, set_client_factory
+from huggingface_hub import HfApi, constants, errors, get_token, set_client_factory
 
 from hubtool.hub import client_internals, retry, xet
 from hubtool.runtime.errors import HubError, HubtoolError, InputError, summary_of
@@ -35,8 +35,8 @@ class RevisionNotFound(Refused):
 
 
 class Hub:
-    def __init__(self, endpoint: str, token: str | Literal[False] | None, offline: bool) -> None:
-        """`token=None` leaves it to the client, which renews a short-lived one at each call."""
+    def __init__(self, endpoint: str, token: str | bool | None, offline: bool) -> None:
+        """None or True leaves the token to the client, which renews a short-lived one at each call."""
         self.endpoint = endpoint
         self.offline = offline or constants.is_offline_mode()
         if not self.offline:
@@ -47,7 +47,7 @@ class Hub:
         self.api = HfApi(endpoint=endpoint, token=token, library_name="hubtool")
 
     def has_token(self) -> bool:
-        return bool(self.call("get a token", get_token) if self._token is None else self._token)
+        return bool(self.call("get a token", get_token) if self._token in (None, True) else self._token)
 
     def call(self, doing: str, action: Callable[[], T], attempts: int = retry.ATTEMPTS) -> T:
         def attempt() -> T:
@@ -98,10 +98,11 @@ class Hub:
         return Refused(failed, status)
 
 
-def connect(endpoint: str | None = None, *, offline: bool = False) -> Hub:
+def connect(endpoint: str | None = None, *, offline: bool = False, to_write: bool = False) -> Hub:
     """The Hub that a release goes to or comes from. The stored login belongs to the default Hub alone."""
     if not _is_other(endpoint):
-        return Hub(constants.ENDPOINT, None, offline)
+        # True overrules HF_HUB_DISABLE_IMPLICIT_TOKEN, which is meant for reading alone.
+        return Hub(constants.ENDPOINT, True if to_write else None, offline)
     if not str(endpoint).startswith(("http://", "https://")):
         raise InputError(f"--endpoint is '{endpoint}'. Give a URL, such as https://hub.example.com.")
     return Hub(str(endpoint).rstrip("/"), os.environ.get("HF_TOKEN", "").strip() or False, offline)
@@ -122,9 +123,14 @@ def _is_other(endpoint: str | None) -> bool:
 @cache
 def _give_requests_a_timeout() -> None:
     """The client passes `timeout=None` with most requests, which only a hook on each request can overrule."""
-    hooks = {event: list(functions) for event, functions in get_session().event_hooks.items()}
-    hooks["request"].append(_set_timeout)
-    set_client_factory(lambda: httpx2.Client(event_hooks=hooks, follow_redirects=True, timeout=None))
+    make_client = client_internals.client_factory()  # a program's own may set a proxy or a certificate
+
+    def with_timeout() -> httpx2.Client:
+        client = make_client()
+        client.event_hooks["request"].append(_set_timeout)
+        return client
+
+    set_client_factory(with_timeout)
 
 
 def _set_timeout(request: httpx2.Request) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+import httpx2
 from huggingface_hub import CommitOperationAdd, HfApi
-from huggingface_hub.utils import XetFileData, _runtime, _xet  # type: ignore[attr-defined]
+from huggingface_hub.utils import XetFileData, _http, _runtime, _xet  # type: ignore[attr-defined]
 
 XetRanges = Callable[[int, int], Iterator[bytes]]
 
@@ -11,6 +12,15 @@ XetRanges = Callable[[int, int], Iterator[bytes]]
 def validate_card(api: HfApi, card: str) -> None:
     """The public `ModelCard.validate` asks the default Hub, whichever the release goes to."""
     api._validate_yaml(card)
+
+
+def client_factory() -> Callable[[], httpx2.Client]:
+    return _http._GLOBAL_CLIENT_FACTORY
+
+
+def always_commit(addition: CommitOperationAdd) -> None:
+    """The client leaves out a file that the branch had at its upload, though the commit's parent may lack it."""
+    addition._remote_oid = None
 
 
 def is_ignored(addition: CommitOperationAdd) -> bool:

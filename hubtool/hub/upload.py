@@ -63,5 +63,7 @@ class Uploader:
                     raise
 
         self.hub.call(f"upload to {self.repo}", attempt, ATTEMPTS_OVER_CLIENT)
+        for addition in additions:
+            client_internals.always_commit(addition)
         if ignored := [addition.path_in_repo for addition in additions if client_internals.is_ignored(addition)]:
             raise InputError(f"The .gitignore of {self.repo} would drop {ignored[0]}. Remove that rule on the Hub.")

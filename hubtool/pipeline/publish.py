@@ -139,7 +139,7 @@ def _subject(what: str | Path, options: Options, fetcher: Fetcher) -> _Subject:
 def _logged_in(endpoint: str | None, options: Options) -> "Hub":
     from hubtool.hub.client import connect
 
-    hub = connect(endpoint, offline=options.offline)
+    hub = connect(endpoint, offline=options.offline, to_write=True)
     if hub.offline:
         raise InputError(
             "Publishing to the Hub needs the network. Drop --offline and HF_HUB_OFFLINE, or use --to ./folder."

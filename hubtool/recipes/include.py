@@ -36,7 +36,7 @@ def included_paths(recipe: Recipe, *, is_release: bool = False) -> dict[str, Pat
     for pattern in recipe.include:
         for relative in _matches(pattern.replace("\\", "/"), folder):
             name, path = re.sub(r"^(\.\./)+", "", relative), folder / relative
-            if not stays_inside(name) or not name.isprintable():
+            if not stays_inside(name) or not name.isprintable() or ".cache" in name.split("/"):  # the Hub's rule
                 raise InputError(f"include: {name!r} is not a name that every system takes. Rename the file.")
             if found.setdefault(name, path) != path:
                 raise InputError(f"include: {found[name]} and {path} would both be {name}. Rename one.")
