@@ -92,6 +92,12 @@ STREAMED = {
     "renamed head": ("neox", lora("lm_head", "dense"), {}),
     "renamed modules": ("vit", lora(modules_to_save=["classifier"]), {}),
     "fused experts": ("mixtral", lora(target_parameters=["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]), {}),
+    "experts stored fused and transposed": ("gpt-oss", lora(target_parameters=["gate_up_proj", "down_proj"]), {}),
+    "one layer's experts, with a rank of their own": (
+        "mixtral",
+        lora(target_modules=[], target_parameters=["1.mlp.experts.down_proj"], rank_pattern={"down_proj": 2}),
+        {},
+    ),
     "attention beside fused experts": ("mixtral", lora(), {}),
 }
 THROUGH_PEFT = {

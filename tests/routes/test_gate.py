@@ -14,12 +14,40 @@ import transformers as T
 from safetensors.numpy import load_file
 
 import hubtool
+from hubtool.checkpoints.weights import read_folder
+from hubtool.formats.safetensors import Safetensors
 from hubtool.routes.adapter.merging import methods
 from hubtool.routes.tensorflow.t5 import table
+from hubtool.tensors.compare import same_values
 from tests.support.hubs import commits
 from tests.support.peft_cases import lora, make_case
 from tests.support.plain import DATA, edit_json, editing_tensors, flip_last_byte, hashes, read_json
+from tests.support.tokenizers import CHAT_TEMPLATE, word_tokenizer
 from tests.support.vision_cases import saved
+
+
+def experts_case(folder):
+    """Of 128 experts, the gate's inputs reach only some."""
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = T.MixtralConfig(
+        **sizes, vocab_size=64, num_hidden_layers=1, num_local_experts=128, num_experts_per_tok=1, sliding_window=1024
+    )
+    model = T.MixtralForCausalLM(config)
+    model.model.layers[0].mlp.gate.weight.data[100] = 0  # this one is never the best
+    model.save_pretrained(folder / "base")
+    return make_case(folder, folder / "base", lora(), load_as=T.MixtralForCausalLM).adapter
+
+
+def chat_case(folder):
+    case = make_case(folder, "llama", lora())
+    word_tokenizer(eos_token="<end>", chat_template=CHAT_TEMPLATE).save_pretrained(case.adapter)
+    return case.adapter
+
+
+def classifier_case(folder):
+    case = make_case(folder, "bert-cls", lora("query", task_type="SEQ_CLS"), id2label={0: "bad", 1: "good"})
+    case.model.config.save_pretrained(case.adapter)
+    return case.adapter
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +69,10 @@ def right(tmp_path_factory):
             make_case(root / "d", "llama", lora(modules_to_save=["embed_tokens", "lm_head"]), resize=68).adapter,
             {},
         ),
+        "experts": (experts_case(root / "e"), {}),
+        "chat": (chat_case(root / "f"), {}),
+        "classifier": (classifier_case(root / "g"), {}),
+        "pictures": (make_case(root / "h", "llava", lora()).adapter, {}),
         "resnet": (root / "resnet.pth", {"set": {"arch": "resnet18"}}),
     }
     return {
@@ -106,6 +138,7 @@ def shifting_the_vocabulary(folder, source):
 ATTENTION = "encoder.block.1.layer.0.SelfAttention"
 BUCKETS = "{}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 QUERY = "bert.encoder.layer.1.attention.self.query.weight"
+UNREACHED_EXPERT = "model.layers.0.block_sparse_moe.experts.100.w1.weight"
 FAULTS = {
     "missed transpose of a square matrix": ("bert", changing(QUERY, np.transpose), "encoder.layer.1"),
     "k and v swapped": ("t5", swapping(f"{ATTENTION}.k.weight", f"{ATTENTION}.v.weight"), "differs is encoder.block.1"),
@@ -150,6 +183,13 @@ FAULTS = {
         changing("model.embed_tokens.weight", in_last_row(np.zeros_like)),
         "embed_tokens",
     ),
+    "an expert that no input reaches": ("experts", changing(UNREACHED_EXPERT, np.zeros_like), "experts.gate_up_proj"),
+    "a window that no input fills": ("experts", stating(sliding_window=64), "sliding_window is 64, not 1024"),
+    "labels reversed": ("classifier", stating(id2label={"0": "good", "1": "bad"}), "id2label.0"),
+    "stop token lost": ("chat", stating("generation_config.json", eos_token_id=2), "stop tokens"),
+    "another chat template": ("chat", lambda folder, _: (folder / "chat_template.jinja").write_text("x"), "template"),
+    "another way to cut text": ("chat", stating("tokenizer.json", pre_tokenizer=None), "token ids"),
+    "another picture feature": ("pictures", stating(vision_feature_layer=-1), "logits"),
     "batch-norm statistics reset": (
         "resnet",
         changing("layer2.0.bn1.running_var", np.ones_like),
@@ -173,6 +213,34 @@ def test_planted_fault_is_rejected(fault, right, cli, record_property):
     error = cli("verify", folder, "--source", source, "--json", code=1).json["error"]
     assert blamed in error
     record_property("gate", error)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_fault_planted_in_our_own_build_is_rejected(fault, right, cli, monkeypatch):
+    """The plan itself is made wrong, so that only the truth can tell."""
+    kind, plant, _ = FAULTS[fault]
+    source, release = right[kind]
+    plant(folder := foreign_copy(release), source)
+    make_format, write = Safetensors.__init__, Safetensors.write
+
+    def with_a_wrong_plan(output, plan, *others):
+        files = {name: (folder / name).read_bytes() for name in plan.files}
+        planted, honest = read_folder(folder), read_folder(release)
+        changed = {name: tensor for name, tensor in planted.items() if not same_values(tensor, honest[name])}
+        tensors = {name: changed.get(name, plan.tensors[name]) for name in planted}
+        make_format(output, replace(plan, tensors=tensors, files=files, source_tensors=(), before={}), *others)
+
+    def losing_a_shard(output, target):
+        yield from write(output, target)
+        min(target.glob("*.safetensors")).unlink()
+
+    if fault == "missing shard":
+        monkeypatch.setattr(Safetensors, "write", losing_a_shard)
+    else:
+        monkeypatch.setattr(Safetensors, "__init__", with_a_wrong_plan)
+    recipe = read_json(release / "hubtool.json")["recipe"]
+    cli("convert", source, "--out", "out", *(f"--set={key}={value}" for key, value in recipe.items()), code=1)
+    assert not Path("out").exists()
 
 
 def test_the_same_folders_pass_with_no_fault(right, cli):
@@ -219,6 +287,15 @@ def test_lost_delta_is_reported(right, cli):
     result = cli("convert", right["faint lora"][0], "--dtype", "bfloat16", "--json")
     assert result.json["verification"]["delta_lost"] > 0.1 and "--dtype float32" in result.err
     assert "--dtype float32" not in cli("convert", right["lora"][0], "--dtype", "bfloat16").err
+
+
+def test_float16_is_advised_only_where_it_fits(cli):
+    case = make_case("case", "llama", lora(), dtype=torch.bfloat16, strength=3e-3)
+    coarse = cli("convert", case.adapter, "--json")
+    fine = cli("convert", case.adapter, "--dtype", "float16", "--json").json["verification"]["delta_lost"]
+    assert f"--dtype float16 loses {fine:.0%}" in coarse.err and fine < coarse.json["verification"]["delta_lost"] / 4
+    changing("lm_head.weight", in_last_row(lambda row: row * 1e6))(case.base, None)
+    assert "--dtype float16" not in cli("convert", case.adapter).err
 
 
 def test_verify_checks_hashes_then_the_source(right, cli):

@@ -29,6 +29,16 @@ BASES = {
     "llama-tied": lambda: T.LlamaForCausalLM(T.LlamaConfig(**_TEXT, tie_word_embeddings=True)),
     "gemma": lambda: T.Gemma3ForCausalLM(T.Gemma3TextConfig(**_TEXT, head_dim=8, num_key_value_heads=2)),
     "mixtral": lambda: T.MixtralForCausalLM(T.MixtralConfig(**_TEXT, num_local_experts=3, num_key_value_heads=2)),
+    "gpt-oss": lambda: T.GptOssForCausalLM(
+        T.GptOssConfig(**_TEXT, num_local_experts=3, num_experts_per_tok=2, num_key_value_heads=2, head_dim=8)
+    ),
+    "llava": lambda: T.LlavaForConditionalGeneration(
+        T.LlavaConfig(
+            vision_config=T.CLIPVisionConfig(**_SMALL, image_size=8, patch_size=4),
+            text_config=T.LlamaConfig(**_TEXT),
+            image_token_index=63,
+        )
+    ),
     "neox": lambda: T.GPTNeoXForCausalLM(T.GPTNeoXConfig(**_TEXT)),
     "gpt2": lambda: T.GPT2LMHeadModel(
         T.GPT2Config(vocab_size=64, n_embd=16, n_layer=2, n_head=2, initializer_range=0.3, **_TOKENS)
@@ -46,6 +56,7 @@ BASES = {
     "wav2vec2": lambda: T.Wav2Vec2ForCTC(
         T.Wav2Vec2Config(**_SMALL, conv_dim=(4,) * 7, num_conv_pos_embedding_groups=2, mask_time_prob=0)
     ),
+    "wav2vec2-pretraining": lambda: T.Wav2Vec2ForPreTraining(BASES["wav2vec2"]().config),
     "patchtst": lambda: T.PatchTSTForPrediction(T.PatchTSTConfig(d_model=16, ffn_dim=24, num_hidden_layers=1)),
 }
 

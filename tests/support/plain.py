@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -110,6 +111,11 @@ def in_new_process(*arguments, code=0, cwd=None, **environment):
     assert done.returncode == code, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def advised_setting(message):
+    """The `--set` that a message ends one of its lines with, as a shell would split it."""
+    return shlex.split(re.search(r"--set \S+$", message, re.M)[0])
 
 
 def run_snippets(card, place=None):
