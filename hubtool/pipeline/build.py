@@ -52,7 +52,7 @@ def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Ve
     needs = make_room(job, route, output, destination)
     folder = destination.begin(output.room)
     _require_scratch(output, "none" if claimed else job.options.verify, folder)
-    gate = open_gate("none" if claimed else job.options.verify, plan.truth, plan.tensors, plan.before)
+    gate = open_gate("none" if claimed else job.options.verify, plan.truth, output.plan.tensors, output.plan.before)
 
     files = {}
     with sharing_downloads(job.fetcher.streams, plan, gate):
