@@ -1,9 +1,10 @@
-"""`verify`: checks a release's hashes and reruns the gate, or judges a folder that another tool made."""
+"""`verify`: checks a release's hashes and reruns the gate, or judges a folder or a GGUF file that another tool made."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hubtool.checkpoints.weights import is_loaded_as_weights, weight_names
+from hubtool.formats.gguf.format import require_llama_cpp
 from hubtool.formats.safetensors import Safetensors
 from hubtool.gate.prove import open_gate
 from hubtool.pipeline.job import Job, fetch, recipe_for, require_tools, resolve, workspace
@@ -35,6 +36,8 @@ class Verified:
 
 def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | None = None) -> Verified:
     """Raises CheckFailed unless `release` computes what its source does. `options.source` locates a local source."""
+    if str(release).lower().endswith(".gguf") and (path := Path(release).expanduser()).is_file():
+        return Verified(str(release), 0, _verify_gguf(path, options, endpoint))
     found = find_release(release, endpoint, offline=options.offline)
     with workspace(options, endpoint) as fetcher, within_budget(fetcher, options) as fetcher:
         if MANIFEST_NAME in found.holdings.sizes or not options.source:
@@ -56,6 +59,24 @@ def _verify_ours(found: Found, options: Options, fetcher: Fetcher) -> tuple[int,
             return len(manifest.files), Verification("none")
     job = resolve(recipe_of(manifest, options), options, fetcher)
     return len(manifest.files), _prove(job, folder, streamed, allow_gaps=False)
+
+
+def _verify_gguf(path: Path, options: Options, endpoint: str | None) -> Verification:
+    """Not through the format, which refuses architectures that hubtool does not write."""
+    if not options.source:
+        raise InputError("A GGUF file does not say what it was made from. Name that with --source.")
+    if options.verify == "none":
+        raise InputError(f"{path} has no manifest, so --verify none would check nothing. Leave it out.")
+    require_llama_cpp()
+    from hubtool.formats.gguf.proof import prove_file
+
+    source, options = options.source, replace(options, source=None, format="gguf")
+    with workspace(options, endpoint) as fetcher:
+        job = resolve(recipe_for(source, options), options, fetcher)
+        job.route.require_extras(options.verify)
+        plan = fetch(job).plan()
+        gate = open_gate(options.verify, plan.truth, plan.tensors, plan.before)
+        return prove_file(path, plan, gate, fetcher.scratch, is_ours=False)
 
 
 def _prove(job: Job, folder: Path, streamed: dict[str, Tensors], *, allow_gaps: bool) -> Verification:

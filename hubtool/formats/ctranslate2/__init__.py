@@ -1,0 +1,1 @@
+"""CTranslate2, the format in which faster-whisper runs Whisper."""

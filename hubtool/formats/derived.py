@@ -1,0 +1,83 @@
+"""What the formats share that turn a transformers model into files for another runtime.
+
+Each is proven in two steps: the plan in its stock loader, then the files in the runtime. A runtime shows only logits,
+and the stock loader also shows each layer, each weight and the source's settings.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hubtool.formats.base import Written
+from hubtool.gate.pieces import Candidate, Truth
+from hubtool.gate.prove import Gate, prove
+from hubtool.gate.rounding import advise_on_rounding
+from hubtool.recipes.schema import Recipe
+from hubtool.release.card import CardFacts
+from hubtool.release.manifest import FileRecord
+from hubtool.release.verification import Verification
+from hubtool.routes.base import Plan
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import sha256_of, write_file
+from hubtool.tensors.lazy import Tensors
+
+Files = Mapping[str, bytes]
+_TERMS = ("LICENSE", "NOTICE", "USE_POLICY")
+
+
+def settings_in(files: Files, name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(files.get(name, b"{}")))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The source's {name} is not a JSON object: {error}. Mend it, or fetch it again.") from None
+
+
+def terms_of(plan: Plan) -> dict[str, bytes]:
+    """The licence files, which go with the weights in any format."""
+    return {name: content for name, content in plan.files.items() if name.startswith(_TERMS)}
+
+
+def finished(folder: Path, name: str) -> Written:
+    return name, FileRecord(size=(folder / name).stat().st_size, sha256=sha256_of(folder / name))
+
+
+def card_of(plan: Plan, recipe: Recipe, template: str, library: str, **values: object) -> CardFacts:
+    metadata = plan.card.metadata | {"library_name": library}
+    if recipe.source.hub and plan.family != "adapter":  # the same model is on the Hub already
+        metadata |= {"base_model": recipe.source.hub, "base_model_relation": "quantized"}
+    origin = {"base": metadata.get("base_model"), "relation": metadata.get("base_model_relation")}
+    return replace(plan.card, template=template, metadata=metadata, values=origin | values)
+
+
+def side_files(plan: Plan, scratch: Path) -> Path:
+    folder = scratch / "side-files"
+    for name, content in plan.files.items():
+        write_file(folder, name, content)
+    return folder
+
+
+def prove_plan(gate: Gate, plan: Plan, folder: Path) -> Verification:
+    """`folder` holds the side files. No weights are written."""
+    exact = plan.stored("float32")
+    return prove(replace(gate, planned=exact), Candidate(folder, exact, is_streamed=True), plan.loaders)
+
+
+def runtime_gate(gate: Gate, truth: Truth, planned: Tensors, before: Tensors) -> Gate:
+    return Gate(gate.level, truth, planned, before, truth.worker.submit(truth.run) if gate.level == "forward" else None)
+
+
+def joined(of_plan: Verification, in_runtime: Verification) -> Verification:
+    """The measures are the runtime's alone, since the record has one tolerance."""
+    first = [f"Before conversion: {check}" for check in of_plan.checks[:1]]
+    return replace(in_runtime, checks=first + in_runtime.checks) if in_runtime.level == "forward" else in_runtime
+
+
+def with_rounding_loss(result: Verification, plan: Plan, dtype: str) -> Verification:
+    if result.level != "forward":
+        return result
+    lost = plan.rounding_loss(dtype)
+    advise_on_rounding(lost, plan.tensors, plan.before, largest_weight=math.inf)  # so float16 is not advised
+    return replace(result, delta_lost=lost)

@@ -1,0 +1,51 @@
+"""How far a rounded or quantized file's predictions are from the exact ones. This is reported, and never gated on."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from hubtool.loaders.llama_cpp import Prompt
+from hubtool.loaders.llama_server import serving
+from hubtool.loaders.llama_texts import PROSE
+from hubtool.release.verification import Drift
+from hubtool.runtime.progress import step
+from hubtool.tensors.lazy import Array
+
+_POSITIONS, _LIKELIEST = 48, 256
+_SMALLEST_REST = 1e-4  # the server's probabilities add up to one only this closely
+
+Predictions = dict[Prompt, dict[int, float]]
+
+
+def on_prose(model: Path) -> Predictions:
+    with step("Reading a paragraph with the float32 file"), serving(model) as server:
+        ids = server.tokenize(PROSE)
+        ends = range(max(1, len(ids) - _POSITIONS + 1), len(ids) + 1)
+        return {tuple(ids[:end]): server.likeliest(ids[:end], _LIKELIEST) for end in ends}
+
+
+def from_logits(rows: Mapping[Prompt, Array]) -> Predictions:
+    predictions = {}
+    for prompt, logits in list(rows.items())[:_POSITIONS]:
+        values = logits - np.logaddexp.reduce(logits.astype(np.float64))
+        predictions[prompt] = {int(token): float(values[token]) for token in np.argsort(-values)[:_LIKELIEST]}
+    return predictions
+
+
+def drift_of(model: Path, exact: Predictions) -> Drift:
+    with step("Measuring what the file's type loses"), serving(model) as server:
+        known = [prompt for prompt in exact if max(prompt) < server.vocab_size]
+        pairs = [(exact[prompt], server.likeliest(prompt, _LIKELIEST)) for prompt in known]
+    agreeing = sum(max(p, key=p.__getitem__) == max(q, key=q.__getitem__) for p, q in pairs)
+    return Drift(math.fsum(divergence(p, q) for p, q in pairs) / len(pairs), agreeing / len(pairs), len(pairs))
+
+
+def divergence(exact: Mapping[int, float], rough: Mapping[int, float]) -> float:
+    """Kullback-Leibler, in nats, from log-probabilities. Tokens that are not in both count as one, which errs low."""
+    shared = sorted(exact.keys() & rough.keys())
+    p, q = (np.exp([side[token] for token in shared]).clip(1e-30) for side in (exact, rough))
+    p, q = (np.append(side, max(1 - side.sum(), _SMALLEST_REST)) for side in (p, q))
+    p, q = p / p.sum(), q / q.sum()
+    return float(p @ np.log(p / q))

@@ -1,0 +1,186 @@
+"""Puts a GGUF file through the gate, whoever wrote it, as far as its type allows.
+
+Only float32 logits tell a right file from a wrong one. So llama.cpp runs a twin of the file, with the same header and
+float32 tensors, and the file's own tensors are then held to the twin's.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import gguf
+
+from hubtool.formats import derived
+from hubtool.formats.gguf import drift, weights
+from hubtool.formats.gguf.architectures import EMBEDDING, HEAD
+from hubtool.formats.gguf.encodings import FLOATS, Encoding, bits_per_weight, decoded, encoded
+from hubtool.formats.gguf.model import as_file_type, tensors_in_gguf
+from hubtool.formats.gguf.reader import read_gguf
+from hubtool.formats.gguf.refusal import Unsupported
+from hubtool.formats.gguf.writer import Contents, write_gguf
+from hubtool.gate.pieces import TOLERANCE, Candidate
+from hubtool.gate.prove import Gate, prove
+from hubtool.loaders.llama_cpp import LlamaCpp, NextTokens, chosen_positions, continuations
+from hubtool.models.behaviour import STOP_TOKENS
+from hubtool.release.verification import Verification
+from hubtool.routes.base import Plan
+from hubtool.runtime.errors import CheckFailed, InputError, first_few
+from hubtool.runtime.progress import step
+from hubtool.runtime.resources import require_disk
+from hubtool.tensors.lazy import LazyTensor, Tensors
+
+_STOP_KEYS = (gguf.Keys.Tokenizer.EOS_ID, gguf.Keys.Tokenizer.EOT_ID, gguf.Keys.Tokenizer.EOM_ID)
+# By the bits of a file's coarsest tensor: an error in the logits that rounding does not explain. Even in float32,
+# llama.cpp computes GELU in 16 bits. Under 8 bits, no error tells right from wrong.
+_GROSS_ERRORS = {32: 5e-3, 16: 0.05, 8: 0.25, 0: 1.0}
+
+
+@dataclass(frozen=True)
+class Case:
+    path: Path
+    contents: Contents
+    plan: Plan
+    gate: Gate
+    scratch: Path
+    side_files: Path
+
+    @property
+    def encodings(self) -> set[Encoding]:
+        return {tensor.encoding for tensor in self.contents.tensors.values()}
+
+
+def prove_file(path: Path, plan: Plan, gate: Gate, scratch: Path, *, is_ours: bool) -> Verification:
+    """The level is `load` where the type lets too little be proven, and the checks then say how much was."""
+    try:
+        contents = read_gguf(path)
+    except InputError as error:
+        raise CheckFailed(str(error)) from None
+    if contents.setting(gguf.Keys.Split.LLM_KV_SPLIT_COUNT) not in (None, 0, 1):
+        raise InputError(f"{path} is one part of several. Join them with `llama-gguf-split --merge`, and pass that.")
+    case = Case(path, contents, plan, gate, scratch, derived.side_files(plan, scratch))
+    of_plan = derived.prove_plan(gate, plan, case.side_files)
+    if gate.level != "forward":
+        return prove(gate, Candidate(path.parent, {}), [LlamaCpp(path, path)])
+    if exact := _counterparts(case):
+        return derived.joined(of_plan, _by_tensors(case, exact, is_ours=is_ours))
+    if is_ours:
+        raise CheckFailed(f"Verification failed. The tensors of {path.name} are not the source's, by name or shape.")
+    return derived.joined(of_plan, _by_logits_alone(case))
+
+
+def _counterparts(case: Case) -> dict[str, LazyTensor]:
+    """The planned float32 tensor for each of the file's, or none if hubtool does not know its layout."""
+    try:
+        planned = tensors_in_gguf(case.plan.tensors, case.plan.files)
+    except Unsupported:
+        return {}
+    planned.setdefault(HEAD, planned[EMBEDDING])  # some tools store a tied head again
+    stored = case.contents.tensors
+    if all(name in planned and planned[name].shape == tensor.shape for name, tensor in stored.items()):
+        return {name: encoded(planned[name], Encoding.F32, name).content for name in stored}
+    return {}
+
+
+def _by_tensors(case: Case, exact: Tensors, *, is_ours: bool) -> Verification:
+    stored, before = case.contents.tensors, tensors_in_gguf(case.plan.before, case.plan.files)
+    with _twin(case, exact) as twin:
+        if twin != case.path:
+            exact = {name: tensor.content for name, tensor in read_gguf(twin).tensors.items()}
+        try:
+            differing = weights.not_to_the_byte(case.contents, exact, twin, case.scratch)
+        except InputError:  # llama-quantize is missing, or this type needs an importance matrix
+            if is_ours:
+                raise
+            differing = list(stored)
+        if differing and is_ours and case.plan.reproducible:
+            raise CheckFailed(
+                f"Verification failed. These are not the float32 tensors, rounded or quantized: {first_few(differing)}."
+                + (" llama-quantize may have changed since." if weights.needs_quantizer(case.contents) else "")
+            )
+        # Another tool's arithmetic differs in the last bits. The gate allows floats that much.
+        floats = {name: stored[name].content for name in differing if stored[name].encoding in FLOATS}
+        quantized = {name: stored[name] for name in differing if name not in floats}
+        result = _run(case, twin, floats, {name: exact[name] for name in floats}, before)
+        if quantized:
+            weights.require_near(quantized, exact, before)
+        predictions = drift.on_prose(twin) if twin != case.path else None
+    if predictions:
+        result = replace(result, drift=drift.drift_of(case.path, predictions))
+    if quantized:
+        return _in_part(
+            result,
+            f"The header is proven in float32. {len(quantized)} of {len(stored)} tensors are only near the source's: "
+            "they were quantized in a way that hubtool cannot repeat, and a small fault could hide in that.",
+        )
+    if differing:
+        return result
+    if twin == case.path:
+        return _with_check(result, "Each tensor of the file is the source's, to the byte.")
+    verb = "rounded" if case.encodings <= FLOATS.keys() else "quantized"
+    return _with_check(
+        result, f"llama.cpp ran the float32 file, and each published tensor is its own, {verb}, to the byte."
+    )
+
+
+def _by_logits_alone(case: Case) -> Verification:
+    bits = min(map(bits_per_weight, case.encodings))
+    tolerance = next(error for least, error in _GROSS_ERRORS.items() if bits >= least)
+    if case.encodings <= FLOATS.keys():  # widening loses nothing, and the source may have been 16-bit too
+        with _twin(case, {name: decoded(each, name) for name, each in case.contents.tensors.items()}) as twin:
+            result = _run(case, twin, {}, {}, {}, tolerance)
+    else:
+        result = _run(case, case.path, {}, {}, {}, tolerance)
+    if all(measure.error <= TOLERANCE for measure in result.measures):
+        measures = [replace(measure, tolerance=TOLERANCE) for measure in result.measures]
+        proven = replace(result, tolerance=TOLERANCE, measures=measures)
+        return _with_check(proven, "hubtool does not know this layout, so the tensors were judged by the logits alone.")
+    predictions = drift.from_logits(continuations(case.gate.expected())[0])
+    return _in_part(
+        replace(result, drift=drift.drift_of(case.path, predictions)),
+        "The weights and the architecture's settings are not proven: hubtool does not know this layout, and "
+        "llama.cpp's logits are not the source's to float32's precision. Rounding can cause that, or a small fault.",
+    )
+
+
+@contextmanager
+def _twin(case: Case, tensors: Tensors) -> Iterator[Path]:
+    if case.encodings == {Encoding.F32}:
+        yield case.path
+        return
+    path = case.scratch / "float32.gguf"
+    widened = {name: encoded(tensor, Encoding.F32, name) for name, tensor in tensors.items()}
+    contents = Contents(as_file_type(case.contents.metadata, Encoding.F32), widened)
+    require_disk(case.scratch, contents.nbytes, "The float32 file that llama.cpp runs for the check")
+    try:
+        with step("Writing a float32 file to check", contents.nbytes) as advance:
+            write_gguf(path, contents, advance)
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _run(
+    case: Case, widened: Path, stored: Tensors, planned: Tensors, before: Tensors, tolerance: float = TOLERANCE
+) -> Verification:
+    expected, tokens = case.gate.expected(), case.contents.setting(gguf.Keys.Tokenizer.LIST)
+    truth = NextTokens(
+        source_title=case.gate.truth.title,
+        logits=chosen_positions(expected, len(tokens) if isinstance(tokens, list) else 0),
+        stop_tokens=expected.run.facts[STOP_TOKENS],
+        named_stops=[token for key in _STOP_KEYS if isinstance(token := case.contents.setting(key), int)],
+        side_files=case.side_files,
+        tolerance=tolerance,
+    )
+    gate = derived.runtime_gate(case.gate, truth, planned, {name: before[name] for name in before if name in planned})
+    with step("Running it in llama.cpp"):
+        return prove(gate, Candidate(case.path.parent, stored), [LlamaCpp(case.path, widened)], allow_gaps=True)
+
+
+def _with_check(result: Verification, check: str) -> Verification:
+    return replace(result, checks=[*result.checks, check])
+
+
+def _in_part(result: Verification, limit: str) -> Verification:
+    facts = [check for check in result.checks if check.startswith("These are")]
+    return replace(result, level="load", checks=[*facts, limit])

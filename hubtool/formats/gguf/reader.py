@@ -1,0 +1,104 @@
+"""Reads a GGUF file by offset.
+
+The library's reader maps the file and makes arrays for each token, so its memory grows with the model and its
+vocabulary.
+"""
+
+import math
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import gguf
+from gguf import GGUFValueType as Kind
+
+from hubtool.checkpoints.safetensors_reader import InFile
+from hubtool.formats.gguf.encodings import Encoding, Stored, content_layout
+from hubtool.formats.gguf.writer import Contents
+from hubtool.runtime.errors import InputError, summary_of
+from hubtool.runtime.files import refuse_lfs_pointer
+from hubtool.tensors.lazy import LazyTensor
+
+_VERSIONS = (2, 3)
+_STRUCT_CODES = {
+    Kind.UINT8: "B",
+    Kind.INT8: "b",
+    Kind.UINT16: "H",
+    Kind.INT16: "h",
+    Kind.UINT32: "I",
+    Kind.INT32: "i",
+    Kind.UINT64: "Q",
+    Kind.INT64: "q",
+    Kind.FLOAT32: "f",
+    Kind.FLOAT64: "d",
+    Kind.BOOL: "?",
+}
+_LARGEST_HEADER_BYTES = 200_000_000
+
+
+def read_gguf(path: Path) -> Contents:
+    refuse_lfs_pointer(path)
+    try:
+        with path.open("rb") as file:
+            return _read(path, _Header(file))
+    except (ValueError, KeyError, IndexError, ZeroDivisionError, struct.error) as error:
+        raise InputError(
+            f"{path} is not a whole GGUF file of a kind that hubtool reads ({summary_of(error)}). "
+            "Fetch it again, or upgrade the gguf package if it is of a new type."
+        ) from None
+
+
+class _Header:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+
+    def take(self, count: int) -> bytes:
+        if count > _LARGEST_HEADER_BYTES or len(taken := self.file.read(count)) < count:
+            raise ValueError("its header is cut short")
+        return taken
+
+    def numbers(self, kind: Kind, count: int) -> list[Any]:
+        code = _STRUCT_CODES[kind]
+        return list(struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code))))
+
+    def count(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def text(self) -> str | bytes:
+        raw = self.take(self.count(8))
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:  # some vocabularies hold parts of characters
+            return raw
+
+    def values(self, kind: Kind, count: int) -> list[Any]:
+        return [self.text() for _ in range(count)] if kind == Kind.STRING else self.numbers(kind, count)
+
+    def entry(self) -> gguf.GGUFValue:
+        if (kind := Kind(self.count(4))) != Kind.ARRAY:
+            return gguf.GGUFValue(self.values(kind, 1)[0], kind)
+        items = Kind(self.count(4))
+        return gguf.GGUFValue(self.values(items, self.count(8)), kind, items)
+
+
+def _read(path: Path, header: _Header) -> Contents:
+    if header.count(4) != gguf.GGUF_MAGIC or header.count(4) not in _VERSIONS:
+        raise ValueError("it does not start as one")
+    tensor_count, key_count = header.count(8), header.count(8)
+    entries = {str(header.text()): header.entry() for _ in range(key_count)}
+    metadata = {key: entry for key, entry in entries.items() if entry.value != []}  # an empty list cannot be written
+    places = {}
+    for _ in range(tensor_count):
+        name = str(header.text())
+        shape = tuple(reversed(header.numbers(Kind.UINT64, header.count(4))))
+        places[name] = shape, Encoding(header.count(4)), header.count(8)
+    stated = metadata.get(gguf.Keys.General.ALIGNMENT)
+    start = gguf.GGUFWriter.ggml_pad(header.file.tell(), int(stated.value) if stated else gguf.GGUF_DEFAULT_ALIGNMENT)
+    tensors, size = {}, path.stat().st_size
+    for name, (shape, encoding, offset) in places.items():
+        layout, dtype = content_layout(shape, encoding)
+        content = LazyTensor(layout, dtype, InFile(path, start + offset, dtype, math.prod(layout[1:])))
+        if start + offset + content.nbytes > size:
+            raise ValueError(f"it ends before {name} does")
+        tensors[name] = Stored(shape, encoding, content)
+    return Contents(metadata, tensors)

@@ -1,0 +1,116 @@
+"""A GGUF file as llama.cpp runs it, and the source's truth in the terms in which llama.cpp can answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from hubtool.gate.pieces import TOLERANCE, Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.loaders.llama_programs import LIBRARY
+from hubtool.loaders.llama_server import Refused, Server, serving
+from hubtool.loaders.llama_texts import TEMPLATE_VARIABLES
+from hubtool.loaders.llama_tokenizer import SourceTokenizer
+from hubtool.models.behaviour import CHAT_TEMPLATE, CONVERSATIONS, STOP_TOKENS, TOKEN_IDS
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.workers import Worker
+from hubtool.tensors.lazy import Array
+
+# The server gives float32 probabilities, and these run out of digits a little further below the top logit than this.
+_LOWEST = -70.0
+
+Prompt = tuple[int, ...]
+
+
+def below_the_top(logits: Array) -> Array:
+    """Logits and log-probabilities differ by a constant in each position, which this removes."""
+    return np.asarray(np.maximum(logits - logits.max(axis=-1, keepdims=True), _LOWEST))
+
+
+def continuations(expected: Expected) -> list[dict[Prompt, Array]]:
+    """For each row of the trial: each of its beginnings, with the source's logits for the next token."""
+    inputs, logits = expected.trial.inputs, expected.run.outputs.get("logits")
+    is_text_alone = inputs.keys() == {"input_ids", "attention_mask"}
+    if not is_text_alone or logits is None or STOP_TOKENS not in expected.run.facts:
+        raise InputError(
+            "hubtool judges a GGUF file by its next tokens, and the source is not a model that continues text. "
+            "Check that it is the right source."
+        )
+    return [
+        {tuple(ids[: end + 1].tolist()): values[end] for end in range(int(mask.sum()))}
+        for ids, mask, values in zip(inputs["input_ids"], inputs["attention_mask"], logits, strict=True)
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NextTokens(Truth):
+    """A few positions of the source's run, since the server takes a second or more to list one."""
+
+    source_title: str
+    logits: Mapping[Prompt, Array]
+    stop_tokens: Sequence[int]
+    named_stops: Sequence[int]
+    """Those that the file's header names."""
+    side_files: Path
+    tolerance: float = TOLERANCE  # type: ignore[misc]
+
+    @property
+    def title(self) -> str:
+        return self.source_title
+
+    def run(self) -> Expected:
+        tokenizer, logits = SourceTokenizer(self.side_files), np.stack(list(self.logits.values()))
+        texts, chats = tokenizer.texts(), tokenizer.chats()
+        facts: dict[str, Any] = {TOKEN_IDS: {text: tokenizer.ids(text) for text in texts}}
+        if chats:
+            facts[CHAT_TEMPLATE] = chats
+        facts[STOP_TOKENS] = sorted(token for token in self.stop_tokens if 0 <= token < logits.shape[1])
+        # llama.cpp also stops at special tokens whose names it knows. A file must not add an ordinary one.
+        could_stop = {*self.stop_tokens, *(set(self.named_stops) - tokenizer.added.keys())}
+        inputs = {"prompts": list(self.logits), "width": logits.shape[1], "chats": list(chats), "stops": could_stop}
+        return Expected(Trial(inputs, texts), Run(outputs={"logits": below_the_top(logits)}, facts=facts))
+
+
+def chosen_positions(expected: Expected, vocab_size: int) -> dict[Prompt, Array]:
+    """The end of each row, which depends on all of it, and two earlier places. Converters may cut off padding."""
+    rows = continuations(expected)
+    first = list(rows[0])
+    prompts = [first[0], first[len(first) // 2], *(max(row, key=len) for row in rows)]
+    logits = {prompt: values for row in rows for prompt, values in row.items()}
+    known = [tuple(prompt[: next((n for n, t in enumerate(prompt) if t >= vocab_size), None)]) for prompt in prompts]
+    return {prompt: logits[prompt][:vocab_size] for prompt in known if prompt}
+
+
+@dataclass(frozen=True)
+class LlamaCpp(Loader):
+    worker: ClassVar[Worker | None] = None
+
+    published: Path
+    widened: Path
+    """The file to run: the same, or its twin in float32."""
+
+    @property
+    def library(self) -> str:
+        return LIBRARY
+
+    def check_names(self, candidate: Candidate) -> None:
+        with serving(self.published):  # it starts only if the tensors fill the architecture, with none left over
+            pass
+
+    def run(self, candidate: Candidate, trial: Trial) -> Run:
+        with serving(self.widened) as server:
+            rows = [server.log_probabilities(prompt)[: trial.inputs["width"]] for prompt in trial.inputs["prompts"]]
+            facts = {
+                TOKEN_IDS: {text: server.tokenize(text) for text in trial.texts},
+                CHAT_TEMPLATE: {name: _rendered(server, name) for name in trial.inputs["chats"]},
+                STOP_TOKENS: sorted(server.stop_tokens() & trial.inputs["stops"]),
+            }
+        return Run(outputs={"logits": below_the_top(np.stack(rows))}, facts=facts)
+
+
+def _rendered(server: Server, chat: str) -> str:
+    try:
+        return server.render(CONVERSATIONS[chat], TEMPLATE_VARIABLES)
+    except Refused as refusal:
+        return str(refusal)

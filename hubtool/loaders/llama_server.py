@@ -1,0 +1,102 @@
+"""A llama-server of our own, on loopback, and the questions that the gate asks it."""
+
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import numpy as np
+import psutil
+
+from hubtool.loaders.llama_programs import SERVER, Running, started
+from hubtool.runtime.cores import core_count
+from hubtool.runtime.errors import CheckFailed, summary_of
+from hubtool.tensors.lazy import Array
+
+CONTEXT_TOKENS = 1024
+_HOST = "127.0.0.1"
+_POLL_SECONDS = 0.02
+_CERTAIN = 1e9
+# On a GPU, with flash attention or with a 16-bit cache, even a float32 file is not computed in float32.
+_IN_FLOAT32 = ("--device", "none", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")
+_NOTHING_ELSE = ("--offline", "--no-webui", "--no-slots", "--no-warmup", "--fit", "off", "--cache-ram", "0")
+
+
+class Refused(CheckFailed):
+    """The server is running, and could not do what was asked."""
+
+
+class Server:
+    def __init__(self, client: httpx2.Client, running: Running) -> None:
+        self._client, self._running = client, running
+        self.vocab_size: int = self._ask("/v1/models")["data"][0]["meta"]["n_vocab"]
+        # A drawn token that is part of a character is held back, and its probabilities with it.
+        self._whole_token = self.tokenize("a", add_special=False)[-1]
+
+    def _ask(self, path: str, **body: object) -> Any:
+        try:
+            response = self._client.post(path, json=body) if body else self._client.get(path)
+        except httpx2.TransportError:
+            self._running.process.kill()
+            raise CheckFailed(f"llama.cpp could not run the file: {self._running.failure()}.") from None
+        if response.is_error:
+            raise Refused(f"llama.cpp could not answer {path}: {summary_of(ValueError(response.text))}")
+        return response.json()
+
+    def tokenize(self, text: str, *, add_special: bool = True) -> list[int]:
+        return list(self._ask("/tokenize", content=text, add_special=add_special, parse_special=True)["tokens"])
+
+    def render(self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, object]) -> str:
+        return str(self._ask("/apply-template", messages=messages, chat_template_kwargs=variables)["prompt"])
+
+    def stop_tokens(self) -> set[int]:
+        """Told to ignore them, the server rules each one out, and reports that among its settings."""
+        settings = self._draw([self._whole_token], ignore_eos=True)["generation_settings"]
+        return {entry["token"] for entry in settings["logit_bias"] if entry["bias"] is None}
+
+    def likeliest(self, ids: Sequence[int], count: int) -> dict[int, float]:
+        """The log-probabilities of the `count` likeliest tokens to follow `ids`."""
+        drawn = self._draw(ids, n_probs=min(count, self.vocab_size))
+        entries = drawn["completion_probabilities"][0]["top_logprobs"]
+        return {entry["id"]: np.nan if entry["logprob"] is None else entry["logprob"] for entry in entries}
+
+    def log_probabilities(self, ids: Sequence[int]) -> Array:
+        values, likeliest = np.full(self.vocab_size, np.nan), self.likeliest(ids, self.vocab_size)
+        values[list(likeliest)] = list(likeliest.values())
+        return values
+
+    def _draw(self, ids: Sequence[int], **options: object) -> Any:
+        forced = {"logit_bias": [[self._whole_token, _CERTAIN]], "samplers": ["top_k"], "top_k": 1}
+        return self._ask("/completion", prompt=list(map(int, ids)), n_predict=1, **forced, **options)
+
+
+@contextmanager
+def serving(model: Path) -> Iterator[Server]:
+    # It goes in the environment, since any user can read a command line. The server logs its last four characters.
+    key = secrets.token_hex(32) + "-hubtool"
+    place = ("--model", model.absolute(), "--host", _HOST, "--port", "0")
+    size = ("--ctx-size", str(CONTEXT_TOKENS), "--threads", str(core_count()), "--poll", "0", "--parallel", "1")
+    with (
+        started(SERVER, *place, *size, *_IN_FLOAT32, *_NOTHING_ELSE, "--jinja", LLAMA_API_KEY=key) as running,
+        httpx2.Client(headers={"Authorization": f"Bearer {key}"}, timeout=None, trust_env=False) as client,
+    ):
+        while not _is_ready(client, running):
+            if running.process.poll() is not None:
+                raise CheckFailed(f"llama.cpp could not load the file: {running.failure()}.")
+            time.sleep(_POLL_SECONDS)
+        yield Server(client, running)
+
+
+def _is_ready(client: httpx2.Client, running: Running) -> bool:
+    """The system picks the port, and we ask the process for it, so the key cannot go to another program's."""
+    with suppress(psutil.NoSuchProcess, psutil.AccessDenied, httpx2.TransportError):
+        launched = psutil.Process(running.process.pid)
+        for process in (launched, *launched.children(recursive=True)):
+            for socket in process.net_connections("tcp4"):
+                if socket.status == psutil.CONN_LISTEN:
+                    client.base_url = httpx2.URL(f"http://{_HOST}:{socket.laddr.port}")
+                    return client.get("/health").is_success
+    return False

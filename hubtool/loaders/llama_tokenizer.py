@@ -1,0 +1,59 @@
+"""In a worker: the source's tokenizer and chat template, which llama.cpp's own must agree with."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from hubtool.loaders.llama_texts import AWKWARD_TEXTS, TEMPLATE_VARIABLES
+from hubtool.models.behaviour import CONVERSATIONS, load_tokenizer
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.frameworks import transformers
+
+_SAMPLED_TOKENS, _TOKENS_IN_A_TEXT = 1000, 10
+
+
+class SourceTokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._stock = load_tokenizer(folder, None, trust_remote_code=False)
+        if self._stock is None:
+            raise InputError("The source has no tokenizer to compare the file's with. Save it beside the weights.")
+        self.added: dict[int, str] = {index: each.content for index, each in self._stock.added_tokens_decoder.items()}
+        self._cutter = self._stock
+        if (folder / "tokenizer.json").is_file():  # some classes put their own pre-tokenizer in place of the file's
+            self._cutter = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+            known = self._cutter.get_added_vocab()
+            added = sorted(self._stock.added_tokens_decoder.items())
+            self._cutter.add_tokens([token for _, token in added if token.content not in known])
+
+    def ids(self, text: str) -> list[int]:
+        return list(self._cutter(text)["input_ids"])
+
+    def texts(self) -> tuple[str, ...]:
+        """Awkward ones, then the added tokens, then a sample of the vocabulary, which reaches rare merges."""
+        added = [text for _, text in sorted(self.added.items())]
+        drawn = np.random.default_rng(0).integers(0, len(self._cutter), _SAMPLED_TOKENS).tolist()
+        words = [self._cutter.decode([index]) for index in drawn if index not in self.added]
+        # llama.cpp makes special tokens of some that only look it, such as </s>.
+        words = [word for word in words if word.isascii() and word.isprintable() and not {"<", "["} & set(word)]
+        texts = [*AWKWARD_TEXTS]
+        for pieces in (added, words):
+            starts = range(0, len(pieces), _TOKENS_IN_A_TEXT)
+            texts += ["A" + "".join(pieces[start : start + _TOKENS_IN_A_TEXT]) for start in starts]
+        if "Ġ" in self._cutter.get_vocab():  # after an added token, SentencePiece's own ports disagree about a space
+            texts += [f"A {token}\n b {token} c" for token in added[:_SAMPLED_TOKENS]]
+        return tuple(texts)
+
+    def chats(self) -> dict[str, str]:
+        """Each chat that the template accepts, less the start token if tokenizing adds that."""
+        template = self._stock.chat_template
+        if not template or (isinstance(template, dict) and "default" not in template):
+            return {}
+        start = self._stock.bos_token if self.ids("A")[0] == self._stock.bos_token_id else ""
+        rendered = {}
+        for name, messages in CONVERSATIONS.items():
+            with suppress(jinja2.TemplateError):
+                options = {"tokenize": False, "add_generation_prompt": True, **TEMPLATE_VARIABLES}
+                rendered[name] = self._stock.apply_chat_template(messages, **options).removeprefix(start)
+        return rendered
