@@ -149,3 +149,40 @@ def test_gin_bindings_of_the_model(text, binding, cli):
     (tf_case("t5_1_1") / "config.json").unlink()
     Path("checkpoint/operative_config.gin").write_text(text)
     assert (binding or "mesh-tensorflow") in cli("convert", "checkpoint", *UNVERIFIED, code=2 if binding else 0).err
+
+
+def with_files(*names):
+    for name in names:
+        (path := Path("checkpoint", name)).parent.mkdir(exist_ok=True, parents=True)
+        path.write_text("{}")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["best_model.weights", "pytorch_model.bin", "best.model", "added_tokens.json", "output/model.ckpt-5.index"],
+)
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_file_that_may_be_part_of_the_model_stops_the_build(name, is_zipped, cli):
+    source = tf_case("bert")
+    with_files(name)
+    if is_zipped:
+        source = shutil.make_archive("download", "zip", base_dir=source)
+    refusal, way_out = cli("convert", source, *UNVERIFIED, code=2).err, f"ignore={name.partition('/')[0]}"
+    assert name in refusal and f"--set {way_out}" in refusal
+    cli("convert", source, "--set", way_out, *UNVERIFIED)
+
+
+def test_what_run_classifier_leaves_behind_is_harmless(cli):
+    shutil.copytree(CLASSIFIER, "checkpoint")
+    with_files("graph.pbtxt", "model.ckpt-100.meta", "model.ckpt-0.index", "train.tf_record", "eval_results.txt")
+    with_files("test_results.tsv", "events.out.tfevents.1.host", "eval/events.out.tfevents.2.host")
+    with_files("export/saved_model.pb", "export/variables/variables.index")
+    cli("convert", "checkpoint", "--out", "out", *UNVERIFIED)
+    assert len(read_json("out/hubtool.json")["sources"]["source"]["files"]) == 4
+
+
+def test_release_whose_pins_lack_a_further_config_still_verifies(cli):
+    """As every release of hubtool 0.1.0, which read neither that file nor the others."""
+    cli("convert", tf_case("bert"), "--out", "out", *UNVERIFIED)
+    with_files("tokenizer_config.json", "pytorch_model.bin")
+    assert "tokenizer_config.json is not pinned" in cli("verify", "out", "--source", "checkpoint").err

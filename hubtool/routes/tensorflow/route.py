@@ -2,7 +2,8 @@
 
 import posixpath
 import re
-from fnmatch import fnmatchcase
+from dataclasses import replace
+from pathlib import Path
 
 from hubtool.checkpoints import tf_locate
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
@@ -11,13 +12,15 @@ from hubtool.models.stock import preload
 from hubtool.recipes.sources import Opened
 from hubtool.release.verification import Level
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
-from hubtool.routes.tensorflow import files
 from hubtool.routes.tensorflow.encoder.families import ENCODERS, REFUSED
 from hubtool.routes.tensorflow.encoder.plan import plan_encoder
+from hubtool.routes.tensorflow.files import choose_files, refuse_the_rest
 from hubtool.routes.tensorflow.marks import Marks, choose_family
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.t5.plan import plan_t5
 from hubtool.runtime import extras
+from hubtool.runtime.errors import first_few
+from hubtool.runtime.progress import log
 from hubtool.runtime.workers import TORCH
 
 FAMILIES = {"t5": Marks(has=("shared/embedding",)), **{name: family.marks for name, family in ENCODERS.items()}}
@@ -39,18 +42,18 @@ class TensorFlowRoute(Route):
 
     def __init__(self, request: Request, source: Opened) -> None:
         self._request = request
-        tree, ignore = source.tree, request.recipe.ignore
-        parts = tf_locate.checkpoint_names(tree)
-        names = [name for name in tree.names if not any(fnmatchcase(name, pattern) for pattern in ignore)]
-        beside = files.side_files(tree, names, parts[0])
-        further = files.further_configs(tree, names, parts[0], beside.get("config"))
-        if pins := source.source.files:  # hubtool 0.1.0 pinned none of these
-            further = [name for name in further if posixpath.basename(name) in pins]
-        taken = source.take({posixpath.basename(name): name for name in (*parts, *beside.values(), *further)})
-        self.taken = {"source": taken}
-        self._parts = [taken.paths[posixpath.basename(name)] for name in parts]
-        self._beside = {kind: taken.paths[posixpath.basename(name)] for kind, name in beside.items()}
-        self._further = tuple(taken.paths[posixpath.basename(name)] for name in further)
+        chosen, pins = choose_files(source.tree, request.recipe.ignore), source.source.files
+        if not request.fetcher.from_manifest:  # whose pins say what the publisher chose
+            refuse_the_rest(source.tree, chosen, request.recipe.ignore)
+        # hubtool 0.1.0 pinned none of these.
+        if unpinned := [name for name in chosen.further_configs if pins and posixpath.basename(name) not in pins]:
+            chosen = replace(chosen, further_configs=[name for name in chosen.further_configs if name not in unpinned])
+            log.warning(f"{first_few(unpinned)} is not pinned, so its settings are not read. `hubtool lock` pins it.")
+        self._chosen = chosen
+        self.taken = {"source": source.take({posixpath.basename(name): name for name in chosen.names})}
+
+    def _path(self, name: str) -> Path:
+        return self.taken["source"].paths[posixpath.basename(name)]
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -63,17 +66,18 @@ class TensorFlowRoute(Route):
             extras.require("tf", ("torch", "transformers", "jieba"), "Verifying the release", WITHOUT_THE_GATE)
 
     def plan(self) -> Plan:
-        request, beside = self._request, self._beside
+        request, chosen = self._request, self._chosen
+        beside = {kind: self._path(name) for kind, name in chosen.beside.items()}
         if request.level != "none":
             TORCH.submit(preload, "PreTrainedModel", "AutoTokenizer")
         source = TfSource(
-            checkpoint=TfCheckpoint(self._parts),
+            checkpoint=TfCheckpoint([self._path(name) for name in chosen.parts]),
             recipe=request.recipe,
             trust_remote_code=request.trust_remote_code,
             is_checked=request.level != "none",
             is_released=request.fetcher.from_manifest,
             config_file=beside.get("config"),
-            further_configs=self._further,
+            further_configs=tuple(map(self._path, chosen.further_configs)),
             gin_file=beside.get("gin"),
             vocab_file=beside.get("vocab"),
             sentencepiece_file=beside.get("sentencepiece"),
