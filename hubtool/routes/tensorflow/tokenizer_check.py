@@ -55,6 +55,13 @@ def _texts(vocabulary: Iterable[str]) -> tuple[str, ...]:
     return (*AWKWARD_TEXTS, own, own.upper())
 
 
+def preload_jieba() -> None:
+    """Reads its dictionary while the parent is still writing."""
+    import jieba
+
+    jieba.initialize()
+
+
 def found_ids(candidate: Candidate, config: Any, texts: Sequence[str], *, trusted: bool) -> Mapping[str, Any]:
     has_code = has_code_to_run(candidate.folder, "tokenizer_config.json", trusted=trusted)
     tokenizer = behaviour.load_tokenizer(candidate.folder, config, trust_remote_code=has_code)

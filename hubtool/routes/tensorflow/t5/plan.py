@@ -12,11 +12,12 @@ from hubtool.routes.tensorflow.spiece import t5_tokenizer
 from hubtool.routes.tensorflow.t5 import table
 from hubtool.routes.tensorflow.t5.model import T5Model, identify
 from hubtool.routes.tensorflow.t5.proof import T5Truth, t5_loaders
-from hubtool.routes.tensorflow.tokenizer_check import TokenizerKind
+from hubtool.routes.tensorflow.tokenizer_check import TokenizerKind, preload_jieba
 from hubtool.routes.tensorflow.wordpiece import read_vocabulary
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes
 from hubtool.runtime.progress import log
+from hubtool.runtime.workers import TORCH
 from hubtool.tensors.lazy import main_dtype
 from hubtool.tensors.ops import scaled
 
@@ -44,6 +45,8 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
         skipped = skipped | {table.UNUSED_CROSS_BIAS: "cross-attention bias that no loader reads"}
 
     tokenizer = _tokenizer(source, model)
+    if tokenizer.kind == "jieba" and source.is_checked:
+        TORCH.submit(preload_jieba)
     for key, only in {**tokenizer.token_ids, "strip_accents": tokenizer.lowercase}.items():
         source.account_for_one(key, only)
     files = tokenizer.files | {
