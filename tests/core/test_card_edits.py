@@ -58,6 +58,24 @@ def test_edits_on_the_hub_survive_new_weights(send, cli, adapter, hub, repo):
     assert cli("reproduce", repo, "--source", adapter, "--json").json["identical"]
 
 
+def test_new_figures_arrive_between_edits(send, adapter, repo):
+    def train(accuracy):
+        result = f"{{task: {{type: a}}, dataset: {{type: b, name: B}}, metrics: [{{type: c, value: {accuracy}}}]}}"
+        (adapter / "README.md").write_text(
+            f"---\nmodel-index: [{{name: output, results: [{result}]}}]\n---\nA poet.\n- Accuracy: {accuracy}\n"
+        )
+        send()
+
+    train(0.5)
+    edit_on_hub(repo, "A poet.", "A fine poet.")
+    edit_on_hub(repo, "## Use", "To my cat.\n\n## Use")
+    metadata_update(repo, {"language": "fr"}, overwrite=True)
+    train(0.75)
+    card = ModelCard(on_hub(repo))
+    assert "A fine poet.\n- Accuracy: 0.75\n\nTo my cat.\n\n## Use" in card.text
+    assert (card.data.eval_results[0].metric_value, card.data.language) == (0.75, "fr")
+
+
 def test_both_changed_the_same_lines(send, hub, repo):
     send(*SUMMARY)
     edit_on_hub(repo, "short poems", "limericks")
