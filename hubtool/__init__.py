@@ -11,22 +11,41 @@ from hubtool.runtime.errors import CheckFailed, HubError, HubtoolError, InputErr
 from hubtool.runtime.version import __version__
 
 if TYPE_CHECKING:
-    from hubtool.pipeline.convert import convert
-    from hubtool.pipeline.diff import diff
-    from hubtool.pipeline.export import export
-    from hubtool.pipeline.inspect import inspect
+    from hubtool.pipeline.convert import Converted, convert
+    from hubtool.pipeline.diff import ConfigChange, Differences, TensorChange, diff
+    from hubtool.pipeline.export import Exported, export
+    from hubtool.pipeline.inspect import Inspected, TensorInfo, inspect
     from hubtool.pipeline.options import Options
-    from hubtool.pipeline.publish import publish
-    from hubtool.pipeline.pull import pull
-    from hubtool.pipeline.reproduce import reproduce
-    from hubtool.pipeline.verify import verify
+    from hubtool.pipeline.publish import Published, publish
+    from hubtool.pipeline.pull import Pulled, pull
+    from hubtool.pipeline.reproduce import Reproduced, reproduce
+    from hubtool.pipeline.room import Needs
+    from hubtool.pipeline.verify import Verified, verify
+    from hubtool.release.holdings import Change
+    from hubtool.release.verification import Drift, Measure, Verification
 
 __all__ = [
+    "Change",
     "CheckFailed",
+    "ConfigChange",
+    "Converted",
+    "Differences",
+    "Drift",
+    "Exported",
     "HubError",
     "HubtoolError",
     "InputError",
+    "Inspected",
+    "Measure",
+    "Needs",
     "Options",
+    "Published",
+    "Pulled",
+    "Reproduced",
+    "TensorChange",
+    "TensorInfo",
+    "Verification",
+    "Verified",
     "__version__",
     "convert",
     "diff",
@@ -38,9 +57,25 @@ __all__ = [
     "verify",
 ]
 
+_HOMES = {
+    "pipeline.convert": ("Converted", "convert"),
+    "pipeline.diff": ("ConfigChange", "Differences", "TensorChange", "diff"),
+    "pipeline.export": ("Exported", "export"),
+    "pipeline.inspect": ("Inspected", "TensorInfo", "inspect"),
+    "pipeline.options": ("Options",),
+    "pipeline.publish": ("Published", "publish"),
+    "pipeline.pull": ("Pulled", "pull"),
+    "pipeline.reproduce": ("Reproduced", "reproduce"),
+    "pipeline.room": ("Needs",),
+    "pipeline.verify": ("Verified", "verify"),
+    "release.holdings": ("Change",),
+    "release.verification": ("Drift", "Measure", "Verification"),
+}
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module 'hubtool' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"hubtool.pipeline.{name.lower()}"), name)
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"hubtool.{module}"), name)
+        raise AttributeError(f"module 'hubtool' has no attribute {name!r}")

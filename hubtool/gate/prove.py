@@ -68,6 +68,8 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     if gate.level == "none":
         return Verification("none")
     loaders = [loader for loader in loaders if loader.applies_to(candidate)]
+    if not loaders:
+        raise CheckFailed("No loader can open it, so nothing was compared.")
     compared = stored.paired(candidate.tensors, gate.planned, gate.before)
     as_read = {name: each for name, each in compared.items() if each.is_rounded or candidate.is_streamed}
     if gate.level == "forward":
