@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import subprocess
 import sys
 import zlib
 from collections.abc import Callable
@@ -105,6 +104,45 @@ def llama(size: str) -> tuple[Path, Path]:
     return _kept(name, lambda folder: _write_lora(folder, base, str(base), targets, task_type="CAUSAL_LM")), base
 
 
+def mixture_of_experts() -> tuple[Path, Path]:
+    """An adapter on the attention and on every fused expert, and its base: a Qwen3-MoE of 5 GB, as it is stored."""
+    hidden, wide, experts, layers, vocabulary, rank = 2048, 512, 64, 11, 32_000, 8
+    layer = {f"self_attn.{x}_proj": (hidden, hidden) for x in "qkvo"} | {"mlp.gate": (experts, hidden)}
+    layer |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,))
+    layer |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (128,))
+    parts = {"gate_proj": (wide, hidden), "up_proj": (wide, hidden), "down_proj": (hidden, wide)}
+    layer |= {f"mlp.experts.{expert}.{part}": shape for expert in range(experts) for part, shape in parts.items()}
+    shapes = {f"model.layers.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
+    shapes |= dict.fromkeys(("model.embed_tokens", "lm_head"), (vocabulary, hidden)) | {"model.norm": (hidden,)}
+
+    def write_base(folder: Path) -> None:
+        import transformers
+
+        write_weights(
+            folder, {f"{name}.weight": _random(name, shape) for name, shape in shapes.items()}, 4 * 10**9, int
+        )
+        sizes = {"hidden_size": hidden, "moe_intermediate_size": wide, "num_experts": experts, "vocab_size": vocabulary}
+        heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "num_hidden_layers": layers}
+        kind = {"architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16"}
+        transformers.Qwen3MoeConfig(**sizes, **heads, **kind).save_pretrained(folder)
+
+    def write_adapter(folder: Path) -> None:
+        import peft
+        import torch
+        import transformers
+
+        targets = {"target_modules": ["q_proj", "v_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
+        model = transformers.AutoModelForCausalLM.from_pretrained(base)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=16, task_type="CAUSAL_LM", **targets))
+        torch.manual_seed(0)
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            torch.nn.init.normal_(weight, std=0.005)
+        model.save_pretrained(folder)
+
+    base = _kept("experts-base", write_base)
+    return _kept("experts", write_adapter), base
+
+
 @dataclass(frozen=True)
 class _Noise(Rows):
     seed: int
@@ -120,9 +158,5 @@ def _random(name: str, shape: tuple[int, ...]) -> LazyTensor:
 
 
 def mergekit() -> Path | None:
-    """Its command, from an environment of its own, or None if it does not install."""
-    environment = FOLDER / "mergekit"
-    if not environment.exists():
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        subprocess.run([environment / "bin" / "pip", "install", "--quiet", "mergekit"])
-    return command if (command := environment / "bin" / "mergekit-yaml").exists() else None
+    """Its command, if it has been installed in an environment of its own."""
+    return command if (command := FOLDER / "mergekit" / "bin" / "mergekit-yaml").exists() else None

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import checkpoints, inputs
 from benchmarks.measure import Command
 
-OUT = inputs.FOLDER / "out"
+OUT = inputs.FOLDER / "work" / "out"
 HUBTOOL = Path(sys.executable).with_name("hubtool")
 _HERE = Path(__file__).parent
 
@@ -49,7 +49,7 @@ def _text() -> dict[str, Command]:
 
 def _llama(size: str) -> dict[str, Command]:
     adapter, base = inputs.llama(size)
-    commands = {"hubtool": _converting(adapter)["hubtool"], "floor": _script("floor", base)}
+    commands = _converting(adapter) | {"floor": _script("floor", base)}
     if size != "7B":  # the others would need more memory than most machines have
         commands["script"] = _script("usual/merge", "AutoModelForCausalLM", adapter)
         if mergekit := inputs.mergekit():
@@ -66,6 +66,14 @@ def _llama(size: str) -> dict[str, Command]:
                 "--no-copy-tokenizer",
             ]
     return commands
+
+
+def _experts() -> dict[str, Command]:
+    adapter, _ = inputs.mixture_of_experts()
+    return {
+        "verified": _converting(adapter)["verified"],
+        "script": _script("usual/merge", "AutoModelForCausalLM", adapter),
+    }
 
 
 def _full(kind: str) -> dict[str, Command]:

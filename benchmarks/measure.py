@@ -8,45 +8,67 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
 Command = Sequence[str | Path]
-_SAMPLE_SECONDS = 0.005
+_SAMPLE_SECONDS, _SAMPLES_BETWEEN_LISTINGS = 0.01, 20
 
 
 @dataclass(frozen=True)
 class Cost:
     seconds: float
     mebibytes: float
+    spare_megabytes: float = 0
+    """The most disk that it held beyond what it left."""
 
 
 def measure_in_turn(commands: dict[str, Command], out: Path, rounds: int) -> dict[str, Cost]:
-    """Sampling memory takes time from the process, so it gets a round of its own, which also warms the caches."""
-    memory = {name: run_once(command, out, sampling=True).mebibytes for name, command in commands.items()}
+    """Sampling gets a round of its own, which also warms the caches. With no other round, it gives the time too."""
+    costs = {name: run_once(command, out, sampling=True) for name, command in commands.items()}
     timed = [{name: run_once(command, out).seconds for name, command in commands.items()} for _ in range(rounds)]
     shutil.rmtree(out, ignore_errors=True)
-    return {name: Cost(statistics.median(one[name] for one in timed), memory[name]) for name in commands}
+    if not timed:
+        return costs
+    return {name: replace(cost, seconds=statistics.median(one[name] for one in timed)) for name, cost in costs.items()}
 
 
 def run_once(command: Command, out: Path, *, sampling: bool = False) -> Cost:
+    """Caches and temporary files go beside `out`, so that they are counted."""
     shutil.rmtree(out, ignore_errors=True)
+    (temporary := out.parent / "temporary").mkdir(parents=True, exist_ok=True)
+    environment = os.environ | {"HUBTOOL_CACHE": str(out.parent / "cache"), "TMPDIR": str(temporary)}
     os.sync()
-    peak, start = 0, time.perf_counter()
-    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    memory = disk = samples = 0
+    start = time.perf_counter()
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process:
         while sampling and process.poll() is None:
-            peak = max(peak, _resident_bytes(process.pid))
+            with suppress(psutil.Error):
+                if samples % _SAMPLES_BETWEEN_LISTINGS == 0:
+                    parent, disk = psutil.Process(process.pid), max(disk, _bytes_under(out.parent))
+                    family = [parent, *parent.children(recursive=True)]
+                memory = max(memory, sum(map(_resident_bytes, family)))
+            samples += 1
             time.sleep(_SAMPLE_SECONDS)
         if process.wait():
             log.seek(0)
             raise SystemExit(f"{' '.join(map(str, command))} failed:\n{log.read().decode(errors='replace')[-2000:]}")
-        return Cost(time.perf_counter() - start, peak / 2**20)
+        seconds = time.perf_counter() - start
+    return Cost(seconds, memory / 2**20, max(disk - _bytes_under(out.parent), 0) / 1e6)
 
 
-def _resident_bytes(pid: int) -> int:
+def _resident_bytes(process: psutil.Process) -> int:
     with suppress(psutil.Error):
-        parent = psutil.Process(pid)
-        return sum(process.memory_info().rss for process in (parent, *parent.children(recursive=True)))
+        return process.memory_info().rss
     return 0
+
+
+def _bytes_under(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                total += Path(parent, name).lstat().st_size
+    return total
