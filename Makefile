@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK_TESTS := tests/core tests/project/test_docs.py -m "not slow"
 
-.PHONY: demo test lint bench docs
+.PHONY: demo check test test-architectures lint bench docs
 .PRECIOUS: .venv/.has-%
 
 demo: .venv/.has-vision
@@ -12,6 +13,12 @@ demo: .venv/.has-vision
 # Each test process holds torch and TensorFlow, so more than two would take more memory than a laptop has.
 test: lint
 	$(BIN)/pytest -q -n 2 $(TESTS)
+
+check: lint
+	$(BIN)/pytest -q -n 2 $(QUICK_TESTS)
+
+test-architectures: .venv/.has-dev
+	EVERY_ARCHITECTURE=1 $(BIN)/pytest -q -n 2 tests/architectures
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
