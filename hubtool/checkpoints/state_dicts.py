@@ -83,9 +83,10 @@ def tensors_at(content: Any, keys: Keys) -> dict[str, LazyTensor]:
 def _state_dicts(value: Any, keys: Keys) -> Iterator[Keys]:
     if not isinstance(value, dict) or len(keys) > _DEPTH:
         return
-    tensors = [name for name, entry in value.items() if isinstance(entry, LazyTensor)]
+    tensors = {str(name): entry for name, entry in value.items() if isinstance(entry, LazyTensor)}
+    are_scores = bool(keys) and not any(tensor.shape for tensor in tensors.values())
     # Some scripts put the step, or the optimizer, among the weights. A score saved as a tensor has no dot in its name.
-    if tensors and (len(tensors) == len(value) or any("." in str(name) for name in tensors)):
+    if tensors and not are_scores and (len(tensors) == len(value) or any("." in name for name in tensors)):
         yield keys
     for key, entry in value.items():
         if not _TRAINING_STATE.search(str(key)):

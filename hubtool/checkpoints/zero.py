@@ -24,7 +24,7 @@ _RANK_FILE = re.compile(r"((bf16_)?zero_pp_rank_(?P<rank>\d+)_?)?mp_rank_00_(?P<
 _SPLIT_OTHERWISE = re.compile(r".*mp_rank_(?!00)\d+_.*\.pt|layer_\d+.*\.pt|expp_rank_.*\.pt")
 _COPY_AGAIN = "Copy the step's folder from every node of the run into one."
 _PARTITIONS = "Each rank's partition of the weights equals what `torch.load` reads from its file."
-_NO_COPY = " The checkpoint has no whole copy of the model, so the way that they were joined was compared with nothing."
+_NO_COPY = " The checkpoint has no whole copy by the same names, so how they were joined was compared with nothing."
 _COPY = "The weights, joined from the ranks' float32 partitions, round to the checkpoint's own copy of the model."
 
 
@@ -74,11 +74,11 @@ def read(paths: Mapping[str, Path]) -> Checkpoint:
     folder = next(iter(paths.values())).parent
     contents = {path: _content(path) for by_rank in files.values() for path in by_rank.values()}
     try:
-        _require_every_rank(files, contents, folder)
+        _require_every_rank(files, contents, folder, copy_files)
         tensors = _join(*([contents[path] for path in by_rank.values()] for by_rank in files.values()))
         second = _join(*([through_torch(path, contents[path]) for path in each.values()] for each in files.values()))
         copy = _whole_copy(contents[files["model"][0]], copy_files, tensors) if files["optim"] else {}
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise InputError(
             f"The files in {folder} are not of one ZeRO checkpoint ({type(error).__name__}: {error}). {_COPY_AGAIN}"
         ) from None
@@ -98,7 +98,9 @@ def _content(path: Path) -> Any:
     return saved.content
 
 
-def _require_every_rank(files: dict[str, dict[int, Path]], contents: dict[Path, Any], folder: Path) -> None:
+def _require_every_rank(
+    files: dict[str, dict[int, Path]], contents: dict[Path, Any], folder: Path, copy_files: list[Path]
+) -> None:
     models, optimizers = files["model"], files["optim"]
     if not optimizers:
         first = min(models.values())
@@ -116,7 +118,10 @@ def _require_every_rank(files: dict[str, dict[int, Path]], contents: dict[Path, 
     elif not models:
         wanted.append("mp_rank_00_model_states.pt")
     if wanted:
-        raise InputError(f"{folder} lacks {first_few(wanted)}, from a run on {len(ranks)} ranks. {_COPY_AGAIN}")
+        instead = f" To publish the copy that was saved beside it, pass {copy_files[0]}." if copy_files else ""
+        raise InputError(
+            f"{folder} lacks {first_few(wanted)}, from a run on {len(ranks)} ranks. {_COPY_AGAIN}{instead}"
+        )
     if len(optimizers) != len(ranks) or len({contents[path].get("global_steps") for path in models.values()}) > 1:
         raise ValueError("they come from different steps or runs")
 

@@ -26,6 +26,13 @@ from tests.support import two_ranks
 ZERO = Path(__file__).parents[1] / "data" / "zero"
 
 
+@pytest.fixture(autouse=True)
+def _short_runs(monkeypatch):
+    """Tiny tensors are then compared in several runs, from files that are opened again and again, as large ones are."""
+    monkeypatch.setattr("hubtool.checkpoints.witnesses._RUN_ELEMENTS", 12)
+    monkeypatch.setattr("hubtool.checkpoints.torch_pickle._REMAP_AFTER_BYTES", 2000)
+
+
 def opened(path):
     tree = LocalTree(Path(path))
     located = require_located(tree)
@@ -190,3 +197,9 @@ def test_each_missing_or_cut_zero_file_is_named(case, cli):
 def test_zero_on_three_ranks_gives_the_training_processes_weights(stage):
     state = load_file(ZERO / "three_ranks" / f"{stage}.safetensors")
     assert_reads_as(ZERO / "three_ranks" / stage, {"0.weight": None} | state)
+
+
+def test_zero_without_its_optimizer_files_offers_the_16_bit_copy(cli):
+    shutil.copytree(ZERO / "zero2/ckpt", "ckpt", ignore=shutil.ignore_patterns("*optim_states.pt"))
+    copy = cli("inspect", "ckpt", code=2).err.strip().rpartition("pass ")[2].removesuffix(".")
+    assert {tensor["dtype"] for tensor in cli("inspect", copy, "--json").json["tensors"]} == {"bfloat16"}

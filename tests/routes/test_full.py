@@ -16,6 +16,8 @@ import pytest
 import torch
 import transformers as T
 from safetensors.torch import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
 from tests.core.test_readers import ZERO
 from tests.support import two_ranks
@@ -97,6 +99,8 @@ def test_zero_in_a_trainers_folder_is_held_to_the_gathered_copy(cli):
     save_file(gathered, "step/model.safetensors")
     message = cli("convert", "step", "--out", "out", code=1).err
     assert "model.norm.weight" in message and "pass the path of its file" in message
+    next(Path("step").glob("*/bf16*rank_1*")).unlink()
+    assert "step/model.safetensors" in cli("convert", "step", code=2).err
     cli("convert", "step/model.safetensors", "--out", "out", *UNVERIFIED)
     torch.testing.assert_close(load_file("out/model.safetensors"), gathered)
 
@@ -214,6 +218,38 @@ def test_weights_that_the_class_has_no_place_for(cli):
         assert culprit in refusal.err
         cli(*convert, *advice_in(refusal))
         assert_is(f"{source}-out", model)
+
+
+def test_biases_that_the_bases_config_does_not_have_are_not_verified(cli):
+    made("llama", "base")
+    model = T.LlamaForCausalLM(T.AutoConfig.from_pretrained("base", attention_bias=True))
+    torch.save(model.state_dict(), "model.pt")
+    assert "q_proj.bias" in cli("convert", "model.pt", "--base", "base", "--out", "out", code=2).err
+    cli("convert", "model.pt", "--base", "base", "--out", "out", "--set", "config.attention_bias=true")
+    assert_is("out", model)
+
+
+def test_labels_saved_beside_the_weights(cli):
+    beside = {"class_to_idx": {"no": 0, "yes": 2, "maybe": 1}, "scores": {"accuracy": torch.tensor(0.9)}}
+    torch.save({"model": classifier().state_dict(), **beside}, "model.pt")
+    convert = ("convert", "model.pt", "--base", "base", "--out", "out", *UNVERIFIED)
+    assert "contradicts" in cli(*convert, "--set", "labels=no,yes,maybe", code=2).err
+    cli(*convert)
+    assert read_json("out/config.json")["id2label"] == {"0": "no", "1": "maybe", "2": "yes"}
+
+
+def test_a_bare_encoder_keeps_its_bases_pooling_and_a_classifier_does_not(cli):
+    encoder = T.BertModel(made("bert").config)
+    encoder.save_pretrained("plain")
+    T.AutoTokenizer.from_pretrained(ZERO / "zero2/base").save_pretrained("plain")
+    trained = SentenceTransformer(modules=[Transformer("plain"), Pooling(16, "max")], device="cpu")
+    trained.save("base")
+    torch.save(trained.state_dict(), "whole.pt")
+    cli("convert", "whole.pt", "--base", "base", "--out", "out")
+    assert SentenceTransformer("out", device="cpu").encode("w5 w9").tolist() == trained.encode("w5 w9").tolist()
+    torch.save(T.BertForSequenceClassification(encoder.config).state_dict(), "classifier.pt")
+    cli("convert", "classifier.pt", "--base", "base", "--out", "classifier", *UNVERIFIED)
+    assert not Path("classifier/modules.json").exists()
 
 
 def test_a_head_that_was_trained_apart_is_untied(cli):

@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
-from hubtool.checkpoints.checkpoint import Checkpoint, Witness
-from hubtool.checkpoints.witnesses import confirm
+from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.wrappers import Unwrapped, unwrap
-from hubtool.gate.pieces import Expected
 from hubtool.loaders.sentence_transformers import loader_for
 from hubtool.models.agreement import release_files
-from hubtool.models.as_trained import AsTrained, StockTruth
+from hubtool.models.as_trained import AsTrained
 from hubtool.models.card_facts import card_facts
 from hubtool.models.layout import Layout, stated_class
+from hubtool.models.sentences import is_module_file
 from hubtool.models.settings import release_config, stored_as, trained_config
 from hubtool.models.side_files import has_tokenizer
 from hubtool.models.untying import untied
@@ -22,13 +21,15 @@ from hubtool.routes.base import Plan
 from hubtool.routes.finite import refusing_nan
 from hubtool.routes.full.classes import Search, find_class
 from hubtool.routes.full.decoder import plain_decoder
+from hubtool.routes.full.truth import WitnessedTruth
 from hubtool.routes.full.weights import refuse_what_is_not_a_plain_model, stored_types, weights_to_store
+from hubtool.routes.saved_labels import agreed_labels
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log, step
 from hubtool.runtime.workers import TORCH
-from hubtool.tensors.lazy import Tensors, main_dtype
+from hubtool.tensors.lazy import main_dtype
 
 FRAMEWORKS = ("torch", "transformers")
 
@@ -44,19 +45,6 @@ class Sources:
     trust_remote_code: bool
 
 
-@dataclass(frozen=True)
-class WitnessedTruth(StockTruth):
-    """The stock class on the source's tensors, once a second reading has given the same values."""
-
-    saved: Tensors
-    witnesses: list[Witness]
-
-    def run(self) -> Expected:
-        confirm(self.saved, self.witnesses)
-        expected = super().run()
-        return replace(expected, checks=(*expected.checks, *(witness.claim for witness in self.witnesses)))
-
-
 def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     unwrapped = unwrap(sources.checkpoint, ema=recipe.ema, ignore=recipe.ignore)
     checkpoint = unwrapped.checkpoint
@@ -64,17 +52,21 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     _refuse_other_weights(sources.label, checkpoint, recipe)
     base_config = read_json(sources.base_files["config.json"]) if sources.base_files else None
     trained = _trained_config(base_config, sources, recipe)
-    depth, layout = _layout(sources, unwrapped, trained, recipe)
+    depth, layout, unasked = _layout(_search(sources, unwrapped, trained, recipe))
+    if not layout.class_name.endswith("Model") or layout.head:  # with a head, it has no use for its base's pooling
+        small = {
+            name: path for name, path in sources.base_files.items() if not is_module_file(name, sources.base_files)
+        }
+        sources = replace(sources, base_files=small)
+    if layout.class_name.endswith("Classification"):
+        classes = layout.size_changes.get("num_labels") or len(trained.get("id2label") or ()) or 2
+        recipe = recipe.model_copy(update={"labels": agreed_labels(recipe.labels, checkpoint, classes, {})})
     naming = unwrapped.namings[depth]
     is_class_inferred = layout.class_name != stated_class(trained) and not layout.is_text_part
     if is_class_inferred:
         log.warning(f"The tensors fit {layout.class_name}. Assuming that the model was trained as that class.")
-    if not depth and "pytorch-lightning_version" in checkpoint.saved and "architectures" not in recipe.config:
-        raise InputError(
-            f"The Lightning module in {sources.label} put its layers together itself, so its outputs follow from its "
-            f"own code. If that computes what {layout.class_name} does, pass "
-            f"--set config.architectures={layout.class_name}"
-        )
+    if not depth and "architectures" not in recipe.config:
+        _refuse_lightnings_own_layers(sources.label, checkpoint, layout)
 
     weights = weights_to_store(naming, layout, trained)
     tensors = {name: refusing_nan(tensor, name) for name, tensor in weights.naming.tensors.items()}
@@ -121,7 +113,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         skipped=weights.naming.skipped,
         card=replace(card, template="full.md.jinja", values={**card.values, **said}),
         loader_record=loader_record,
-        truth=WitnessedTruth(model, checkpoint.tensors, checkpoint.witnesses),
+        truth=WitnessedTruth(model, checkpoint.tensors, checkpoint.witnesses, unasked),
         loaders=(loader,),
         inferred={"class": layout.class_name, "checkpoint": checkpoint.format},
     )
@@ -147,19 +139,23 @@ def _trained_config(base: dict[str, Any] | None, sources: Sources, recipe: Recip
     return config
 
 
-def _layout(sources: Sources, unwrapped: Unwrapped, config: dict[str, Any], recipe: Recipe) -> tuple[int, Layout]:
+def _refuse_lightnings_own_layers(label: str, checkpoint: Checkpoint, layout: Layout) -> None:
+    if "pytorch-lightning_version" in checkpoint.saved:
+        raise InputError(
+            f"The Lightning module in {label} put its layers together itself, so its outputs follow from its own "
+            f"code. If that computes what {layout.class_name} does, pass --set config.architectures={layout.class_name}"
+        )
+
+
+def _search(sources: Sources, unwrapped: Unwrapped, config: dict[str, Any], recipe: Recipe) -> Search:
     namings = [{name: tensor.shape for name, tensor in naming.tensors.items()} for naming in unwrapped.namings]
     if not any(all(shape) for shape in namings[0].values() if len(shape) > 1):
         raise InputError(
             f"{sources.label} holds no matrices, as happens when a sharded (ZeRO-3 or FSDP) model is saved without "
             "gathering it. Pass the trainer's own checkpoint folder, with every rank's files."
         )
-    for depth, shapes in enumerate(namings):
-        if layout := plain_decoder(config, shapes):
-            return depth, layout
-    extras.require("adapter", FRAMEWORKS, "Finding this model's class")
     is_own = sources.is_saved_by_transformers and "config.json" in sources.own_files
-    search = Search(
+    return Search(
         label=sources.label,
         folder=(sources.base_files or sources.own_files)["config.json"].parent,
         config=config,
@@ -167,5 +163,13 @@ def _layout(sources: Sources, unwrapped: Unwrapped, config: dict[str, Any], reci
         is_class_known=is_own or "architectures" in recipe.config,
         trust_remote_code=sources.trust_remote_code,
     )
+
+
+def _layout(search: Search) -> tuple[int, Layout, Search | None]:
+    """Which naming is the model's, its layout, and what transformers is yet to be asked."""
+    for depth, shapes in enumerate(search.namings):
+        if layout := plain_decoder(search.config, shapes):
+            return depth, layout, replace(search, namings=[shapes], is_class_known=True)
+    extras.require("adapter", FRAMEWORKS, "Finding this model's class")
     with step("Asking transformers how the model is laid out"):
-        return TORCH.call(find_class, search)
+        return *TORCH.call(find_class, search), None

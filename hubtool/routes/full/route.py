@@ -63,9 +63,8 @@ class FullRoute(Route):
             streamable = located.names if located.reader is readers.MODEL_FOLDER else ()
             self.taken = {"source": side_files.take(source, located.names, own, streamable)}
         if base:
-            self.taken["base"] = side_files.take(base, [], side_files.of_base(base.tree))
-        if sentences.MODULES in own and request.level != "none":
-            sentences.require_library()
+            inherited = side_files.of_base(base.tree, with_modules=sentences.MODULES not in own)
+            self.taken["base"] = side_files.take(base, [], inherited)
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -99,7 +98,10 @@ class FullRoute(Route):
             base_id=base.origin.hub if base else None,
             trust_remote_code=self.runs_source_code,
         )
-        return plan_full(self._request.recipe, sources)
+        plan = plan_full(self._request.recipe, sources)
+        if sentences.MODULES in plan.files and self._request.level != "none":
+            sentences.require_library()
+        return plan
 
     def _read(self) -> Checkpoint:
         taken, reader, names = self.taken["source"], self._located.reader, self._located.names

@@ -1,24 +1,18 @@
 """The names of a classifier's classes."""
 
-from typing import Any
-
-from hubtool.checkpoints.stand_ins import fields_of
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.image.catalog import imagenet_labels
 from hubtool.routes.image.source import ImageSource
-from hubtool.runtime.errors import InputError, first_few
+from hubtool.routes.saved_labels import agreed_labels
+from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
 from hubtool.runtime.workers import TORCH
 
-_BY_NAME = ("class_to_idx", "label2id")
-_BY_INDEX = ("idx_to_class", "id2label", "label_names", "classes", "class_names")
-
 
 def labels_for(recipe: Recipe, source: ImageSource, classes: int) -> list[str] | None:
-    own = _saved_labels(source, classes)
+    labels = agreed_labels(recipe.labels, source.unwrapped.checkpoint, classes, source.config)
     # A bare file with 1,000 classes need not be ImageNet's, so it gets no names.
     on_imagenet = recipe.weights or str(source.config.get("pretrained_cfg", {}).get("tag")).endswith("in1k")
-    labels = recipe.labels or (own[1] if own else None)
     if labels is None and on_imagenet and classes == 1000:
         return TORCH.call(imagenet_labels)
     if labels is None:
@@ -29,42 +23,4 @@ def labels_for(recipe: Recipe, source: ImageSource, classes: int) -> list[str] |
         raise InputError(
             f"There are {len(labels)} labels, but {source.path.name} has {classes} classes. Give one for each."
         )
-    if recipe.labels and own:
-        _refuse_contradiction(recipe.labels, *own)
     return labels
-
-
-def _saved_labels(source: ImageSource, classes: int) -> tuple[str, list[str]] | None:
-    """The key that they were saved under, and the names."""
-    places = (source.config, source.saved, fields_of(source.saved.get("hyper_parameters")), source.script_arguments)
-    for place in places:
-        for key in (*_BY_NAME, *_BY_INDEX):
-            by_index = _by_index(place.get(key), is_inverted=key in _BY_NAME)
-            if by_index and by_index.keys() <= set(map(str, range(classes))):
-                return key, [by_index.get(str(index), f"LABEL_{index}") for index in range(classes)]
-            if by_index:
-                log.warning(f"Passing over the checkpoint's {key}, which does not fit its {classes} classes.")
-    return None
-
-
-def _by_index(value: Any, *, is_inverted: bool) -> dict[str, str]:
-    entries = enumerate(value) if isinstance(value, list | tuple) else fields_of(value).items()
-    pairs = [(second, first) if is_inverted else (first, second) for first, second in entries]
-    return {str(index): str(name) for index, name in pairs if isinstance(name, str | int)}
-
-
-def _refuse_contradiction(given: list[str], key: str, own: list[str]) -> None:
-    """Other words for the classes are the user's to choose. A class's own name at another place is a mistake."""
-    names = [name.casefold() for name in own]
-    moved = [
-        f"'{label}' is class {names.index(label.casefold())}, not {index}"
-        for index, label in enumerate(given)
-        if label.casefold() in names and label.casefold() != names[index]
-    ]
-    if moved:
-        raise InputError(
-            f"`labels` contradicts the checkpoint's {key}, where {first_few(moved, 2)}. "
-            f"Remove `labels`, or give them in this order: {first_few(own, 8)}."
-        )
-    if renamed := [f"{old} to {new}" for old, new in zip(own, given, strict=True) if old != new]:
-        log.warning(f"`labels` renames the classes of the checkpoint's {key}: {first_few(renamed)}.")
