@@ -252,6 +252,33 @@ def test_a_bare_encoder_keeps_its_bases_pooling_and_a_classifier_does_not(cli):
     assert not Path("classifier/modules.json").exists()
 
 
+OWN_CODE = """
+import transformers
+
+class Doubled(transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, **options):
+        result = super().forward(input_ids, **options)
+        result.logits = 2 * result.logits
+        return result
+"""
+
+
+def test_a_models_own_code_runs_only_on_request(cli):
+    made("llama", "saved")
+    Path("saved/modeling_own.py").write_text(OWN_CODE + f"open({str(Path('ran').absolute())!r}, 'w').close()")
+    edit_json("saved/config.json", architectures=["Doubled"], auto_map={"AutoModelForCausalLM": "modeling_own.Doubled"})
+    assert "--trust-remote-code" in cli("convert", "saved", "--out", "stock").err
+    assert not Path("ran").exists() and "was not run" in card("stock")
+    cli("convert", "saved", "--out", "out", "--trust-remote-code")
+    assert Path("ran").exists() and Path("out/modeling_own.py").exists() and "trust_remote_code=True" in card()
+
+
+def test_an_encoder_without_its_pooler(cli):
+    T.BertModel(made("bert").config, add_pooling_layer=False).save_pretrained("saved")
+    cli("convert", "saved", "--out", "out")
+    assert "has no pooler" in card()
+
+
 def test_a_head_that_was_trained_apart_is_untied(cli):
     model = made("llama")
     as_base(model)

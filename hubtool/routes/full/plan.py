@@ -94,6 +94,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     said = {
         "is_averaged": unwrapped.is_averaged,
         "inferred_class": layout.class_name if is_class_inferred else None,
+        "lacks_pooler": bool(layout.stock.may_lack),
         "trained_apart": weights.is_untied,
     }
     model = AsTrained(
