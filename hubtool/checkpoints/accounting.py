@@ -24,22 +24,30 @@ HARMLESS = {
         r"(global_step\d+|optimizer_\d+|pytorch_model_fsdp_\d+)/.*|pytorch_model_fsdp(_\d+)?\.bin"
     ),
     "other checkpoints of the run": (
-        r"((tmp-|last-|best[_-])?(checkpoint|ckpt|epoch|step|iter)[^/]*|(best|final|last|merged)[^/]*)/.*"
+        r"((tmp-|last[_-]|final[_-])?(checkpoint|ckpt|epoch|step|iter)[^/]*|best[^/]*|[^/]*merged[^/]*"
+        r"|(final|last)([_-](model|adapter|lora|weights)[^/]*)?)/.*"
     ),
+    "PiSSA's starting point, and its copy as plain LoRA": r"(pissa_(init|backup|converted)|initial_model|converted)/.*",
     "the frozen reference of preference training": r"(ref|reference)/adapter_.*",
-    "logs": r"(runs|logs?|wandb|mlruns|swanlog|tensorboard|lightning_logs|completions)/.*|.*events\.out\.tfevents.*",
+    "logs": (
+        r"(runs|logs?|wandb|mlruns|swanlog|tensorboard|lightning_logs|completions)/.*|.*events\.out\.tfevents.*"
+        r"|.*\.(log\.\d+|[oe]\d+)|snapshot\.pickle|mlflow\.db"
+    ),
+    "backups, and marks of copying": r".*\.(json\.(bak|orig|old)|sagemaker-uploaded)|.*(json~|zone\.identifier)",
     "notes, scores, data and pictures": (
         r".*\.(md|rst|txt|log|out|err|csv|tsv|jsonl|parquet|arrow|html|pdf|png|jpe?g|gif|svg|webp|wav|flac|mp3)"
         r"|(.*/)?(license|licence|notice|readme|thumbs\.db|desktop\.ini|makefile|dockerfile)[^/]*"
     ),
     "training scripts and their settings": (
         r".*\.(sh|slurm|sbatch|ipynb|ya?ml|toml|ini|cfg|pyc)|(?!(.*/)?(modeling|configuration|tokenization)_).*\.py"
+        r"|(additional|lora|peft)_config\.json"
     ),
     "exports for other runtimes": (
         r"(onnx|openvino|coreml|original)/.*|.*\.(onnx|onnx_data|gguf|tflite)|(tf_model|flax_model|rust_model)[^/]*"
+        r"|modelfile"
     ),
     "hidden files, such as git's": r"\..*",
-    "hubtool's own files": r"hubtool\.(json|lock)|adapter/adapter_.*",
+    "hubtool's own files": r"hubtool\.(json|lock)",
 }
 _RULES = [re.compile(pattern, re.DOTALL) for pattern in HARMLESS.values()]
 # JSON is mostly scores and arguments, so only a file that could be a model's config is opened.
@@ -48,6 +56,7 @@ _TRAINING_CONFIG = re.compile(
     r"train|run|^ds|deepspeed|zero|accelerate|fsdp|wandb|sft|dpo|grpo|experiment|eval|data|args|hydra|sweep|^configuration"
 )
 _MODEL_KEYS = {"model_type", "architectures", "auto_map", "peft_type", "quant_method", "bits"}
+_OPTIMIZER_KEYS = {"learning_rate", "lr", "num_train_epochs", "epochs"}
 
 
 def unaccounted(tree: Tree, used: Collection[str], ignore: Sequence[str]) -> list[str]:
@@ -76,18 +85,28 @@ def advice_to_ignore(names: Sequence[str]) -> str:
     return "--set " + shlex.quote(f"ignore={','.join(dict.fromkeys(name.partition('/')[0] for name in names))}")
 
 
+def is_training_arguments(values: object) -> bool:
+    """Scripts save their own settings under names that could be a model's, even as config.json."""
+    return isinstance(values, dict) and bool(_OPTIMIZER_KEYS & values.keys()) and "transformers_version" not in values
+
+
 def _is_harmless(tree: Tree, name: str) -> bool:
     lowered = name.lower()
     if any(rule.fullmatch(lowered) for rule in _RULES):
+        return True
+    folder, _, inner = name.partition("/")
+    if folder in ("tokenizer", "processor") and inner in tree.names:  # a second copy, as axolotl leaves one
+        return True
+    if folder == "adapter" and "hubtool.json" in tree.names:  # a release's copy of the adapter that was merged
         return True
     if not lowered.endswith(".json"):
         return False
     if not _MAY_DEFINE_THE_MODEL.fullmatch(lowered):
         return True
-    if not _TRAINING_CONFIG.search(posixpath.basename(lowered)):
-        return False
+    is_named_for_training = bool(_TRAINING_CONFIG.search(posixpath.basename(lowered)))
     try:
         values = json.loads(read_text(fetch_one(tree, name)))
     except (ValueError, InputError):
-        return True
-    return not (isinstance(values, dict) and _MODEL_KEYS & values.keys() and "learning_rate" not in values)
+        return is_named_for_training
+    describes_a_model = isinstance(values, dict) and bool(_MODEL_KEYS & values.keys())
+    return is_training_arguments(values) or (is_named_for_training and not describes_a_model)

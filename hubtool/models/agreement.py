@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.models.behaviour import reads_padding, token_list
-from hubtool.models.settings import overlaid, text_part
+from hubtool.models.processors import processor_files
+from hubtool.models.settings import GENERATION_KEYS, generation_changes, overlaid, text_part
 from hubtool.models.side_files import carried_paths, content_of, has_tokenizer, sets_tokenizer
 from hubtool.models.vocabulary import Vocabulary, read_vocabulary
 from hubtool.recipes.schema import Recipe
@@ -16,13 +17,6 @@ from hubtool.runtime.progress import log
 
 _GENERATION = "generation_config.json"
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
-# What transformers takes from an old config.json, but only while there is no generation config.
-_GENERATION_KEYS = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id"),
-    *("forced_eos_token_id", "max_length", "min_length", "num_beams", "early_stopping", "length_penalty", "do_sample"),
-    *("no_repeat_ngram_size", "repetition_penalty", "temperature", "top_k", "top_p", "bad_words_ids"),
-    *("suppress_tokens", "begin_suppress_tokens"),
-)
 
 
 def release_files(
@@ -36,8 +30,8 @@ def release_files(
     paths, config = carried_paths(base_files, own_files), copy.deepcopy(config)
     saved = read_json(paths[_GENERATION]) if _GENERATION in paths else None
     stated = text_part(config) | config
-    as_found = saved or {key: stated[key] for key in _GENERATION_KEYS if stated.get(key) is not None}
-    generation = overlaid(as_found, recipe.generation)
+    as_found = saved or {key: stated[key] for key in GENERATION_KEYS if stated.get(key) is not None}
+    generation = overlaid(as_found | generation_changes(config, own_files, base_files), recipe.generation)
     generates = class_name.endswith(_GENERATES) or saved is not None
     if recipe.generation and not generates:
         raise InputError(f"{class_name} does not generate, so [generation] would do nothing. Remove it.")
@@ -55,8 +49,10 @@ def release_files(
         _check_inherited_tokenizer(config, class_name, base_files)
     if "num_mel_bins" in config and "tokenizer_config.json" in paths and generates:
         _warn_of_a_lost_language(read_json(paths["tokenizer_config.json"]), generation, config)
+    elif is_own and generates and config.get("is_encoder_decoder") and "tokenizer_config.json" in paths:
+        _warn_of_a_lost_target(read_json(paths["tokenizer_config.json"]), generation, read_vocabulary(paths))
 
-    files = dict(content_of(name, path) for name, path in paths.items())
+    files = dict(content_of(name, path) for name, path in paths.items()) | processor_files(paths, own_files)
     if generation != as_found:
         # With this mark, transformers would make the generation config from config.json again.
         generation.pop("_from_model_config", None)
@@ -117,4 +113,17 @@ def _warn_of_a_lost_language(tokenizer: dict[str, Any], generation: dict[str, An
         log.warning(
             f"The tokenizer was set to {language}, but generation will guess the language of each clip. "
             f"To fix the language, pass --set generation.language={language.lower()}"
+        )
+
+
+def _warn_of_a_lost_target(tokenizer: dict[str, Any], generation: dict[str, Any], vocabulary: Vocabulary) -> None:
+    """NLLB, mBART and M2M100 translate into whichever language's token their output starts with."""
+    language = tokenizer.get("tgt_lang")
+    token = vocabulary.ids.get(str(language), vocabulary.ids.get(f"__{language}__")) if language else None
+    if token is not None and token not in (
+        generation.get(f"{key}_token_id") for key in ("forced_bos", "decoder_start")
+    ):
+        log.warning(
+            f"The tokenizer was set to translate into {language}, but generation does not start with that token. "
+            f"To fix the language, pass --set generation.forced_bos_token_id={token}"
         )

@@ -10,7 +10,8 @@ from hubtool.gate.torch_run import fingerprints, watch_weights
 from hubtool.models import behaviour, sentences
 from hubtool.models.inputs import inputs_for, what_inputs_cover
 from hubtool.models.running import as_state, lazily_or_whole, load, run_first_block, run_model
-from hubtool.models.side_files import has_tokenizer, sets_tokenizer
+from hubtool.models.settings import generation_changes
+from hubtool.models.side_files import has_tokenizer, sets_tokenizer, tokenizer_template
 from hubtool.models.stock import StockClass, read_config
 from hubtool.models.vocabulary import spelling
 from hubtool.recipes.schema import Recipe
@@ -72,11 +73,19 @@ class AsTrained:
             log.warning(f"The tokenizer was not checked, as it does not load: {summary_of(error, 150)}")
             return None
 
+    def _processor_template(self) -> object:
+        """Where it has one apart from the tokenizer's."""
+        keeps_the_bases = tokenizer_template(self.own_files) in (None, tokenizer_template(self.base_files))
+        files = self.base_files | self.own_files if keeps_the_bases else self.own_files
+        return behaviour.processor_template_in(files) if "chat_template.json" in files else None
+
     def _facts(self, model: Any, config: Any, tokenizer: Any, texts: tuple[str, ...]) -> dict[str, Any]:
         facts: dict[str, Any] = {behaviour.SETTINGS: behaviour.settings_of(model)}
         for files in (self.base_files, self.own_files):
             if preprocessing := behaviour.preprocessing_in(files):
                 facts[behaviour.PREPROCESSING] = preprocessing
+        if template := self._processor_template():
+            facts[behaviour.PROCESSOR_TEMPLATE] = template
         if tokenizer is not None:
             facts |= {name: fact for name, fact in behaviour.tokenizer_facts(tokenizer, texts).items() if fact}
             rows = getattr(config.get_text_config(), "vocab_size", None)
@@ -85,7 +94,8 @@ class AsTrained:
         if model.can_generate():
             saved = (self.base_files | self.own_files).get("generation_config.json")
             generation = copy.deepcopy(behaviour.generation_config_in(saved, model))
-            for key, value in self.recipe.generation.items():
+            in_config = generation_changes(self.config, self.own_files, self.base_files)
+            for key, value in (in_config | self.recipe.generation).items():
                 setattr(generation, key, value)
             end = tokenizer.eos_token_id if tokenizer is not None and sets_tokenizer(self.own_files) else None
             if end is not None and "eos_token_id" not in self.recipe.generation:

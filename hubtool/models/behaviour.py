@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.checkpoints.tree import LocalTree
-from hubtool.models.side_files import has_tokenizer, is_carried
+from hubtool.models.side_files import has_tokenizer, is_carried, tokenizer_template
 from hubtool.runtime.files import read_json, sha256_of
 from hubtool.runtime.frameworks import transformers
 from hubtool.runtime.progress import log
 
 SETTINGS, GENERATION, STOP_TOKENS, PREPROCESSING = "settings", "generation settings", "stop tokens", "preprocessing"
 VOCABULARY, SPECIAL_TOKENS, TOKEN_IDS, CHAT_TEMPLATE = "vocabulary", "special tokens", "token ids", "chat template"
+PROCESSOR_TEMPLATE = "processor's chat template"
 TOKENIZER_FACTS = (VOCABULARY, SPECIAL_TOKENS, TOKEN_IDS, CHAT_TEMPLATE)
 
 AWKWARD_TEXTS = (
@@ -40,6 +41,12 @@ _NOT_BEHAVIOUR = re.compile(
     r"|output_(attentions|hidden_states|router_logits)|return_dict|tie_word_embeddings|scale_decoder_outputs"
     r"|(bos|eos|pad)_token_id|processor_class"
 )
+# What `generate` takes for a setting that is not given. Some tools write these out.
+_GENERATION_DEFAULTS = {
+    **dict.fromkeys(("do_sample", "early_stopping"), False),
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty", "length_penalty"), 1.0),
+    **{"num_beams": 1, "num_return_sequences": 1, "top_k": 50, "min_length": 0, "no_repeat_ngram_size": 0},
+}
 _TOKEN_ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
@@ -79,7 +86,9 @@ def token_list(ids: int | Sequence[int] | None) -> list[int]:
 
 
 def generation_facts(generation: Any) -> dict[str, Any]:
-    return {GENERATION: _plain(generation.to_dict()), STOP_TOKENS: sorted(set(token_list(generation.eos_token_id)))}
+    settings = _plain(generation.to_dict())
+    settings |= {key: default for key, default in _GENERATION_DEFAULTS.items() if settings.get(key) is None}
+    return {GENERATION: settings, STOP_TOKENS: sorted(set(token_list(generation.eos_token_id)))}
 
 
 _last_tokenizer: dict[object, Any] = {}
@@ -152,6 +161,13 @@ def _ids(tokenizer: Any, text: str) -> list[int] | str:
         return list(tokenizer(text)["input_ids"])
     except Exception as error:  # one with no unknown token, or that wants more than text, must fail on both sides
         return type(error).__name__
+
+
+def processor_template_in(files: Mapping[str, Path]) -> object:
+    """A processor's older file wins over the one that it shares with the tokenizer."""
+    if "chat_template.json" in files:
+        return read_json(files["chat_template.json"]).get("chat_template")
+    return tokenizer_template(files)
 
 
 def preprocessing_in(files: Mapping[str, Path]) -> dict[str, Any] | None:

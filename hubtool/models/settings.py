@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hubtool.checkpoints.accounting import advice_to_ignore, is_training_arguments
+from hubtool.models.behaviour import token_list
 from hubtool.models.layout import Layout, stated_class
+from hubtool.models.spellings import ROPE_KEYS, placed
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
@@ -17,7 +20,16 @@ _TRAINING_ONLY = re.compile(
     r"use_cache|quantization_config|gradient_checkpointing|output_(attentions|hidden_states|router_logits)"
     r"|_?name_or_path|_?attn_implementation.*|_pre_quantization_dtype|_flash_attn_2_enabled|unsloth_.*"
 )
+# In a script's own settings, other keys may share a name with the model's and mean something else.
+_AMONG_ARGUMENTS = (*ROPE_KEYS, "id2label", "label2id", "problem_type", "max_position_embeddings", "sliding_window")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
+# What transformers takes from an old config.json, but only while there is no generation config.
+GENERATION_KEYS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id"),
+    *("forced_eos_token_id", "max_length", "min_length", "num_beams", "early_stopping", "length_penalty", "do_sample"),
+    *("no_repeat_ngram_size", "repetition_penalty", "temperature", "top_k", "top_p", "bad_words_ids"),
+    *("suppress_tokens", "begin_suppress_tokens"),
+)
 
 
 def overlaid(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,8 +58,10 @@ def trained_config(base: dict[str, Any] | None, own_files: Mapping[str, Path], r
         saved = read_json(own_files["config.json"])
         if base is None:
             config = _less_training_keys(saved, {})
+        elif is_training_arguments(saved):
+            config = overlaid(base, placed({key: saved[key] for key in _AMONG_ARGUMENTS if saved.get(key)}, base))
         elif "model_type" not in saved:  # a few keys that a script wrote by hand
-            config = overlaid(base, _less_training_keys(saved, base))
+            config = overlaid(base, placed(_less_training_keys(saved, base), base))
         elif saved["model_type"] == base.get("model_type"):
             config = _in_the_bases_type(_less_training_keys(saved, base), base)
         elif saved["model_type"] == text_part(base).get("model_type"):
@@ -56,15 +70,17 @@ def trained_config(base: dict[str, Any] | None, own_files: Mapping[str, Path], r
         else:
             raise InputError(
                 f"{own_files['config.json']} describes a {saved['model_type']} model, and the base is a "
-                f"{base.get('model_type')}. Pass the model that it was trained on with --base."
+                f"{base.get('model_type')}. Pass the model that it was trained on with --base or, if that file is "
+                f"another model's, {advice_to_ignore(['config.json'])}"
             )
-    return overlaid(config, recipe.config)
+    return overlaid(config, placed(recipe.config, config))
 
 
 def _less_training_keys(saved: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
     kept = {}
+    notes = ("model_name", "max_seq_length") if "unsloth_version" in saved and "auto_map" not in saved else ()
     for key, value in saved.items():
-        if not _TRAINING_ONLY.fullmatch(key):
+        if not _TRAINING_ONLY.fullmatch(key) and key not in notes:
             is_part = key.endswith(("_config", "coder")) and isinstance(value, dict)
             kept[key] = _less_training_keys(value, base.get(key) or {}) if is_part else value
         elif key in base:
@@ -84,6 +100,22 @@ def _in_the_bases_type(saved: dict[str, Any], base: dict[str, Any]) -> dict[str,
     if kept.get("scale_decoder_outputs") is False:  # transformers 5 calls every T5 tied, which misleads version 4
         kept["tie_word_embeddings"] = False
     return kept
+
+
+def generation_changes(
+    config: dict[str, Any], own_files: Mapping[str, Path], base_files: Mapping[str, Path]
+) -> dict[str, Any]:
+    """What training set in the config, and a generation config that was saved earlier would overrule."""
+    files = {**base_files, **own_files} if "generation_config.json" in own_files else base_files
+    if not {"generation_config.json", "config.json"} <= files.keys():
+        return {}
+    before, generation = read_json(files["config.json"]), read_json(files["generation_config.json"])
+    keys = [key for key in (*GENERATION_KEYS, "forced_decoder_ids") if key not in ("bos_token_id", "pad_token_id")]
+    changes = {key: config[key] for key in keys if config.get(key) not in (None, before.get(key), generation.get(key))}
+    if "eos_token_id" in changes:  # a new end token does not take the place of the others
+        ends = [*token_list(changes["eos_token_id"]), *token_list(generation.get("eos_token_id"))]
+        changes["eos_token_id"] = list(dict.fromkeys(ends))
+    return changes
 
 
 def release_config(trained: dict[str, Any], layout: Layout, recipe: Recipe) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from hubtool.models import sentences
 from hubtool.models.vocabulary import read_vocabulary, spelling
 from hubtool.recipes.sources import Opened, Taken
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_bytes, read_json, refuse_lfs_pointer
+from hubtool.runtime.files import read_bytes, read_json, read_text, refuse_lfs_pointer
 from hubtool.runtime.progress import log
 
 VOCABULARIES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
@@ -150,18 +150,32 @@ def _overruling(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[s
         tokens = read_json(base["special_tokens_map.json"]).items()
         if any(role in settings and spelling(settings[role]) != spelling(token) for role, token in tokens):
             yield "special_tokens_map.json"
-    if settings.get("chat_template") or fnmatch.filter(own, "chat_template.*"):
+    # A processor may have a template of its own, which saving the tokenizer again does not replace.
+    if "chat_template.json" in own or tokenizer_template(own) not in (None, tokenizer_template(base)):
         yield from fnmatch.filter(base, "*chat_template*")
     if any(name in own and name in base and _content(own[name]) != _content(base[name]) for name in VOCABULARIES):
         yield "tokenizer.json"
+    if _has_new_tokens(base, own):  # slow tokenizers and other runtimes read these
+        yield from (*VOCABULARIES, "merges.txt")
     if "tokenizer.json" in own and "added_tokens.json" in base:
         ids = read_vocabulary(own).ids
         if any(ids.get(token) != index for token, index in read_json(base["added_tokens.json"]).items()):
             yield "added_tokens.json"
-    if "preprocessor_config.json" in own and "processor_config.json" in base:
-        nested = read_json(base["processor_config.json"]).keys()
-        if nested & {"image_processor", "feature_extractor"}:
-            yield "processor_config.json"
+
+
+def _has_new_tokens(base: Mapping[str, Path], own: Mapping[str, Path]) -> bool:
+    """Among the vocabulary proper. Added tokens are kept apart from it, so the base's files still hold."""
+    if "tokenizer.json" not in base.keys() & own.keys() or not base.keys() & set(VOCABULARIES) - own.keys():
+        return False
+    old, new = (read_vocabulary({"tokenizer.json": files["tokenizer.json"]}) for files in (base, own))
+    return any(token not in old.ids and token not in new.added for token in new.ids)
+
+
+def tokenizer_template(files: Mapping[str, Path]) -> object:
+    if "chat_template.jinja" in files:
+        return read_text(files["chat_template.jinja"])
+    settings = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    return settings.get("chat_template") or None
 
 
 def _content(vocabulary: Path) -> object:

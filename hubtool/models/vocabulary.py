@@ -14,6 +14,8 @@ class Vocabulary:
     """A SentencePiece model's own pieces are not among them."""
     roles: dict[str, str]
     """Such as `eos`: the token that plays it."""
+    added: frozenset[str]
+    """Those that tokenizer.json lists apart from its vocabulary."""
 
     def id_of(self, role: str) -> int | None:
         return self.ids.get(self.roles.get(role, ""))
@@ -49,6 +51,7 @@ def read_vocabulary(files: Mapping[str, Path]) -> Vocabulary:
     return Vocabulary(
         {token: index for token, index in ids.items() if isinstance(index, int)},
         {role: token for role, token in roles.items() if isinstance(token, str)},
+        frozenset(token["content"] for token in whole.get("added_tokens") or ()),
     )
 
 

@@ -4,6 +4,7 @@ from hubtool.checkpoints.accounting import is_ignored, refuse_unaccounted, unacc
 from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.checkpoints.weights import ADAPTER_FILES, TENSOR_SUFFIXES, weight_names
 from hubtool.models import sentences, side_files
+from hubtool.models.run_folder import with_run_files
 from hubtool.recipes.sources import Opened
 from hubtool.release.verification import Level
 from hubtool.routes.adapter.merging.methods import METHODS
@@ -12,6 +13,12 @@ from hubtool.routes.adapter.saved.base_model import locate_base, refuse_quantize
 from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig, read_adapter_config, reason_for_peft
 from hubtool.routes.adapter.saved.files import adapter_folders, adapter_weights
 from hubtool.routes.adapter.saved.sources import open_sources
+from hubtool.routes.adapter.saved.unsaved import (
+    refuse_disguised_pissa,
+    refuse_the_bases_labels,
+    refuse_unsaved_arguments,
+    with_its_class,
+)
 from hubtool.routes.adapter.weights import FRAMEWORKS, require_peft_path
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
 from hubtool.runtime import extras
@@ -27,9 +34,11 @@ class AdapterRoute(Route):
     recipe_keys = frozenset({"base", "labels", "config", "generation", "include_adapter"})
 
     def __init__(self, request: Request, source: Opened) -> None:
+        source = with_run_files(source, request.recipe.ignore)
         self._request, tree, ignore = request, source.tree, request.recipe.ignore
         self._weights = adapter_weights(tree)
-        self._config = config = _read_config(tree)
+        config = _read_config(tree)
+        refuse_disguised_pissa(tree)
         path = fetch_one(tree, CONFIG_NAME)
         self._peft_reason = reason_for_peft(config, path) if config.peft_type in METHODS else config.peft_type
         if self._peft_reason:
@@ -40,6 +49,7 @@ class AdapterRoute(Route):
         base = _open_base(request, config, tree)
         base_config = read_json(fetch_one(base.tree, "config.json"))
         refuse_quantized(base.tree.label, base_config)
+        self._config = config = with_its_class(config, base_config, request.recipe)
         self._base_weights = weight_names(base.tree)
         self.runs_source_code = side_files.runs_own_code(base_config, trusted=request.trust_remote_code)
 
@@ -47,6 +57,8 @@ class AdapterRoute(Route):
         others = unaccounted(tree, [CONFIG_NAME, *ADAPTER_FILES, *own], ignore)
         self._side_weights = [name for name in others if name.endswith(TENSOR_SUFFIXES) and "/" not in name]
         refuse_unaccounted(tree, [name for name in others if name not in self._side_weights])
+        refuse_unsaved_arguments(tree, own, base_config, request.recipe)
+        refuse_the_bases_labels(tree, own, base_config, request.recipe)
         # A classifier that was trained on an embedding model has no use for that model's pooling.
         is_bare = config.task_type in (None, "FEATURE_EXTRACTION") and "For" not in config.base_class
         inherited = side_files.of_base(base.tree, with_modules=is_bare and sentences.MODULES not in own)

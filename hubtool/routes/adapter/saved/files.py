@@ -23,6 +23,7 @@ def adapter_weights(tree: Tree) -> str:
     folders = adapter_folders(tree)
     if "" not in folders:
         inside = [f"{tree.label.rstrip('/')}/{folder}" for folder in reversed(folders)]
+        inside.sort(key=lambda folder: posixpath.basename(folder) in ("ref", "reference"))  # which is never trained
         best = next((folder for folder in inside if folder.endswith("best")), next(iter(inside), None))
         raise InputError(
             f"{tree.label} is not an adapter itself"

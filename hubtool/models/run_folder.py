@@ -1,0 +1,89 @@
+"""A checkpoint's folder, with the small files that training saved just once, in the run's folder above it."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
+from hubtool.checkpoints.tree import LocalTree
+from hubtool.checkpoints.weights import ADAPTER_FILES, MODEL_FILES
+from hubtool.models.side_files import VOCABULARIES
+from hubtool.recipes.sources import Opened
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import read_json
+from hubtool.runtime.progress import log
+
+_CHECKPOINT = re.compile(r"(checkpoint|epoch|step|global_step)[_-]?\d+|(last|best|final)[_-]checkpoint")
+_OF_TRAINER = ("training_args.bin", "trainer_state.json")
+_MAIN_FILES = (*ADAPTER_FILES, *MODEL_FILES, "adapter_config.json")
+_TOKENIZER = ("tokenizer.json", *VOCABULARIES, "special_tokens_map.json", "added_tokens.json", "merges.txt")
+# Each file, with those that make sense only beside it. A checkpoint that has any of a group takes none of it.
+_GROUPS = {
+    "config.json": (),
+    "generation_config.json": (),
+    "tokenizer_config.json": (*_TOKENIZER, "normalizer.json", "*.spm", "chat_template.j*", "*_chat_templates/*"),
+    "*processor_config.json": (),
+    "args.json": (),
+    "training_args.yaml": (),
+}
+
+
+class _InRun(LocalTree):
+    def __init__(self, tree: LocalTree, above: dict[str, Path]) -> None:
+        self.root, self.label, self.chosen, self._above = tree.root, tree.label, tree.chosen, above
+        self.names = sorted({*tree.names, *above})
+
+    def fetch(self, names: Iterable[str]) -> dict[str, Path]:
+        return {name: self._above.get(name, self.root / name) for name in names}
+
+
+def with_run_files(source: Opened, ignore: Sequence[str]) -> Opened:
+    """They are pinned by their plain names, so a copy that has them all in one folder gives the same release."""
+    tree, stated = source.tree, source.source
+    if not isinstance(tree, LocalTree) or (tree.chosen and tree.chosen not in _MAIN_FILES):
+        return source
+    names = LocalTree(tree.root).names if tree.chosen else tree.names  # the file stands for its whole folder
+    above: dict[str, Path] = {}
+    for folder in () if stated.hub or stated.url else _runs_above(tree.root.resolve()):
+        found = [name for name in _lacking(folder, [*names, *above]) if not is_ignored(name, ignore)]
+        if found := [name for name in found if name in stated.files or not stated.files]:
+            log.warning(
+                f"The checkpoint has no {', '.join(found)}, so they are taken from the run's folder, {folder}. "
+                f"If they are another run's: {advice_to_ignore(found)}"
+            )
+            above |= {name: folder / name for name in found}
+    return replace(source, tree=_InRun(tree, above | {name: tree.root / name for name in names}))
+
+
+def _runs_above(folder: Path) -> Iterable[Path]:
+    """A named adapter lies inside its checkpoint, which lies inside its run."""
+    for inner in (folder, folder.parent):
+        is_saved_by_trainer = any((inner / name).is_file() for name in _OF_TRAINER)
+        is_in_trainers = not is_saved_by_trainer and any((inner.parent / name).is_file() for name in _OF_TRAINER)
+        if _CHECKPOINT.fullmatch(inner.name):
+            yield inner.parent
+            return
+        if inner == folder and (is_in_trainers or _CHECKPOINT.fullmatch(inner.parent.name)):
+            yield inner.parent
+
+
+def _lacking(folder: Path, present: Collection[str]) -> list[str]:
+    def matching(*patterns: str) -> list[str]:
+        paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+        return [path.relative_to(folder).as_posix() for path in paths if not path.name.startswith(".")]
+
+    found, at_the_top = [], [name for name in present if "/" not in name]
+    for main, further in _GROUPS.items():
+        if matching(main) and not any(fnmatchcase(name, each) for name in at_the_top for each in (main, *further)):
+            found += matching(main, *further)
+    return sorted(name for name in found if name != "config.json" or _is_a_models(folder / name))
+
+
+def _is_a_models(config: Path) -> bool:
+    """A project's folder may hold any program's config.json."""
+    try:
+        return "transformers_version" in read_json(config)
+    except InputError:
+        return False

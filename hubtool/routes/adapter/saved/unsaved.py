@@ -1,0 +1,124 @@
+"""Signs that training changed the model in a way that the adapter's own files do not record."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
+from hubtool.checkpoints.tree import LocalTree, Tree
+from hubtool.models.layout import stated_class
+from hubtool.models.settings import text_part, trained_config
+from hubtool.models.side_files import has_tokenizer
+from hubtool.models.spellings import ROPE_KEYS, rope_of
+from hubtool.recipes.labels import read_labels
+from hubtool.recipes.schema import Recipe
+from hubtool.routes.adapter.saved.config import AdapterConfig
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.files import read_text
+
+_ARGUMENTS = re.compile(r"(\w+_)?(args|arguments|hparams)\.(json|ya?ml)")
+_LABELS = re.compile(r"(labels?|class(es)?|id2label|label2id)([_-]?(map|mapping|names|list))?\.(json|txt)")
+_NEW_TOKENS = ("new_special_tokens", "add_special_tokens", "add_tokens")
+# Libraries that record a stock class under their own name, once they have sharded it or swapped its kernels.
+_STOCK_LIBRARY = re.compile(r"(transformers|transformers_modules|torch|unsloth\w*|liger_kernel)(\..*)?")
+# LLaMA-Factory and ms-swift save these with `init_lora_weights` true, so that peft will not start PiSSA again.
+_PISSA_AS_LORA = ("pissa_init", "pissa_backup", "initial_model")
+
+
+def with_its_class(config: AdapterConfig, base_config: dict[str, Any], recipe: Recipe) -> AdapterConfig:
+    """A class that the training script defined may compute anything from the same weights."""
+    if stated := recipe.config.get("architectures"):
+        name = stated[0] if isinstance(stated, list) else stated
+        return config.model_copy(update={"auto_mapping": {"base_model_class": name}})
+    library = str(config.auto_mapping.get("parent_library") or "transformers")
+    if config.base_class and not _STOCK_LIBRARY.fullmatch(library) and "auto_map" not in base_config:
+        raise InputError(
+            f"The adapter was trained on {library}.{config.base_class}, which is no class of transformers, so its "
+            "outputs follow from code that hubtool does not have. If that computes what a stock class does, name "
+            f"the class: --set config.architectures={stated_class(base_config) or 'CLASS'}"
+        )
+    return config
+
+
+def refuse_disguised_pissa(tree: Tree) -> None:
+    if isinstance(tree, LocalTree) and tree.root.name in _PISSA_AS_LORA:
+        raise InputError(
+            f"{tree.label} is a trainer's working copy of a PiSSA adapter, whose config hides that the base was "
+            "changed. Pass the run's own adapter, or the converted one (pissa_converted, or converted/default)."
+        )
+
+
+def refuse_unsaved_arguments(tree: Tree, own: list[str], base_config: dict[str, Any], recipe: Recipe) -> None:
+    """ms-swift and LLaMA-Factory apply these to the base again each time that they load the adapter."""
+    names = [name for name in tree.names if _ARGUMENTS.fullmatch(name) and not is_ignored(name, recipe.ignore)]
+    for name, path in tree.fetch(names).items():
+        config = trained_config(base_config, tree.fetch({"config.json"}.intersection(own)), recipe)
+        if problem := _unsaved(_values_in(path), config, recipe, saved_tokenizer=has_tokenizer(own)):
+            raise InputError(
+                f"{path} says that training {problem}\nIf that file is out of date: {advice_to_ignore([name])}"
+            )
+
+
+def refuse_the_bases_labels(tree: Tree, own: list[str], base_config: dict[str, Any], recipe: Recipe) -> None:
+    """peft saves no label names, so a new head of the same size would go by the names of the base's."""
+    inherited = base_config.get("id2label")
+    if recipe.labels is not None or not isinstance(inherited, dict) or "LABEL_0" in inherited.values():
+        return
+    names = [name for name in tree.names if _LABELS.fullmatch(name) and not is_ignored(name, recipe.ignore)]
+    for name, path in tree.fetch(names).items():
+        stated = trained_config(base_config, tree.fetch({"config.json"}.intersection(own)), recipe).get("id2label")
+        labels = _labels_in(path)
+        if stated == inherited and labels and labels != [inherited.get(str(at)) for at in range(len(inherited))]:
+            raise InputError(
+                f"{path} names other labels than the base's config. If they are the trained head's, pass "
+                f"--set {shlex.quote('labels=' + ','.join(labels))}\nIf they are not: {advice_to_ignore([name])}"
+            )
+
+
+def _labels_in(path: Path) -> list[str]:
+    table = _values_in(path).get("id2label") if path.suffix == ".json" else None
+    if isinstance(table, dict):
+        return [str(table.get(str(index))) for index in range(len(table))]
+    try:
+        return read_labels(path)
+    except InputError:  # it may be anything, such as each example's label
+        return []
+
+
+def _unsaved(arguments: dict[str, Any], config: dict[str, Any], recipe: Recipe, *, saved_tokenizer: bool) -> str | None:
+    scaling, actual = arguments.get("rope_scaling"), rope_of(text_part(config))
+    if not (recipe.config.keys() | text_part(recipe.config).keys()) & set(ROPE_KEYS):
+        wanted = rope_of({"rope_scaling": scaling})
+        if "factor" in wanted and any(wanted.get(key) != actual.get(key) for key in ("rope_type", "factor")):
+            flags = [shlex.quote(f"config.rope_scaling.{key}={_typed(value)}") for key, value in wanted.items()]
+            return f"scaled RoPE, which the adapter does not record. Pass --set {' --set '.join(flags)}"
+        if isinstance(scaling, str) and scaling.lower() not in ("", "none", actual.get("rope_type")):
+            return (
+                f"scaled RoPE ({scaling}), which the adapter does not record. Pass that, and the factor from "
+                "training's log: --set config.rope_scaling.rope_type=TYPE --set config.rope_scaling.factor=FACTOR"
+            )
+    for tokens in (arguments.get(key) for key in _NEW_TOKENS):
+        if tokens and isinstance(tokens, str | list) and not saved_tokenizer:
+            spelt = tokens if isinstance(tokens, str) else first_few([str(token) for token in tokens])
+            return f"added the tokens {spelt}. Save the tokenizer that has them beside the adapter."
+    kind = arguments.get("problem_type")
+    if kind in ("regression", "multi_label_classification") and kind != config.get("problem_type"):
+        return f"was {kind}, which decides how scores are read. Pass --set config.problem_type={kind}"
+    return None
+
+
+def _typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _values_in(path: Path) -> dict[str, Any]:
+    try:
+        text = read_text(path)
+        values = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+    except (ValueError, RecursionError, yaml.YAMLError, InputError):  # scripts dump objects that only they can read
+        return {}
+    return values if isinstance(values, dict) else {}
