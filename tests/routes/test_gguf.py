@@ -95,6 +95,22 @@ def test_publish_pull_verify_and_reproduce(cli, lora, hub, repo):
     cli("reproduce", repo, *where)
 
 
+def test_a_finished_release_on_the_hub_is_the_base_of_its_gguf(cli, lora, repo):
+    cli("publish", *lora, "--to", repo, "--verify", "none")
+    folder = Path(cli("convert", repo, *GGUF, "--dtype", "float16", "--json").json["path"])
+    assert folder.name == f"{repo.partition('/')[2]}-GGUF" and only_file(folder).stem.endswith("-F16")
+    card = (folder / "README.md").read_text("utf-8")
+    assert (
+        f"base_model: {repo}\n" in card and "base_model_relation: quantized" in card and "from_pretrained" not in card
+    )
+    cli("reproduce", folder)
+
+
+def test_a_full_checkpoint_is_a_source_too(cli, lora):
+    cli("convert", "source/base", *GGUF, "--out", "out")
+    assert "llama.cpp logits" in cli("verify", only_file("out"), "--source", *lora, code=1).err
+
+
 def test_q8_0_has_the_bytes_of_llama_quantize_and_q4_k_m_records_its_build(cli, lora):
     for out, more in (("f32", ()), ("q8", ("--quantize", "Q8_0"))):
         cli("convert", *lora, *GGUF, *more, "--verify", "none", "--out", out)

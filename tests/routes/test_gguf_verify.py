@@ -142,5 +142,10 @@ def test_a_file_that_llama_cpp_refuses_fails_with_its_reason(cli, adapter, right
     assert "unheard-of" in cli("verify", wrong, "--source", adapter, "--verify", "load", code=1).err
 
 
+def test_a_file_that_is_no_whole_model_is_refused(cli, adapter, right):
+    wrong = rewritten(right, "wrong.gguf", {"tokenizer.ggml.tokens": None})
+    assert "Pass a model's file" in cli("verify", wrong, "--source", adapter, code=2).err
+
+
 def test_the_source_must_be_named(cli, right):
     assert "--source" in cli("verify", right, code=2).err

@@ -58,6 +58,8 @@ def prove_file(path: Path, plan: Plan, gate: Gate, scratch: Path, *, is_ours: bo
         raise CheckFailed(str(error)) from None
     if contents.setting(gguf.Keys.Split.LLM_KV_SPLIT_COUNT) not in (None, 0, 1):
         raise InputError(f"{path} is one part of several. Join them with `llama-gguf-split --merge`, and pass that.")
+    if not contents.tensors or not contents.setting(gguf.Keys.Tokenizer.LIST):
+        raise InputError(f"{path} lacks weights or a tokenizer, as an adapter does. Pass a model's file.")
     case = Case(path, contents, plan, gate, scratch, derived.side_files(plan, scratch))
     of_plan = derived.prove_plan(gate, plan, case.side_files)
     if gate.level != "forward":
