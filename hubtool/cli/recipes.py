@@ -50,7 +50,7 @@ def init(
 
 
 @app.command(epilog=examples("lock", "lock t5-pegasus-small --source ./chinese_t5_pegasus_small.zip"))
-@with_options("source", "base", "offline")
+@with_options("source", "base", "offline", "max_disk")
 def lock(
     names: Annotated[
         list[str] | None,

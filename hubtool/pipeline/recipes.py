@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hubtool.pipeline.job import fetch, pins_of, recipe_file, resolve, workspace
 from hubtool.pipeline.options import Options
+from hubtool.pipeline.room import within_budget
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.urls import public_url
@@ -114,8 +115,9 @@ def lock(names: list[str], options: Options) -> Locked:
 
 
 def _current_pins(path: Path, options: Options) -> lockfile.Entry:
+    """Weights that would not fit beside their release stay on the Hub, whose listing has their hashes."""
     try:
-        with workspace(options) as fetcher:
+        with workspace(options) as unbounded, within_budget(unbounded, options) as fetcher:
             job = resolve(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)
             return lockfile.entry_for(job.recipe, pins_of(fetch(job)))
     except InputError as error:

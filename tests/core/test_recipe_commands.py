@@ -13,7 +13,8 @@ from hubtool import Options
 from hubtool.pipeline.init import init
 from hubtool.recipes import lockfile
 from hubtool.runtime.files import write_file
-from tests.support.plain import UNVERIFIED, command, flip_last_byte, hashes, read_json
+from tests.support.hubs import upload_folder
+from tests.support.plain import UNVERIFIED, command, flip_last_byte, hashes, read_json, write_adapter
 
 
 @pytest.fixture
@@ -72,6 +73,17 @@ def test_lock_is_written_once_and_only_when_it_changes(project, adapter, cli, lo
 def test_lock_keeps_what_it_pinned_before_a_failure(project, cli):
     (project / "c.toml").write_text("family = ")
     assert "c.toml cannot be locked" in cli("lock", code=2).err and locked_names() == ["a", "b"]
+
+
+def test_base_larger_than_the_disk_is_locked_without_its_weights(repo, cli, tmp_path, monkeypatch):
+    adapter = write_adapter(tmp_path, width=128)
+    upload_folder(repo, "base")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    cli("init", adapter, "--base", repo, "--set", "name=a")
+    cli("lock", "--max-disk", "100kB")
+    assert list(Path("hub").rglob("config.json")) and not list(Path("hub").rglob("*.safetensors"))
+    assert hashes("base")["model.safetensors"] in Path("hubtool.lock").read_text()
+    assert cli("lock", "--json").json["unchanged"] == ["a"] and list(Path("hub").rglob("*.safetensors"))
 
 
 def test_locks_at_once_lose_no_pins(project):

@@ -52,11 +52,19 @@ def private_base(runner, name, repo, hub, cli, tmp_path, monkeypatch):
     return base
 
 
-def planned(run, **environment):
+def release_steps(job):
+    return yaml.safe_load((ROOT / ".github/workflows/release.yml").read_bytes())["jobs"][job]["steps"]
+
+
+def plan_of(run):
+    outputs = run.run_steps(release_steps("plan"), run.context, {})["steps"]["plan"]["outputs"]
+    return {name: json.loads(matrix) for name, matrix in outputs.items()}
+
+
+def planned(run):
     """The names of the small recipes and of the large ones."""
-    steps = yaml.safe_load((ROOT / ".github/workflows/release.yml").read_bytes())["jobs"]["plan"]["steps"]
-    outputs = run.run_steps(steps, run.context, environment)["steps"]["plan"]["outputs"]
-    return [[job["name"] for job in json.loads(outputs[size])] for size in ("small", "large")]
+    matrices = plan_of(run)
+    return [[job["name"] for job in matrices[size]] for size in ("small", "large")]
 
 
 def streaming_over(size):
@@ -151,6 +159,30 @@ def test_release_stops_early(context, expected, runner, hub, capfd):
     with pytest.raises(CalledProcessError):
         runner(**{"github": TAGGED} | context).run_workflow("release.yml")
     assert expected in "".join(capfd.readouterr()) and hub.log == [] and not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("format", "suffix", "extra", "systems"),
+    [("gguf", "-GGUF", "adapter,gguf", 1), ("ctranslate2", "-ct2", "adapter,ctranslate2", 2)],
+)
+def test_format_has_its_repo_and_its_tools(format, suffix, extra, systems, runner, name, repo):
+    recipe = Path("recipes", f"{name}.toml")
+    recipe.write_text(f'format = "{format}"\n' + recipe.read_text())
+    run = runner()
+    matrices = plan_of(run)
+    assert [job["repo"] for job in matrices["rebuilds"]] == [repo + suffix] * systems
+    for job in ("build", "stream"):
+        installs = [step for step in release_steps(job) if step.get("name", "").startswith("Install")]
+        run.run_steps(installs, {"matrix": {"recipe": matrices["small"][0]}}, {})
+    assert run.installed == [*extra.split(","), *(["llama.cpp"] if format == "gguf" else [])] * 2
+
+
+def test_broken_recipe_stops_only_a_plan_that_asks_for_it(runner, name, capfd):
+    Path("recipes/other.toml").write_text("family = ")
+    assert planned(runner()) == [[name], []]
+    with pytest.raises(CalledProcessError):
+        planned(runner(inputs={}))
+    assert "other.toml is not valid TOML" in capfd.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("limit", "steps"), [("", ["Publish"]), ("10kB", ["Convert, verify and publish"])])
