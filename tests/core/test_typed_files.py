@@ -6,7 +6,7 @@ import pytest
 
 from hubtool import InputError
 from hubtool.recipes.catalog import with_overrides
-from tests.support.plain import UNVERIFIED, edit_json, read_json
+from tests.support.plain import UNVERIFIED, read_json, write_json
 
 
 def labels_in(name, text):
@@ -50,13 +50,13 @@ def test_bad_label_file_names_the_cause(name, text, cause):
 
 
 def test_quoted_number_in_a_setting(adapter, cli):
-    edit_json("sources/base/config.json", max_position_embeddings=2)
-    recipe = "[source]\npath = 'sources/adapter'\n[config]\nmax_position_embeddings = {}\n"
+    write_json(Path("sources/base/generation_config.json"), max_new_tokens=2)
+    recipe = "[source]\npath = 'sources/adapter'\n[generation]\nmax_new_tokens = {}\n"
     Path("my.toml").write_text(recipe.format('"4"'))
     assert "Unquote it" in cli("convert", "my.toml", "--out", "out", *UNVERIFIED, code=2).err
     Path("my.toml").write_text(recipe.format(4))
     cli("convert", "my.toml", "--out", "out", *UNVERIFIED)
-    assert read_json("out/config.json")["max_position_embeddings"] == 4
+    assert read_json("out/generation_config.json")["max_new_tokens"] == 4
 
 
 def test_recipe_nested_too_deeply(cli):
