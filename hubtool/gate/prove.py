@@ -1,19 +1,19 @@
 """The gate itself: holds each loader of a candidate to the truth, on the same inputs, and gives one record."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ParamSpec, TypeVar
 
 from hubtool.gate import stored
+from hubtool.gate.coverage import Coverage, reached_by
 from hubtool.gate.judge import LAYERS_ALONE, faults_in, measures_of
 from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.gate.rounding import advise_on_rounding, rounding_loss
 from hubtool.release.verification import Level, Measure, Verification
-from hubtool.runtime.errors import CheckFailed, InputError, first_few
+from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.progress import log, step
 from hubtool.runtime.resources import available_memory, require_memory
 from hubtool.runtime.workers import FrameworkError, Pending
-from hubtool.tensors.dtypes import is_half
 from hubtool.tensors.lazy import Tensors, main_dtype
 
 P = ParamSpec("P")
@@ -46,7 +46,9 @@ class Gate:
 
 
 def memory_to_verify(level: Level, truth: Truth) -> int:
-    return {"none": 0, "load": _FRAMEWORKS_BYTES, "forward": _FRAMEWORKS_BYTES + truth.memory()}[level]
+    if level == "none":
+        return 0
+    return _FRAMEWORKS_BYTES + (truth.memory() if level == "forward" else 0)
 
 
 def open_gate(level: Level, truth: Truth, planned: Tensors, before: Tensors) -> Gate:
@@ -71,30 +73,33 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     if not loaders:
         raise CheckFailed("No loader can open it, so nothing was compared.")
     compared = stored.paired(candidate.tensors, gate.planned, gate.before)
+    # A loader's run reads these anyway, so they are compared then, and not computed or fetched twice.
     as_read = {name: each for name, each in compared.items() if each.is_rounded or candidate.is_streamed}
     if gate.level == "forward":
         _compare_tensors({name: each for name, each in compared.items() if name not in as_read})
-        gate.expected()
+        gate.expected()  # a source that does not run is reported before any fault of the release
     with step("Checking names and shapes"):
         for loader in loaders:
             _ask(loader, None, loader.check_names, candidate)
     if gate.level == "load":
         return Verification("load")
 
-    expected, measures, faults, runs = gate.expected(), [], [], []
+    expected = gate.expected()
+    measures, faults, reached = [], [], []
     for loader in loaders:
         run, seen = _ask(loader, f"Running it in {loader.library}", _run, loader, candidate, as_read, expected.trial)
         for name, found in seen.items():
             compared[name].findings = found
         expected, own_measures = _measured(gate.truth, expected, loader.library, run)
         measures += own_measures
-        runs.append(replace(run, outputs=dict.fromkeys(run.outputs)))  # type: ignore[arg-type]
+        reached.append(reached_by(loader, run, expected))
         if faults := list(faults_in(own_measures, expected, run)):
             break
     _compare_tensors(compared)
     if faults := [*faults, *stored.faults_in_tensors(compared)]:
         raise CheckFailed(" ".join(["Verification failed.", *filter(None, faults)]))
-    for gap in _gaps(gate, expected, runs, compared):
+    coverage = Coverage(expected, reached, gate.planned, compared)
+    for gap in coverage.gaps():
         if not allow_gaps:
             raise CheckFailed(f"Verification failed. {gap}")
         log.warning(gap)
@@ -102,9 +107,14 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     lost = rounding_loss(gate.planned, gate.before, main_dtype(candidate.tensors))
     largest = max((value for each in compared.values() for value in each.findings.largest), default=0.0)
     advise_on_rounding(lost, gate.planned, gate.before, largest)
-    checks = _sentences(gate, expected, loaders, runs, candidate)
-    libraries = list(dict.fromkeys(loader.library for loader in loaders))
-    return Verification("forward", gate.truth.tolerance, checks, libraries, measures, lost)
+    return Verification(
+        "forward",
+        tolerance=gate.truth.tolerance,
+        checks=coverage.sentences(gate.truth.title),
+        loaders=list(dict.fromkeys(loader.library for loader in loaders)),
+        measures=measures,
+        delta_lost=lost,
+    )
 
 
 def _source_fails(error: FrameworkError) -> InputError:
@@ -124,7 +134,7 @@ def _ask(loader: Loader, doing: str | None, function: Callable[P, T], /, *args: 
 def _run(
     loader: Loader, candidate: Candidate, as_read: Mapping[str, stored.Compared], trial: Trial
 ) -> tuple[Run, dict[str, stored.Findings]]:
-    """In the loader's worker, where these tensors are compared as they are read, to be computed or fetched once."""
+    """In the loader's worker, where these tensors are compared as they are read."""
     tensors = {**candidate.tensors, **{name: each.as_loaded() for name, each in as_read.items()}}
     run = loader.run(replace(candidate, tensors=tensors), trial)
     return run, {name: each.findings for name, each in as_read.items()}
@@ -146,35 +156,3 @@ def _measured(truth: Truth, expected: Expected, library: str, run: Run) -> tuple
         expected = truth.worker.submit(truth.refined, expected).watch("Measuring the source's own effect")
         measures = measures_of(library, expected, run, truth.tolerance)
     return expected, measures
-
-
-def _gaps(gate: Gate, expected: Expected, runs: list[Run], compared: Mapping[str, stored.Compared]) -> Iterator[str]:
-    if outputs := [name for name in expected.run.outputs if not any(name in run.outputs for run in runs)]:
-        yield f"The source gives {first_few(outputs)}, and the release lacks the weights or the code for that."
-    if facts := [name for name in expected.run.facts if any(run.facts.get(name, True) is None for run in runs)]:
-        yield f"The source has its {first_few(facts)}, and the release has none to compare."
-    pairs = stored.counterparts(compared, gate.planned)
-    is_named_alike = bool(compared) and len(pairs) == len(compared)
-    if is_named_alike and (absent := sorted(gate.planned.keys() - set(pairs.values()))):
-        yield f"The source has {first_few(absent)}, and the release does not."
-    if names := stored.with_fault(compared, "rounded twice"):
-        yield f"The adapter's change was rounded to 16 bits before it was added, in {first_few(names, 2)}."
-
-
-def _sentences(
-    gate: Gate, expected: Expected, loaders: Sequence[Loader], runs: list[Run], candidate: Candidate
-) -> list[str]:
-    checks = []
-    for loader, run in zip(loaders, runs, strict=True):
-        outputs = ", ".join(f"`{name}`" for name in expected.run.outputs if name in run.outputs)
-        checks.append(f"{loader.title} against {gate.truth.title}: {outputs}.")
-    checks += expected.checks
-    if any(run.layers for run in runs):
-        checks.append("Each adapted layer was also run alone, and judged by the adapter's own effect on it.")
-    if candidate.tensors:
-        checks.append("Every tensor was compared, whether or not the inputs reached it.")
-    if facts := [name for name in expected.run.facts if any(run.facts.get(name) is not None for run in runs)]:
-        checks.append(f"These are the source's too: {', '.join(facts)}.")
-    if any(is_half(tensor.dtype) for tensor in candidate.tensors.values()):
-        checks.append("The comparison ran in float32, and each stored 16-bit weight is that float32 weight, rounded.")
-    return checks

@@ -8,7 +8,7 @@ import numpy as np
 from hubtool.runtime.progress import log
 from hubtool.tensors.dtypes import FLOAT32, DType, is_half, named
 from hubtool.tensors.exact import sum_of_squares
-from hubtool.tensors.lazy import Tensors
+from hubtool.tensors.lazy import Array, Tensors
 
 _SAMPLED_TENSORS, _SAMPLED_ROWS = 32, 64
 _NOTABLE_LOSS = 0.1
@@ -32,10 +32,14 @@ def rounding_loss(exact: Tensors, before: Tensors, dtype: DType) -> float | None
         if tensor.size:
             values = tensor.read_rows(0, rows).astype(FLOAT32)
             with np.errstate(over="ignore"):
-                others = (values.astype(dtype), before[name].read_rows(0, rows))
-            for total, other in zip((lost, changed), others, strict=True):
-                total.append(math.fsum(sum_of_squares(values - other.astype(FLOAT32), 1)) * tensor.rows / rows)
+                rounded = values.astype(dtype)
+            lost.append(_squared_distance(values, rounded) * tensor.rows / rows)
+            changed.append(_squared_distance(values, before[name].read_rows(0, rows)) * tensor.rows / rows)
     return math.sqrt(math.fsum(lost) / math.fsum(changed)) if any(changed) else None
+
+
+def _squared_distance(values: Array, other: Array) -> float:
+    return math.fsum(sum_of_squares(values - other.astype(FLOAT32), 1))
 
 
 def advise_on_rounding(lost: float | None, exact: Tensors, before: Tensors, largest_weight: float) -> None:

@@ -1,12 +1,13 @@
 """Holds each stored tensor to the planned one, in bounded memory. That reaches what no input does."""
 
 import math
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
+from hubtool.gate.names import counterparts
 from hubtool.runtime.cores import on_every_core
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.tensors.dtypes import FLOAT32, is_float, is_half
@@ -17,22 +18,7 @@ _FLOAT32_NOISE = 2.0**-20
 # Of a block's largest value: room for another tool's float32 arithmetic, and for nothing else.
 _TOLERANCE = 1e-5
 
-
-def plain_spelling(name: str) -> str:
-    """Old checkpoints call a layer norm's weight and bias gamma and beta."""
-    return re.sub(r"(?<=LayerNorm\.)gamma$", "weight", re.sub(r"(?<=LayerNorm\.)beta$", "bias", name))
-
-
-def counterparts(stored: Iterable[str], planned: Iterable[str]) -> dict[str, str]:
-    """Pairs another tool's tensor names with ours. Either side may carry the model's prefix."""
-    ours = {plain_spelling(name): name for name in planned}
-    ours_without_prefix = {name.partition(".")[2]: original for name, original in ours.items()}
-    pairs = {}
-    for name in stored:
-        plain = plain_spelling(name)
-        if match := ours.get(plain) or ours.get(plain.partition(".")[2]) or ours_without_prefix.get(plain):
-            pairs[name] = match
-    return pairs
+Fault = Literal["differs", "not rounded", "rounded twice"]
 
 
 def require_finite(stored: Tensors) -> None:
@@ -51,7 +37,7 @@ class Findings:
 
     spans: set[tuple[int, int]] = field(default_factory=set)
     largest: set[float] = field(default_factory=set)
-    faults: set[str] = field(default_factory=set)
+    faults: set[Fault] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -93,7 +79,7 @@ class Compared(Rows):
         for _ in on_every_core(lambda span: self.read(*span), unread):
             pass
 
-    def _fault(self, stored: Array, planned: Array, start: int, stop: int) -> str | None:
+    def _fault(self, stored: Array, planned: Array, start: int, stop: int) -> Fault | None:
         with np.errstate(over="ignore", invalid="ignore"):
             if np.array_equal(stored.view(np.uint8), planned.astype(stored.dtype, copy=False).view(np.uint8)):
                 return None
@@ -115,16 +101,14 @@ class Compared(Rows):
 
 def paired(stored: Tensors, planned: Tensors, before: Tensors) -> dict[str, Compared]:
     """A tensor with no counterpart is paired with itself: only the loaded model can judge it."""
-    pairs = counterparts(stored, planned)
-    return {
-        name: Compared(tensor, planned[pairs[name]], before.get(pairs[name]))
-        if name in pairs and planned[pairs[name]].shape == tensor.shape
-        else Compared(tensor, tensor, None)
-        for name, tensor in stored.items()
-    }
+    compared = {name: Compared(tensor, tensor, None) for name, tensor in stored.items()}
+    for name, ours in counterparts(stored, planned).items():
+        if stored[name].shape == planned[ours].shape:
+            compared[name] = Compared(stored[name], planned[ours], before.get(ours))
+    return compared
 
 
-def with_fault(compared: Mapping[str, Compared], fault: str) -> list[str]:
+def with_fault(compared: Mapping[str, Compared], fault: Fault) -> list[str]:
     return [name for name, each in compared.items() if fault in each.findings.faults]
 
 

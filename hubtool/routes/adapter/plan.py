@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from hubtool.gate.stored import counterparts, require_finite
+from hubtool.gate.names import counterparts
+from hubtool.gate.stored import require_finite
 from hubtool.loaders.sentence_transformers import loader_for
 from hubtool.models.agreement import release_files
 from hubtool.models.card_facts import card_facts

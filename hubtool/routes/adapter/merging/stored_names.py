@@ -1,6 +1,6 @@
 """Puts merged tensors under the names that the base's files use, and names the rule for each one left out."""
 
-from hubtool.gate.stored import counterparts
+from hubtool.gate.names import counterparts
 from hubtool.models.layout import Layout
 from hubtool.routes.adapter.saved.keys import AdapterTensors
 from hubtool.tensors.lazy import LazyTensor, Tensors

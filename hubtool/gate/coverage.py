@@ -1,0 +1,79 @@
+"""How much of the source the gate compared: the gaps, and the sentences that a card may claim."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from hubtool.gate.names import counterparts
+from hubtool.gate.pieces import Expected, Loader, Run
+from hubtool.gate.stored import Compared, with_fault
+from hubtool.runtime.errors import first_few
+from hubtool.tensors.dtypes import is_half
+from hubtool.tensors.lazy import Tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reached:
+    """What of the truth's run one loader's had too. It holds only names, so that the run's arrays can be freed."""
+
+    loader_title: str
+    outputs: list[str]
+    facts: list[str]
+    lacking_facts: list[str]
+    """Those that the loader looked for, and did not find in the candidate."""
+    layers: bool
+
+
+def reached_by(loader: Loader, run: Run, expected: Expected) -> Reached:
+    looked_for = [name for name in expected.run.facts if name in run.facts]
+    return Reached(
+        loader_title=loader.title,
+        outputs=[name for name in expected.run.outputs if name in run.outputs],
+        facts=[name for name in looked_for if run.facts[name] is not None],
+        lacking_facts=[name for name in looked_for if run.facts[name] is None],
+        layers=bool(run.layers),
+    )
+
+
+@dataclass(frozen=True)
+class Coverage:
+    expected: Expected
+    by_loader: Sequence[Reached]
+    planned: Tensors
+    compared: Mapping[str, Compared]
+
+    def gaps(self) -> Iterator[str]:
+        """A sentence for each part of the source that was not compared."""
+        source = self.expected.run
+        outputs = {name for reached in self.by_loader for name in reached.outputs}
+        if names := [name for name in source.outputs if name not in outputs]:
+            yield f"The source gives {first_few(names)}, and the release lacks the weights or the code for that."
+        lacking = {name for reached in self.by_loader for name in reached.lacking_facts}
+        if names := [name for name in source.facts if name in lacking]:
+            yield f"The source has its {first_few(names)}, and the release has none to compare."
+        pairs = counterparts(self.compared, self.planned)
+        is_named_alike = bool(self.compared) and len(pairs) == len(self.compared)
+        if is_named_alike and (names := sorted(self.planned.keys() - set(pairs.values()))):
+            yield f"The source has {first_few(names)}, and the release does not."
+        if names := with_fault(self.compared, "rounded twice"):
+            yield f"The adapter's change was rounded to 16 bits before it was added, in {first_few(names, 2)}."
+
+    def sentences(self, truth_title: str) -> list[str]:
+        checks = []
+        for reached in self.by_loader:
+            outputs = ", ".join(f"`{name}`" for name in reached.outputs)
+            checks.append(f"{reached.loader_title} against {truth_title}: {outputs}.")
+        checks += self.expected.checks
+        if any(reached.layers for reached in self.by_loader):
+            checks.append("Each adapted layer was also run alone, and judged by the adapter's own effect on it.")
+        if self.compared:
+            checks.append("Every tensor was compared, whether or not the inputs reached it.")
+        if facts := self._facts_compared():
+            checks.append(f"These are the source's too: {', '.join(facts)}.")
+        if any(is_half(each.stored.dtype) for each in self.compared.values()):
+            checks.append(
+                "The comparison ran in float32, and each stored 16-bit weight is that float32 weight, rounded."
+            )
+        return checks
+
+    def _facts_compared(self) -> list[str]:
+        return [name for name in self.expected.run.facts if any(name in reached.facts for reached in self.by_loader)]
