@@ -21,6 +21,7 @@ class Reached:
     lacking_facts: list[str]
     """Those that the loader looked for, and did not find in the candidate."""
     layers: bool
+    weights: bool
 
 
 def reached_by(loader: Loader, run: Run, expected: Expected) -> Reached:
@@ -30,7 +31,8 @@ def reached_by(loader: Loader, run: Run, expected: Expected) -> Reached:
         outputs=[name for name in expected.run.outputs if name in run.outputs],
         facts=[name for name in looked_for if run.facts[name] is not None],
         lacking_facts=[name for name in looked_for if run.facts[name] is None],
-        layers=bool(run.layers),
+        layers=bool(expected.run.layers.keys() & run.layers.keys()),
+        weights=bool(expected.run.weights.keys() & run.weights.keys()),
     )
 
 
@@ -48,12 +50,18 @@ class Coverage:
         if names := [name for name in source.outputs if name not in outputs]:
             yield f"The source gives {first_few(names)}, and the release lacks the weights or the code for that."
         lacking = {name for reached in self.by_loader for name in reached.lacking_facts}
-        if names := [name for name in source.facts if name in lacking]:
+        if names := [name for name in source.facts if name in lacking or name not in self._facts_compared()]:
             yield f"The source has its {first_few(names)}, and the release has none to compare."
+        if source.layers and not any(reached.layers for reached in self.by_loader):
+            yield f"No loader ran {first_few(source.layers, 2)} alone, so a faint fault in a layer could pass."
+        if source.weights and not any(reached.weights for reached in self.by_loader):
+            yield "Once loaded, none of its weights has the name of one of the source's, so those were not compared."
         pairs = counterparts(self.compared, self.planned)
         is_named_alike = bool(self.compared) and len(pairs) == len(self.compared)
         if is_named_alike and (names := sorted(self.planned.keys() - set(pairs.values()))):
             yield f"The source has {first_few(names)}, and the release does not."
+        elif names := self._tensors_not_compared():
+            yield f"It has no tensor with the name and shape of {first_few(names)}, so only outputs judged that."
         if names := with_fault(self.compared, "rounded twice"):
             yield f"The adapter's change was rounded to 16 bits before it was added, in {first_few(names, 2)}."
 
@@ -65,7 +73,7 @@ class Coverage:
         checks += self.expected.checks
         if any(reached.layers for reached in self.by_loader):
             checks.append("Each adapted layer was also run alone, and judged by the adapter's own effect on it.")
-        if self.compared:
+        if self.compared and not self._tensors_not_compared():
             checks.append("Every tensor was compared, whether or not the inputs reached it.")
         if facts := self._facts_compared():
             checks.append(f"These are the source's too: {', '.join(facts)}.")
@@ -77,3 +85,11 @@ class Coverage:
 
     def _facts_compared(self) -> list[str]:
         return [name for name in self.expected.run.facts if any(name in reached.facts for reached in self.by_loader)]
+
+    def _tensors_not_compared(self) -> list[str]:
+        """Planned ones. Fingerprints of the loaded model reach them all, however the files name them."""
+        if any(reached.weights for reached in self.by_loader):
+            return []
+        pairs = counterparts(self.compared, self.planned).items()
+        held = {ours for name, ours in pairs if self.compared[name].stored.shape == self.planned[ours].shape}
+        return sorted(self.planned.keys() - held)

@@ -62,7 +62,7 @@ def _layer_errors(expected: Expected, run: Run) -> dict[str, float]:
 
 def faults_in(measures: list[Measure], expected: Expected, run: Run) -> Iterator[str]:
     """A sentence for each way in which the run differs."""
-    if not measures:
+    if not expected.run.outputs.keys() & run.outputs.keys():
         yield f"It gives none of the source's outputs: {first_few(expected.run.outputs)}."
     elif (worst := max(measures, key=lambda measure: measure.error)).error > worst.tolerance:
         size = f"the error is {worst.error:.2e}" if math.isfinite(worst.error) else "NaN, infinity or another shape"

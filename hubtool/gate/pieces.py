@@ -43,7 +43,7 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """What a model did in a trial. The gate compares what the truth's run and a loader's both have."""
+    """What a model did in a trial. What the truth's run has, some loader's must have too, or that is a gap."""
 
     outputs: dict[str, Array]
     blocks: dict[str, Array] = field(default_factory=dict)

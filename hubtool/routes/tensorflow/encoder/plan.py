@@ -61,6 +61,7 @@ def plan_encoder(source: TfSource, family: Family, skipped: dict[str, str]) -> P
             tokenizer=tokenizer,
             labels=encoder.labels if are_named(encoder.labels) else None,
             sizes=sizes,
+            has_transformers_config=in_transformers is not None,
         ),
         loaders=_loaders(source, encoder, in_transformers, in_bert4torch),
         inferred=inferred,

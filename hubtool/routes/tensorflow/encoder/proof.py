@@ -32,6 +32,7 @@ class EncoderTruth(Truth):
     """None where the classes have no names."""
     sizes: dict[str, int]
     """Only to make inputs that fit."""
+    has_transformers_config: bool
 
     @property
     def title(self) -> str:
@@ -40,7 +41,8 @@ class EncoderTruth(Truth):
     def run(self) -> Expected:
         source, sizes = self.source, self.sizes
         texts, facts = expected_ids(source, self.tokenizer.kind, lowercase=self.tokenizer.lowercase, is_encoder=True)
-        facts[SETTINGS] = AS_TRAINED
+        if self.has_transformers_config:
+            facts[SETTINGS] = AS_TRAINED
         if self.labels:
             facts[LABELS] = self.labels
 

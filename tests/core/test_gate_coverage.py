@@ -1,0 +1,78 @@
+"""The gate never passes, nor claims, what it did not compare. Its pieces here are plain data, so no framework runs."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.gate.prove import open_gate, prove
+from hubtool.runtime.errors import CheckFailed
+from hubtool.tensors.lazy import from_array
+
+VALUES = np.linspace(0.1, 1, 12, dtype=np.float32).reshape(3, 4)
+TENSORS = {"embedding.weight": from_array(VALUES)}
+PLAIN = Run(outputs={"logits": VALUES})
+FULL = replace(PLAIN, layers={"query": VALUES}, weights={"norm.weight": VALUES}, facts={"stop tokens": [2]})
+
+
+@dataclass(frozen=True)
+class Stated(Truth):
+    title = "the stated run"
+    stated: Run
+
+    def run(self):
+        return Expected(Trial({}), self.stated, layer_scales=dict.fromkeys(self.stated.layers, 1.0))
+
+
+@dataclass(frozen=True)
+class Giving(Loader):
+    library, worker = "a loader", None
+    given: Run
+
+    def check_names(self, candidate):
+        pass
+
+    def run(self, candidate, trial):
+        return self.given
+
+
+def judged(source, given, stored=TENSORS, *, is_streamed=False, allow_gaps=False):
+    gate = open_gate("forward", Stated(source), TENSORS, {})
+    return prove(gate, Candidate(Path(), stored, is_streamed=is_streamed), [Giving(given)], allow_gaps=allow_gaps)
+
+
+def test_a_run_with_all_that_the_truths_has_passes():
+    checks = " ".join(judged(FULL, FULL).checks)
+    assert all(claim in checks for claim in ("`logits`", "run alone", "Every tensor", "stop tokens"))
+
+
+@pytest.mark.parametrize(
+    ("part", "named"),
+    [
+        ("outputs", "none of the source's outputs"),
+        ("layers", "query"),
+        ("weights", "weights"),
+        ("facts", "stop tokens"),
+    ],
+)
+def test_a_part_that_no_loader_gives_fails(part, named):
+    with pytest.raises(CheckFailed, match=named):
+        judged(FULL, replace(FULL, **{part: {}}))
+
+
+def test_layers_alone_are_not_enough_even_for_another_tools_folder():
+    with pytest.raises(CheckFailed, match="none of the source's outputs"):
+        judged(FULL, replace(FULL, outputs={}), allow_gaps=True)
+
+
+@pytest.mark.parametrize("stored", [{}, {"other": from_array(VALUES)}, {"embedding.weight": from_array(VALUES[:2])}])
+def test_a_tensor_with_no_counterpart_is_a_gap_and_is_not_claimed(stored):
+    with pytest.raises(CheckFailed, match=r"embedding\.weight"):
+        judged(PLAIN, PLAIN, stored)
+    assert "Every tensor" not in " ".join(judged(PLAIN, PLAIN, stored, allow_gaps=True).checks)
+
+
+def test_fingerprints_reach_tensors_of_other_names():
+    assert "Every tensor" in " ".join(judged(FULL, FULL, {"other": from_array(VALUES)}).checks)
