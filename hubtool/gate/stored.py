@@ -81,8 +81,11 @@ class Compared(Rows):
 
     def _fault(self, stored: Array, planned: Array, start: int, stop: int) -> Fault | None:
         with np.errstate(over="ignore", invalid="ignore"):
-            if np.array_equal(stored.view(np.uint8), planned.astype(stored.dtype, copy=False).view(np.uint8)):
-                return None
+            # A cast to 8 bits or to integers makes another model, however faithful it is.
+            if is_float(stored.dtype) or stored.dtype == planned.dtype:
+                as_stored = planned.astype(stored.dtype, copy=False)
+                if np.array_equal(stored.view(np.uint8), as_stored.view(np.uint8)):
+                    return None
             got, wanted = stored.astype(np.float64), planned.astype(np.float64)
             gap = np.abs(got - wanted)
             if not is_half(stored.dtype):

@@ -9,6 +9,7 @@ import pytest
 from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.gate.prove import open_gate, prove
 from hubtool.runtime.errors import CheckFailed
+from hubtool.tensors.dtypes import named
 from hubtool.tensors.lazy import from_array
 
 VALUES = np.linspace(0.1, 1, 12, dtype=np.float32).reshape(3, 4)
@@ -49,7 +50,7 @@ def test_a_run_with_all_that_the_truths_has_passes():
 
 
 @pytest.mark.parametrize(
-    ("part", "named"),
+    ("part", "message"),
     [
         ("outputs", "none of the source's outputs"),
         ("layers", "query"),
@@ -57,8 +58,8 @@ def test_a_run_with_all_that_the_truths_has_passes():
         ("facts", "stop tokens"),
     ],
 )
-def test_a_part_that_no_loader_gives_fails(part, named):
-    with pytest.raises(CheckFailed, match=named):
+def test_a_part_that_no_loader_gives_fails(part, message):
+    with pytest.raises(CheckFailed, match=message):
         judged(FULL, replace(FULL, **{part: {}}))
 
 
@@ -76,3 +77,10 @@ def test_a_tensor_with_no_counterpart_is_a_gap_and_is_not_claimed(stored):
 
 def test_fingerprints_reach_tensors_of_other_names():
     assert "Every tensor" in " ".join(judged(FULL, FULL, {"other": from_array(VALUES)}).checks)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])
+def test_streamed_weights_in_8_bits_fail_though_the_loader_runs_the_planned_ones(dtype):
+    stored = {"embedding.weight": from_array(VALUES.astype(named(dtype)))}
+    with pytest.raises(CheckFailed, match="not what the source calls for"):
+        judged(PLAIN, PLAIN, stored, is_streamed=True, allow_gaps=True)
