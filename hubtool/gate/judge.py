@@ -15,6 +15,8 @@ from hubtool.tensors.lazy import Array
 WEIGHT_TOLERANCE = 1e-6
 LAYERS_ALONE = "adapted layers, one by one"
 _BLOCK_SAMPLE = 8192
+# Some models rule a token or a position out with minus infinity, or with the lowest float.
+_RULED_OUT = np.float32(-1e30)
 
 
 def sample(first_item: Array) -> Array:
@@ -22,23 +24,33 @@ def sample(first_item: Array) -> Array:
     return flat[:: flat.size // _BLOCK_SAMPLE | 1].astype(np.float32)
 
 
+def in_play(values: Array) -> Array:
+    """With zero for each that is ruled out. As a scale, one of those would dwarf any error."""
+    ruled_out = values <= _RULED_OUT
+    return np.where(ruled_out, 0, values) if ruled_out.any() else values
+
+
 def norm(values: Array) -> float:
-    return math.sqrt(np.einsum("i,i->", values.ravel(), values.ravel(), dtype=np.float64))
+    """Of those that are in play."""
+    flat = in_play(values).ravel()
+    return math.sqrt(np.einsum("i,i->", flat, flat, dtype=np.float64))
 
 
 def error_of(expected: Array, actual: Array | None, scale: float | None = None) -> float:
     """The norm of the difference over `scale` or, with none, the largest difference over the largest value."""
     if actual is None or actual.shape != expected.shape:
         return math.inf
-    if not np.isfinite(expected).all():  # some models rule a token out with minus infinity
-        ruled_out = np.isneginf(expected) & np.isneginf(actual)
-        expected, actual = np.where(ruled_out, 0, expected), np.where(ruled_out, 0, actual)
+    if scale is not None and not math.isfinite(scale):  # over it, any error would be zero
+        return math.inf
+    if not np.array_equal(expected <= _RULED_OUT, actual <= _RULED_OUT):
+        return math.inf
+    expected, actual = in_play(expected), in_play(actual)
     with np.errstate(invalid="ignore"):
         gap = actual - expected
         if scale is None:
             error = float(np.abs(gap, out=gap).max()) / (max(float(expected.max()), -float(expected.min())) or 1.0)
         else:
-            error = norm(gap) / (scale or 1.0)
+            error = norm(np.abs(gap, out=gap)) / (scale or 1.0)
     return error if math.isfinite(error) else math.inf
 
 

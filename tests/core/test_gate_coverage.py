@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hubtool.gate.judge import error_of, norm
 from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.gate.prove import open_gate, prove
 from hubtool.runtime.errors import CheckFailed
@@ -84,3 +85,12 @@ def test_streamed_weights_in_8_bits_fail_though_the_loader_runs_the_planned_ones
     stored = {"embedding.weight": from_array(VALUES.astype(named(dtype)))}
     with pytest.raises(CheckFailed, match="not what the source calls for"):
         judged(PLAIN, PLAIN, stored, is_streamed=True, allow_gaps=True)
+
+
+@pytest.mark.parametrize("lowest", [-np.inf, np.finfo(np.float32).min])
+def test_a_ruled_out_token_hides_no_error_in_the_others(lowest):
+    expected = np.array([lowest, 3, 4], np.float32)
+    for scale, error in ((None, 1 / 4), (norm(expected), 1 / 5)):
+        assert error_of(expected, expected, scale) == 0
+        assert error_of(expected, np.array([lowest, 2, 4], np.float32), scale) == error
+        assert error_of(expected, np.array([0, 3, 4], np.float32), scale) == np.inf

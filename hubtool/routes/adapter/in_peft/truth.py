@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from hubtool.gate.judge import norm
+from hubtool.gate.judge import in_play, norm
 from hubtool.gate.pieces import Expected, Truth
 from hubtool.gate.torch_run import fingerprint, fingerprints, input_for, run_layer
 from hubtool.gate.weight_values import probe_for, sketch
@@ -93,8 +93,10 @@ class UnmergedTruth(Truth):
 
         def effects_over(model: Any) -> dict[str, float]:
             without = run_model(model, expected.trial.inputs).outputs
-            outputs = expected.run.outputs.items()
-            return {name: norm(values - without[name]) if name in without else 0.0 for name, values in outputs}
+            return {
+                name: norm(in_play(values) - in_play(without[name])) if name in without else 0.0
+                for name, values in expected.run.outputs.items()
+            }
 
         def measure(whole: bool) -> dict[str, float]:
             # Only the adapted layers are switched off. A new head would make the effect huge, and hide a wrong merge.
