@@ -44,6 +44,11 @@ class Gate:
         except FrameworkError as error:
             raise _source_fails(error) from None
 
+    def raise_if_source_failed(self) -> None:
+        """Does not wait for the truth."""
+        if self.running and self.running.done():
+            self.expected()
+
 
 def memory_to_verify(level: Level, truth: Truth) -> int:
     if level == "none":

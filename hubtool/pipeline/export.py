@@ -1,6 +1,5 @@
 """`export`: a release in an older form, as per-layer text or as a torch pickle."""
 
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from hubtool.checkpoints.weights import is_loaded_as_weights, read_folder
 from hubtool.formats import layer_text
 from hubtool.hub.names import as_hub_id
 from hubtool.pipeline.build import build_in_scratch
-from hubtool.pipeline.job import fetch, recipe_file, recipe_for, require_tools, resolve, workspace
+from hubtool.pipeline.job import fetch, paths_of, recipe_file, recipe_for, require_tools, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.releases import find_release
 from hubtool.recipes.sources import Fetcher
@@ -22,6 +21,7 @@ from hubtool.release.holdings import of_folder, raise_faults
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
 from hubtool.routes.image.resnet_layers import text_files
 from hubtool.runtime import extras
+from hubtool.runtime.cores import core_count
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.progress import step
 from hubtool.runtime.resources import require_disk
@@ -30,6 +30,7 @@ from hubtool.runtime.workers import TORCH
 from hubtool.tensors.lazy import LazyTensor, from_array
 
 _BYTES_PER_LINE = 26
+_MOST_WRITERS = 4
 _PICKLE_NAME = "pytorch_model.bin"
 _ONLY_RESNETS = "The text format describes torchvision's ResNets only. Use --format torch."
 
@@ -90,7 +91,7 @@ def _release_of(what: str | Path, target: Path, options: Options, fetcher: Fetch
     if needs_resnet and "torchvision" not in job.route.families:
         raise InputError(_ONLY_RESNETS)
     require_tools(job)
-    refuse_to_overwrite([path for taken in fetch(job).taken.values() for path in taken.paths.values()], target)
+    refuse_to_overwrite(paths_of(fetch(job)), target)
     return build_in_scratch(job)
 
 
@@ -110,7 +111,7 @@ def _write_text(release: Release, folder: Path, compact: bool) -> None:
                     file.writelines(as_text(block))
                     advance(block.nbytes)
 
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+        pool = ThreadPoolExecutor(min(core_count(), _MOST_WRITERS))
         try:
             list(pool.map(write, sorted(tensors, key=lambda name: -tensors[name].size)))
         finally:

@@ -64,15 +64,16 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher) -> Job:
     refuse_foreign_keys(recipe, route)
     if options.base and "base" not in route.recipe_keys:
         raise InputError(f"--base does not apply to {route.description}. Leave it out.")
+    suffix = FORMATS[recipe.format].name_suffix
     if name is None:
         assert source
         own_name = route.release_name(_request(recipe, options, fetcher), source.tree)
         name, is_public = own_name or _name_of(recipe, source)
-        name += FORMATS[recipe.format].name_suffix
+        name += suffix
         # A name that comes from a local path is not stored, or the bytes would depend on where the source lay.
         if is_public and is_name(name):
             recipe = recipe.model_copy(update={"name": name})
-    elif not name.endswith(suffix := FORMATS[recipe.format].name_suffix):
+    elif not name.endswith(suffix):
         name += suffix
     return Job(
         name=name,
@@ -98,6 +99,10 @@ def fetch(job: Job) -> Route:
 
 def pins_of(route: Route) -> Pins:
     return {role: taken.record for role, taken in route.taken.items()}
+
+
+def paths_of(route: Route) -> list[Path]:
+    return [path for taken in route.taken.values() for path in taken.paths.values()]
 
 
 def _request(recipe: Recipe, options: Options, fetcher: Fetcher) -> Request:
