@@ -120,11 +120,14 @@ def _write_text(release: Release, folder: Path, compact: bool) -> None:
 
 def _write_torch(release: Release, folder: Path) -> None:
     files = release.manifest.files
+    # Not those in a folder, such as an included adapter's, which are copied as they are.
+    shards = [name for name in sorted(files) if is_loaded_as_weights(name) and name.endswith(".safetensors")]
+    if not shards:
+        raise InputError(f"Only safetensors become {_PICKLE_NAME}. Export a release of that format, or the source.")
     require_disk(folder, sum(record.size for record in files.values()), "The export")
     for name in files:
         if not is_loaded_as_weights(name) and name != CARD_NAME:  # the card describes the safetensors
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(release.folder / name, folder / name)
     with step("Writing pytorch_model.bin"):
-        shards = [(release.folder / name).absolute() for name in sorted(files) if name.endswith(".safetensors")]
-        TORCH.call(save_as_pickle, shards, folder / _PICKLE_NAME)
+        TORCH.call(save_as_pickle, [(release.folder / name).absolute() for name in shards], folder / _PICKLE_NAME)

@@ -7,7 +7,9 @@ import pytest
 import torch
 import transformers as T
 from bert4torch.models import build_transformer_model
+from safetensors.torch import load_file
 
+from tests.support.chat_models import write_chat_model
 from tests.support.plain import DATA, UNVERIFIED, hashes, tf_case
 from tests.support.vision_cases import saved
 
@@ -89,3 +91,19 @@ def test_forced_export_leaves_no_other_model_to_load(cli, release, adapter):
     assert "model.safetensors" in cli("export", release, *flags, adapter.parent / "base", code=2).err
     source = tf_case("mt5")
     assert "source itself" in cli("export", source, *flags, source, code=2).err
+
+
+def test_torch_export_keeps_an_included_adapter_out_of_the_model(cli, adapter):
+    cli("convert", adapter, "--out", "release", "--set", "include_adapter=true", *UNVERIFIED)
+    cli("export", "release", "--format", "torch", "--out", "old")
+    assert torch.load("old/pytorch_model.bin").keys() == load_file("release/model.safetensors").keys()
+    assert Path("old/adapter/adapter_model.safetensors").is_file()
+
+
+def test_torch_export_of_a_gguf_release_is_refused_and_its_source_serves(cli, tmp_path):
+    source = write_chat_model(tmp_path, "llama", "smollm")
+    cli("convert", source, "--format", "gguf", "--out", "release", *UNVERIFIED)
+    assert "or the source" in cli("export", "release", "--format", "torch", "--out", "old", code=2).err
+    assert not Path("old").exists()
+    cli("export", source, "--format", "torch", "--out", "old", *UNVERIFIED)
+    assert "model.norm.weight" in torch.load("old/pytorch_model.bin")
