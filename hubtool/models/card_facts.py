@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hubtool.models import sentences
 from hubtool.models.card_examples import sentence_example, transformers_example
 from hubtool.models.layout import Layout
+from hubtool.models.settings import text_part
 from hubtool.release.card import CardFacts
 from hubtool.release.card.carried import carried_over
 from hubtool.release.card.document import words
@@ -54,10 +56,9 @@ def card_facts(
     """`files` are the release's small files, `own_files` those taken from the checkpoint, and `method` an adapter's."""
     carried, task = carried_over(own_files, base_files, base_id), _task(layout.class_name, config)
     rows = {"Architecture": layout.class_name} | _table(task, config, files)
-    if "modules.json" in files:
-        settings = _json(files, "config_sentence_transformers.json")
-        kind, prompts = str(settings.get("model_type")), settings.get("prompts")
-        kind = kind if kind in _SENTENCE_TASKS else "SentenceTransformer"
+    if sentences.MODULES in files:
+        kind = sentences.class_name(files.get(sentences.SETTINGS_FILE))
+        prompts = _json(files, sentences.SETTINGS_FILE).get("prompts")
         library, task = "sentence-transformers", _SENTENCE_TASKS[kind]
         example = sentence_example(
             kind, carried.metadata.get("widget"), is_for_search=isinstance(prompts, dict) and bool(prompts.get("query"))
@@ -97,9 +98,9 @@ def _task(class_name: str, config: dict[str, Any]) -> str | None:
 
 
 def _table(task: str | None, config: dict[str, Any], files: Mapping[str, bytes]) -> dict[str, str]:
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    text = text_part(config)
     lengths = [next((text[key] for key in _LENGTH_KEYS if key in text), None)]
-    if "modules.json" in files or str(text.get("model_type")).endswith(("roberta", "camembert", "mpnet")):
+    if sentences.MODULES in files or str(text.get("model_type")).endswith(("roberta", "camembert", "mpnet")):
         # These cut their input shorter than their table of positions.
         lengths.append(_json(files, "tokenizer_config.json").get("model_max_length"))
         lengths.append(_json(files, "sentence_bert_config.json").get("max_seq_length"))

@@ -12,7 +12,7 @@ from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord
 from hubtool.release.strays import is_loaded
 from hubtool.routes.base import Route
 from hubtool.runtime.errors import CheckFailed, InputError
-from hubtool.runtime.files import json_bytes, read_json, sha256_of
+from hubtool.runtime.files import json_bytes, read_json
 from hubtool.runtime.resources import require_disk
 
 _ADAPTER_CONFIG = "adapter/adapter_config.json"
@@ -44,7 +44,7 @@ def write_further_files(job: Job, route: Route, folder: Path, built: Collection[
     for name, path in paths.items():
         (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
-        records[name] = FileRecord(size=copy.stat().st_size, sha256=sha256_of(copy))
+        records[name] = FileRecord.of(copy)
         if records[name].sha256 != pins.get(name):
             raise CheckFailed(f"{path} changed during the build. Run the command again.")
     if job.recipe.include_adapter:  # peft names the base by wherever it lay

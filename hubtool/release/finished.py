@@ -8,7 +8,6 @@ from hubtool.release.card.document import LOST_SECTION
 from hubtool.release.holdings import NOBODYS_WORK, of_folder, raise_faults
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord, Manifest
 from hubtool.runtime.errors import first_few
-from hubtool.runtime.files import sha256_of
 from hubtool.runtime.progress import log, step
 
 
@@ -26,9 +25,7 @@ class Release:
     def files(self) -> dict[str, FileRecord]:
         """The manifest's files, with the card as it is now, and the manifest."""
         names = (CARD_NAME, MANIFEST_NAME) if CARD_NAME in self.manifest.files else (MANIFEST_NAME,)
-        paths = {name: self.path(name) for name in names}
-        as_found = {name: FileRecord(size=path.stat().st_size, sha256=sha256_of(path)) for name, path in paths.items()}
-        return self.manifest.files | as_found
+        return self.manifest.files | {name: FileRecord.of(self.path(name)) for name in names}
 
 
 def is_release_folder(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """`hubtool.json`: what a release is made from, what was checked, and the hash of each file."""
 
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
@@ -10,7 +10,7 @@ from hubtool.recipes.schema import Recipe, Sha256, Source, first_problem, parse_
 from hubtool.release.strays import holds_weights
 from hubtool.release.verification import Verification
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes, read_json, stays_inside
+from hubtool.runtime.files import json_bytes, read_json, sha256_of, stays_inside
 
 MANIFEST_NAME = "hubtool.json"
 CARD_NAME = "README.md"
@@ -36,6 +36,10 @@ class _Record(BaseModel):
 class FileRecord(_Record):
     size: Annotated[int, Field(ge=0)]
     sha256: Sha256
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        return cls(size=path.stat().st_size, sha256=sha256_of(path))
 
 
 class LoaderRecord(_Record):
