@@ -99,7 +99,7 @@ def test_t5_reference_against_bert4keras(t5, cross_bias, variant):
         runs = TENSORFLOW.call(
             run_t5, t5.source / "model.ckpt", read_json(t5.source / "config.json"), None, "bert4keras", inputs
         )
-        return runs[cross_bias].outputs["logits"]
+        return (runs.with_cross_bias if cross_bias else runs.plain).outputs["logits"]
 
     t5.assert_logits(run, variant)
 

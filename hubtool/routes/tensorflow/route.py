@@ -45,7 +45,7 @@ class TensorFlowRoute(Route):
         chosen, pins = choose_files(source.tree, request.recipe.ignore), source.source.files
         if not request.fetcher.from_manifest:  # whose pins say what the publisher chose
             refuse_the_rest(source.tree, chosen, request.recipe.ignore)
-        # hubtool 0.1.0 pinned none of these.
+        # Pins that version 0.1.0 wrote lack these, and must still hold.
         if unpinned := [name for name in chosen.further_configs if pins and posixpath.basename(name) not in pins]:
             chosen = replace(chosen, further_configs=[name for name in chosen.further_configs if name not in unpinned])
             log.warning(f"{first_few(unpinned)} is not pinned, so its settings are not read. `hubtool lock` pins it.")

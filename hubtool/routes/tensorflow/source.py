@@ -108,9 +108,8 @@ class TfSource:
     def count(self, prefix: str) -> int:
         """How many blocks there are, given a prefix such as `encoder/block_`. A gap shows later, as missing."""
         numbered = re.compile(rf"{re.escape(prefix)}(\d{{1,4}})/")
-        return (
-            max((int(found[1]) for name in self.checkpoint.variables if (found := numbered.match(name))), default=0) + 1
-        )
+        numbers = [int(found[1]) for name in self.checkpoint.variables if (found := numbered.match(name))]
+        return max(numbers, default=0) + 1
 
     def setting(self, key: str, default: float) -> float:
         value = self.config.get(key, default)

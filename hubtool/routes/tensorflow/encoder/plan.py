@@ -100,6 +100,9 @@ def _card(
 ) -> CardFacts:
     family, stock = encoder.family, encoder.family.transformers
     task = tasks_for(transformers.heads if transformers else [])[0]
+    is_gelu_assumed = (
+        encoder.trained_with == family.usual_trainer and source.recipe.trained_with != family.usual_trainer
+    )
     values = {
         "family": family.title,
         "layers": encoder.sizes["num_hidden_layers"],
@@ -107,7 +110,7 @@ def _card(
         "positions": encoder.sizes["max_position_embeddings"],
         "tokenizer": tokenizer.kind,
         "lowercase": tokenizer.lowercase,
-        "assumed_gelu": encoder.trained_with == family.usual_trainer != source.recipe.trained_with,
+        "assumed_gelu": is_gelu_assumed,
         "heads": [head.output for head in encoder.heads],
         "classes": len(encoder.labels or ()),
         "named_labels": are_named(encoder.labels),

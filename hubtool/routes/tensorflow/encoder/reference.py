@@ -60,9 +60,11 @@ class _Encoder:
             return [tuple(f"{_ALBERT_LAYER}/{name}" for name in shared)] * int(self.config["num_hidden_layers"])
         own = ("attention", "attention/output/LayerNorm", "intermediate", "output", "output/LayerNorm")
         found: list[tuple[str, ...]] = []
-        while f"{(scope := f'{self.root}/encoder/layer_{len(found)}')}/output/dense/kernel" in self.variable:
+        while True:
+            scope = f"{self.root}/encoder/layer_{len(found)}"
+            if f"{scope}/output/dense/kernel" not in self.variable:
+                return found
             found.append(tuple(f"{scope}/{name}" for name in own))
-        return found
 
     def layer(self, x: Any, padding: Any, attention: str, first_norm: str, up: str, down: str, last_norm: str) -> Any:
         heads = int(self.config.get("num_attention_heads") or x.shape[-1] // 64)  # ELECTRA's rule

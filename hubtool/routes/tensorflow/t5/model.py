@@ -48,7 +48,9 @@ class T5Model:
 
     @property
     def variant(self) -> str:
-        return "mT5" if self.mt5_names else "T5 1.1" if self.gated else "T5 1.0"
+        if self.mt5_names:
+            return "mT5"
+        return "T5 1.1" if self.gated else "T5 1.0"
 
 
 def identify(source: TfSource) -> T5Model:
@@ -78,8 +80,8 @@ def identify(source: TfSource) -> T5Model:
     activation = _activation(source, gated, trained_with)
     source.account_for_one("dense_act_fn", activation)
     model = T5Model(
-        sizes,
-        gated,
+        sizes=sizes,
+        gated=gated,
         tied=tied,
         mt5_names=source.has("encoder/block_000/layer_000/rms_norm/scale"),
         trained_with=trained_with,

@@ -135,11 +135,17 @@ def _transformers_config(model: T5Model, dtype: str) -> dict[str, object]:
     }
 
 
+def _bert4torch_name(model: T5Model) -> str:
+    if not model.gated:
+        return "t5.1.0"
+    return "mt5.1.1" if model.mt5_names else "t5.1.1"
+
+
 def _bert4torch_config(model: T5Model, token_ids: dict[str, int]) -> dict[str, object]:
     """Without layer_type, logit_scale or the layer_norm keys, bert4torch gives wrong logits and no error."""
     sizes = {key: size for key, size in model.sizes.items() if key not in ("attention_size", "num_decoder_layers")}
     return sizes | {
-        "model": "t5.1.0" if not model.gated else "mt5.1.1" if model.mt5_names else "t5.1.1",
+        "model": _bert4torch_name(model),
         "hidden_act": model.activation,
         "layer_type": "T5Layer",
         "pos_emb_type": "t5_relative",

@@ -40,9 +40,9 @@ class T5Truth(Truth):
         decoder_ids = token_batch(2, vocab_size, PAST_EVERY_BUCKET, pad_id)[0]
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
         runs = run_t5(source.checkpoint.prefix, source.config, source.gin_file, self.trained_with, inputs)
-        run = runs[False]
-        if True in runs:
-            run = replace(run, outputs=runs[True].outputs | {_WITHOUT_CROSS_BIAS: run.outputs["logits"]})
+        run = runs.plain
+        if runs.with_cross_bias:
+            run = replace(run, outputs=runs.with_cross_bias.outputs | {_WITHOUT_CROSS_BIAS: run.outputs["logits"]})
         facts |= {
             SETTINGS: {"layer_norm_epsilon": 1e-6, "relative_attention_max_distance": 128},
             GENERATION: {"decoder_start_token_id": self.token_ids["decoder_start_token_id"]},

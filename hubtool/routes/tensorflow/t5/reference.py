@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hubtool.gate.judge import sample
 from hubtool.gate.pieces import Run
@@ -14,21 +14,25 @@ from hubtool.runtime.frameworks import tf
 from hubtool.tensors.lazy import Array
 
 
+class T5Runs(NamedTuple):
+    plain: Run
+    with_cross_bias: Run | None
+    """For bert4keras, which adds the decoder's position bias to cross-attention too."""
+
+
 def run_t5(
     prefix: Path, config: Mapping[str, Any], gin_file: Path | None, trained_with: str, inputs: Mapping[str, Array]
-) -> dict[bool, Run]:
-    """By whether the cross-attention bias is added."""
+) -> T5Runs:
     model = _T5(Variables(prefix), _stated_activation(config, gin_file), trained_with == "bert4keras")
     padding, layers = padding_bias(inputs["attention_mask"]), dict[str, Array]()
     memory = model.encode(inputs["input_ids"], padding, layers)
-    runs = {}
-    for cross_bias in (False, True) if model.bert4keras else (False,):
-        seen = dict(layers)
-        logits = model.decode(inputs["decoder_input_ids"], memory, padding, cross_bias, seen)
-        runs[cross_bias] = Run(
-            outputs={"encoder_last_hidden_state": memory.numpy(), "logits": logits.numpy()}, blocks=seen
-        )
-    return runs
+
+    def decoded(*, cross_bias: bool) -> Run:
+        blocks = dict(layers)
+        logits = model.decode(inputs["decoder_input_ids"], memory, padding, cross_bias, blocks)
+        return Run(outputs={"encoder_last_hidden_state": memory.numpy(), "logits": logits.numpy()}, blocks=blocks)
+
+    return T5Runs(decoded(cross_bias=False), decoded(cross_bias=True) if model.bert4keras else None)
 
 
 def _stated_activation(config: Mapping[str, Any], gin_file: Path | None) -> str | None:
