@@ -26,7 +26,7 @@ _OTHER_CLASSES = (
 
 def find_layout(request: Request, sources: Sources) -> Layout:
     try:
-        if sources.side_weights or _sizes(sources.trained_config, sources.base_config):
+        if sources.side_weights or _has_other_sizes(sources.trained_config, sources.base_config):
             raise NeedsTheModel("Training saved further weights, or a config with other sizes")
         shapes = {name: tensor.shape for name, tensor in sources.base.items()}
         return layout_from_files(sources.config, sources.adapter, sources.base_config, shapes)
@@ -43,16 +43,17 @@ def find_layout(request: Request, sources: Sources) -> Layout:
     )
 
 
-def _sizes(trained: dict[str, Any], base: dict[str, Any]) -> list[str]:
-    """The whole numbers, and the labels' count, that training changed."""
-    changed = [
-        key
-        for own, original in ((trained, base), (text_part(trained), text_part(base)))
-        for key, value in own.items()
-        if isinstance(value, int) and not key.endswith("token_id") and original.get(key, value) != value
-    ]
-    has_more_labels = len(trained.get("id2label") or "ab") != len(base.get("id2label") or "ab")
-    return [*changed, "id2label"] if has_more_labels else changed
+def _has_other_sizes(trained: dict[str, Any], base: dict[str, Any]) -> bool:
+    """Whether training changed a whole number of the config, or the count of its labels."""
+    for own, original in ((trained, base), (text_part(trained), text_part(base))):
+        numbers = {key: value for key, value in own.items() if isinstance(value, int) and not key.endswith("token_id")}
+        if any(original.get(key, value) != value for key, value in numbers.items()):
+            return True
+    return _label_count(trained) != _label_count(base)
+
+
+def _label_count(config: dict[str, Any]) -> int:
+    return len(config.get("id2label") or ()) or 2  # transformers' default
 
 
 def ask_model(request: Request, sources: Sources, adapter: AdapterTensors) -> Layout:

@@ -91,11 +91,7 @@ def _tied_head_scale(sources: Sources, layout: Layout, config: dict[str, Any]) -
 
 def _held_by_peft(sources: Sources) -> int:
     """The adapter's factors and, for DoRA's lengths, a few float64 copies of the largest weight that it adapts."""
-    parts = sources.adapter.parts
-    factors = 4 * sum(tensor.size for module in parts.values() for tensor in module.values())
-    sizes = [
-        parts_of["lora_A"].width * parts_of["lora_B"].rows
-        for parts_of in parts.values()
-        if {"lora_A", "lora_B"} <= parts_of.keys()
-    ]
+    modules = sources.adapter.parts.values()
+    factors = 4 * sum(tensor.size for parts in modules for tensor in parts.values())
+    sizes = [parts["lora_A"].width * parts["lora_B"].rows for parts in modules if {"lora_A", "lora_B"} <= parts.keys()]
     return factors + (32 * max(sizes, default=0) if sources.config.use_dora else 0)

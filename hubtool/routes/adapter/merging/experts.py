@@ -72,16 +72,17 @@ def merge_experts(
         )
         for expert in range(count)
     ]
-    if len(base[stored.names[0][0]].shape) == 3:
-        stack = base[stored.names[0][0]]
+    first_name = stored.names[0][0]
+    if len((stack := base[first_name]).shape) == 3:
         origin = _EachExpert(stack, tuple(updates), by_input != stored.is_transposed)
-        return {stored.names[0][0]: LazyTensor(stack.shape, FLOAT32, origin, stack.sources | up.sources | down.sources)}
+        return {first_name: LazyTensor(stack.shape, FLOAT32, origin, stack.sources | up.sources | down.sources)}
     tensors = {}
     for update, names in zip(updates, stored.names, strict=True):
         start = 0
         for disk_name in names:
             weight = base[disk_name]
-            own_rows = replace(update, up=ops.some_rows(update.up, start, start := start + weight.rows))
+            own_rows = replace(update, up=ops.some_rows(update.up, start, start + weight.rows))
+            start += weight.rows
             if by_input or not fits(weight, own_rows, transposed=False):
                 raise InputError(f"The adapter's factors do not fit {disk_name}. {WRONG_BASE}")
             tensors[disk_name] = merged(weight, own_rows, transposed=False)

@@ -67,9 +67,8 @@ def layout_from_files(
     outside_blocks = [name for name in touched if not any(part.isdigit() for part in name.split("."))]
     if per_token := [name for name in outside_blocks if shapes[name] and shapes[name][0] in vocab_sizes]:
         never_tied = base_config.get("tie_word_embeddings") is False and not base_config.get("is_encoder_decoder")
-        if not never_tied or any(
-            rows != shapes[name][0] for name, rows in implied_rows(adapter).items() if name in per_token
-        ):
+        is_resized = any(rows != shapes[name][0] for name, rows in implied_rows(adapter).items() if name in per_token)
+        if is_resized or not never_tied:
             raise NeedsTheModel(f"The adapter changes {per_token[0]}, which may be tied or resized")
     if absent := untrained_names(config, adapter, layout):
         raise NeedsTheModel(f"The adapter seems partial, as it lacks {first_few(absent, 2)}")

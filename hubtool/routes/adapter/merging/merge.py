@@ -77,9 +77,8 @@ class Merger:
     def _really_tied(self, group: list[str]) -> list[list[str]]:
         """transformers leaves a weight untied if the files hold another value for it, as flan-t5's do for its head."""
         first = self._stored(group)
-        apart = [
-            n for n in group if first and self.base.get(n, first) is not first and not same_values(self.base[n], first)
-        ]
+        others = [name for name in group if name in self.base and self.base[name] is not first]
+        apart = [name for name in others if first and not same_values(self.base[name], first)]
         return [[name for name in group if name not in apart], *([name] for name in apart)]
 
     def _value(self, name: str, members: list[str]) -> LazyTensor:
@@ -118,7 +117,7 @@ class Merger:
                 "in neither the adapter nor the base. Save the adapter with save_embedding_layers=True, or save the "
                 "resized base and pass it with --base."
             )
-        raise self._unsaved([name])
+        raise unsaved_weights([name], self.layout.class_name)
 
     def _untie(self, result: Merge, changed: dict[str, LazyTensor]) -> None:
         """The config has one flag for all ties, so every tied weight now needs a copy of its own."""
@@ -148,9 +147,8 @@ class Merger:
             raise InputError(
                 f"The adapter changes {first_few(strangers)}, which {self.layout.class_name} lacks. {WRONG_BASE}"
             )
-        if slotless := [
-            m for m, update in self.updates.items() if update.bias and f"{m}.bias" not in self.layout.shapes
-        ]:
+        with_bias = [module for module, update in self.updates.items() if update.bias]
+        if slotless := [module for module in with_bias if f"{module}.bias" not in self.layout.shapes]:
             raise InputError(
                 f"lora_bias trained a bias for {first_few(slotless, 2)}, but the base's layer has none to add it to. "
                 f"{KEEP_AS_ADAPTER}"
@@ -159,10 +157,7 @@ class Merger:
     def _refuse_unsaved(self, groups: list[list[str]]) -> None:
         supplied = {*self.base, *self.adapter.saved, *self.adapter.in_place}
         if unsaved := [group[0] for group in groups if not supplied & set(group)]:
-            raise self._unsaved(unsaved)
-
-    def _unsaved(self, names: list[str]) -> InputError:
-        return unsaved_weights(names, self.layout.class_name)
+            raise unsaved_weights(unsaved, self.layout.class_name)
 
     def _misfit(self, name: str, what: str) -> InputError:
         return InputError(

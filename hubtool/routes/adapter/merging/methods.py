@@ -62,11 +62,16 @@ def _lora(module: str, parts: Tensors, config: AdapterConfig) -> Update:
             f"{module} has rank {parts[down].rows}, but adapter_config.json says {rank}, so its scale is unknown. "
             "Use the config that was saved with these weights."
         )
-    scale = _by_pattern(config.alpha_pattern, module, config.lora_alpha) / (
-        math.sqrt(rank) if config.use_rslora else rank
-    )
+    alpha = _by_pattern(config.alpha_pattern, module, config.lora_alpha)
+    scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
     magnitude, bias = parts.get("lora_magnitude_vector"), parts.get("lora_B.bias")
     return Update(parts[up], parts[down], scale, magnitude=magnitude, bias=bias, is_embedding=is_embedding)
+
+
+def _lora_title(config: AdapterConfig) -> str:
+    if config.use_dora:
+        return "DoRA"
+    return "rsLoRA" if config.use_rslora else "LoRA"
 
 
 def _adalora(module: str, parts: Tensors, config: AdapterConfig) -> Update:
@@ -88,7 +93,7 @@ class Method:
 
 
 METHODS = {
-    "LORA": Method(lambda config: "DoRA" if config.use_dora else "rsLoRA" if config.use_rslora else "LoRA", _lora),
+    "LORA": Method(_lora_title, _lora),
     "ADALORA": Method(lambda config: "AdaLoRA", _adalora),
 }
 
