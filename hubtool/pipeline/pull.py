@@ -39,11 +39,11 @@ def pull(
     faults = holdings.faults_in_copy(manifest)
     raise_faults(holdings.label, faults, "Nothing was written. Ask its publisher, or pull an earlier NAME@COMMIT.")
     if card_edited := holdings.card_was_edited():
-        fault = holdings.card_fault(manifest)
-        say = log.warning if fault else log.info
-        say(
-            f"The card of {holdings.label} was edited after the release was built" + (f": it {fault}." if fault else "")
-        )
+        edited = f"The card of {holdings.label} was edited after the release was built"
+        if fault := holdings.card_fault(manifest):
+            log.warning(f"{edited}: it {fault}.")
+        else:
+            log.info(edited)
     if strays := holdings.strays(manifest.files):
         log.warning(f"Leaving out {first_few(strays)}, which is no part of the release, though loaders would read it.")
     files = {name: holdings.record(name) for name in sorted([*manifest.files, MANIFEST_NAME])}
@@ -55,13 +55,13 @@ def pull(
     if card_edited:
         remember(target, holdings.label, Sent(manifest.card, holdings.card_text()))
     return Pulled(
-        destination.stage.target,
-        found.commit,
-        {name: record.sha256 for name, record in files.items()},
-        sum(record.size for record in files.values()),
-        card_edited,
-        manifest.verification,
-        manifest.loader.line(target.as_posix()),
+        path=destination.stage.target,
+        commit=found.commit,
+        files={name: record.sha256 for name, record in files.items()},
+        size=sum(record.size for record in files.values()),
+        card_edited=card_edited,
+        verification=manifest.verification,
+        load=manifest.loader.line(target.as_posix()),
     )
 
 

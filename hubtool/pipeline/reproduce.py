@@ -1,5 +1,6 @@
 """`reproduce`: builds a release again from its manifest alone, and compares bytes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from hubtool.pipeline.verify import recipe_of
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.streams import Streams
 from hubtool.release.finished import Release
+from hubtool.release.holdings import Holdings
 from hubtool.release.manifest import CARD_NAME
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
@@ -46,19 +48,10 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
     files = holdings.faults(manifest)
     options = replace(options, verify="none" if manifest.reproducible else "forward")
     with workspace(options, endpoint) as fetcher, within_budget(fetcher, options) as fetcher:
-        job = resolve(
-            _with_included(recipe_of(manifest, options), found, files), options, replace(fetcher, from_manifest=True)
-        )
+        recipe = _with_included(recipe_of(manifest, options), found, files)
+        job = resolve(recipe, options, replace(fetcher, from_manifest=True))
         built = build_in_scratch(job, claimed=manifest.verification)
-        rebuilt = built.files
-        for name in sorted((rebuilt.keys() | manifest.files.keys()) - files.keys()):
-            if name not in rebuilt:
-                files[name] = "is not in the rebuild"
-            elif name == CARD_NAME:  # its author's part may have been edited since
-                if rebuilt[name] != manifest.files.get(name):
-                    files[name] = "differs from the rebuild"
-            elif not holdings.has(name, rebuilt[name]):
-                files[name] = "differs from the rebuild" if name in holdings.sizes else "is only in the rebuild"
+        files = _differing_files(holdings, built, skip=files) | files
         tensors = _differing_tensors(found, built, fetcher.streams) if any(map(is_loaded_as_weights, files)) else []
     return Reproduced(str(release), not files, manifest.hubtool, __version__, dict(sorted(files.items())), tensors)
 
@@ -70,6 +63,19 @@ def _with_included(recipe: Recipe, found: Found, faults: dict[str, str]) -> Reci
     whole = {name: sha256 for name, sha256 in whole.items() if name not in faults}
     folder = found.local_folder(list(whole)) if whole else None
     return recipe.model_copy(update={"included": Source(path=folder, files=whole)})
+
+
+def _differing_files(holdings: Holdings, built: Release, *, skip: Collection[str]) -> dict[str, str]:
+    published, rebuilt, differing = holdings.require_manifest().files, built.files, {}
+    for name in (rebuilt.keys() | published.keys()) - set(skip):
+        if name not in rebuilt:
+            differing[name] = "is not in the rebuild"
+        elif name == CARD_NAME:  # its author's part may have been edited since
+            if rebuilt[name] != published.get(name):
+                differing[name] = "differs from the rebuild"
+        elif not holdings.has(name, rebuilt[name]):
+            differing[name] = "differs from the rebuild" if name in holdings.sizes else "is only in the rebuild"
+    return differing
 
 
 def _differing_tensors(found: Found, rebuilt: Release, streams: Streams | None) -> list[str]:

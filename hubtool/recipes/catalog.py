@@ -105,13 +105,17 @@ def _set_nested(table: dict[str, Any], keys: list[str], value: object) -> None:
 
 def _resolve_files(values: dict[str, Any], folder: Path) -> None:
     """Paths in a recipe are relative to it. The labels and the body are read, so that they travel in the manifest."""
+
+    def path_of(typed: str | Path) -> Path:
+        return folder / Path(str(typed).replace("\\", "/")).expanduser()
+
     for role in ("source", "base"):
         if isinstance(table := values.get(role), dict) and isinstance(table.get("path"), str):
-            table["path"] = (folder / Path(table["path"].replace("\\", "/")).expanduser()).absolute()
+            table["path"] = path_of(table["path"]).absolute()
     if isinstance(card := values.get("card"), dict) and isinstance(card.get("body"), str | Path):
-        card["text"] = _read_body(folder / Path(str(card.pop("body")).replace("\\", "/")).expanduser())
+        card["text"] = _read_body(path_of(card.pop("body")))
     if isinstance(labels := values.get("labels"), str | Path):
-        path = folder / Path(str(labels).replace("\\", "/")).expanduser()
+        path = path_of(labels)
         if "," not in str(labels) or (path.suffix.lower() in (".txt", ".json") and path.is_file()):
             values["labels"] = read_labels(path)
 

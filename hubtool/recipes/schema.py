@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -24,7 +25,7 @@ FORMAT = 1
 _DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
-def _must(holds: Any, expectation: str) -> AfterValidator:
+def _must(holds: Callable[[str], object], expectation: str) -> AfterValidator:
     def check(value: str) -> str:
         if not holds(value):
             raise ValueError(f"{value!r} is not {expectation}")
@@ -60,6 +61,9 @@ Task = Annotated[
     str, BeforeValidator(_lowered), _must(re.compile(r"[a-z0-9-]+\Z").match, "a Hub task, such as text-generation")
 ]
 Word = Annotated[str, _must(re.compile(r"\S.*\Z").match, "one line of text")]
+FloatType = Annotated[
+    Literal["float32", "float16", "bfloat16"], BeforeValidator(lambda name: _DTYPE_SPELLINGS.get(str(name), name))
+]
 Settings = dict[str, JsonValue]
 Pixels = Annotated[int, Field(gt=0, le=4096)]
 
@@ -124,10 +128,7 @@ class Recipe(Table):
     source: Source = Source.model_construct()
     base: Source = Source.model_construct()
 
-    dtype: (
-        Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(lambda v: _DTYPE_SPELLINGS.get(str(v), v))]
-        | None
-    ) = None
+    dtype: FloatType | None = None
     max_shard_size: Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))] = 4_000_000_000
 
     format: Annotated[Literal["safetensors", "gguf", "ctranslate2"], BeforeValidator(_lowered)] = "safetensors"
@@ -165,7 +166,7 @@ class Recipe(Table):
     # Classifiers
     labels: Words | None = None
 
-    # torchvision
+    # Image models
     arch: str | None = None
     weights: str | None = None
     resize: Pixels | None = None

@@ -67,8 +67,10 @@ def code_and_prose(text: str) -> Iterator[tuple[bool, str]]:
     lines, done = lines_of(text), 0
     for token in _blocks(text):
         if token.type == "fence" and token.map:
-            yield False, "".join(lines[done : token.map[0]])
-            yield True, "".join(lines[token.map[0] : (done := token.map[1])])
+            start, stop = token.map
+            yield False, "".join(lines[done:start])
+            yield True, "".join(lines[start:stop])
+            done = stop
     yield False, "".join(lines[done:])
 
 

@@ -22,7 +22,8 @@ def weight_rows(stored: Tensors, size: int) -> dict[str, str]:
 def rounding_row(share: float | None) -> dict[str, str]:
     if share is None:
         return {}
-    return {"Lost to rounding": f"{'Under 0.1%' if share < 0.001 else f'{share:.1%}'} of the adapter's change"}
+    amount = "Under 0.1%" if share < 0.001 else f"{share:.1%}"
+    return {"Lost to rounding": f"{amount} of the adapter's change"}
 
 
 def _rounded(count: int) -> str:
