@@ -52,6 +52,7 @@ class TransformersLoader(Loader):
             behaviour.PREPROCESSING: behaviour.preprocessing_in(
                 {name: folder / name for name in behaviour.PROCESSOR_FILES}
             ),
+            behaviour.PROCESSOR_TEMPLATE: behaviour.processor_template_in({p.name: p for p in folder.iterdir()}),
         }
         if model.can_generate():
             facts |= behaviour.generation_facts(

@@ -321,3 +321,37 @@ def test_setting_of_the_language_model_inside_a_larger_one(llava, cli):
     cli("convert", llava.adapter, "--out", "out", *(f"--set=config.{each}" for each in settings))
     text = T.AutoConfig.from_pretrained("out").text_config
     assert (text.max_position_embeddings, text.rope_parameters["rope_theta"]) == (256, 20.0)
+
+
+def test_another_template_for_the_processor_fails(llava, cli):
+    cli("convert", llava.adapter, "--out", "out", *UNVERIFIED)
+    Path("out/hubtool.json").unlink()
+    write_json(Path("out/chat_template.json"), chat_template="another")
+    assert "processor's chat template" in cli("verify", "out", "--source", llava.adapter, code=1).err
+
+
+def test_whole_checkpoint_whose_tokenizer_lies_in_the_runs_folder(cli):
+    save_base(Path("base"), "llama")
+    word_tokenizer().save_pretrained("base")
+    save_base(Path("run/checkpoint-4"), "llama")
+    word_tokenizer(eos_token="<end>").save_pretrained("run")
+    cli("convert", "run/checkpoint-4", "--base", "base", "--out", "out")
+    assert T.AutoTokenizer.from_pretrained("out").eos_token == "<end>"
+
+
+def test_a_single_file_that_an_earlier_save_left_beside_the_shards(cli):
+    """Saving in shards does not remove it, and loaders prefer it."""
+    model = save_base(Path("run"), "llama").from_pretrained("run")
+    model.lm_head.weight.data += 1
+    model.save_pretrained("run", max_shard_size="10kB")
+    error = cli("convert", "run", *UNVERIFIED, code=2).err
+    cli("convert", re.search(r"\S+/model.safetensors.index.json", error)[0], "--out", "out", *UNVERIFIED)
+    assert torch.equal(T.LlamaForCausalLM.from_pretrained("out").lm_head.weight, model.lm_head.weight)
+
+
+def test_further_weights_named_like_a_copy_of_the_model(cli):
+    save_base(Path("run"), "llama")
+    shutil.copyfile("run/model.safetensors", "run/model.fp16.safetensors")
+    cli("convert", "run", *UNVERIFIED)
+    torch.save({"weight": torch.ones(2, 16)}, "run/model-head.bin")
+    assert "model-head.bin" in cli("convert", "run", *UNVERIFIED, code=2).err

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.checkpoints import readers
-from hubtool.checkpoints.accounting import is_ignored, refuse_unaccounted, unaccounted
+from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored, refuse_unaccounted, unaccounted
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.checkpoints.weights import MODEL_FILES, TENSOR_SUFFIXES
 from hubtool.models import sentences, side_files
+from hubtool.models.run_folder import with_run_files
 from hubtool.recipes.sources import Opened
 from hubtool.release.verification import Level
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
@@ -24,7 +25,10 @@ from hubtool.runtime.ordering import natural_order
 _LONE = "weights"  # a lone file is pinned under one name, so that a renamed copy gives the same release
 _DISTRIBUTED = (".distcp", "_model_states.pt", "_optim_states.pt")
 # The same weights in another format or type, which transformers passes over too.
-_OTHER_COPY = re.compile(r"((pytorch_)?model|consolidated)([.-][\w.-]+)?\.(bin|safetensors)(\.index(\.\w+)?\.json)?")
+_OTHER_COPY = re.compile(
+    r"((pytorch_)?model|consolidated)([.-](fp16|bf16|fp32|safetensors|of|\d+))*"
+    r"\.(bin|safetensors)(\.index(\.\w+)?\.json)?"
+)
 
 
 class FullRoute(Route):
@@ -36,8 +40,10 @@ class FullRoute(Route):
     recipe_keys = frozenset({"base", "labels", "config", "generation", "ema"})
 
     def __init__(self, request: Request, source: Opened) -> None:
+        source = with_run_files(source, request.recipe.ignore)
         self._request, self._label, tree, ignore = request, source.tree.label, source.tree, request.recipe.ignore
         self._located = located = _locate(tree)
+        _refuse_two_saves(tree, ignore)
         base = _open_base(request)
         own_config, base_config = _config_of(tree), _config_of(base.tree) if base else {}
         # Beside a lone file, a config of some other model is none of ours.
@@ -122,6 +128,18 @@ def _locate(tree: Tree) -> readers.Located:
             f"Pick one, such as: {tree.label.rstrip('/')}/{runs[-1]}"
         )
     return located or readers.require_located(tree)
+
+
+def _refuse_two_saves(tree: Tree, ignore: list[str]) -> None:
+    """Saving in shards leaves an earlier save's single file in place, and loaders prefer that."""
+    single, index = MODEL_FILES[:2]
+    has_shards = index in tree.names and any(re.fullmatch(r"model-\d+-of-\d+\.safetensors", n) for n in tree.names)
+    if has_shards and single in tree.names and not tree.chosen and not is_ignored(index, ignore):
+        raise InputError(
+            f"{tree.label} holds the model twice, in {single} and in shards, and one may be an earlier run's. For "
+            f"the shards, pass {tree.label.rstrip('/')}/{index} as the source. For the single file: "
+            f"{advice_to_ignore([index])}"
+        )
 
 
 def _open_base(request: Request) -> Opened | None:
