@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import checkpoints, inputs
+from benchmarks import checkpoints, gguf_job, inputs
 from benchmarks.measure import Command
 
 OUT = inputs.FOLDER / "work" / "out"
@@ -82,6 +82,13 @@ def _full(kind: str) -> dict[str, Command]:
     return _converting(source) | {"script": script, "floor": _script("floor", weights)}
 
 
+def _gguf(size: str) -> dict[str, Command]:
+    adapter, base = gguf_job.llama(size)
+    build = _converting(adapter, "--base", base, "--format", "gguf", "--quantize", "q8_0")["hubtool"]
+    gguf_job.require_same_bytes(build, [HUBTOOL, "reproduce", OUT, "--source", adapter, "--base", base], OUT)
+    return {"hubtool": build, "floor": _script("floor", base)}
+
+
 def _start_up() -> dict[str, Command]:
     unchanged = [HUBTOOL, "publish", "resnet50-a1", "--to", inputs.resnet()[0]]
     return {"--help": [HUBTOOL, "--help"], "list": [HUBTOOL, "list"], "unchanged": unchanged}
@@ -96,5 +103,6 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "llama-5": ("Llama of 5 GB, rank-32 LoRA", partial(_llama, "5 GB")),
     "llama-7b": ("Llama of 7B (13.5 GB), rank-32 LoRA", partial(_llama, "7B")),
     **{kind: (f"Llama of 1.1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},
+    "gguf-5": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 GGUF", partial(_gguf, "5 GB")),
     "start": ("Start-up", _start_up),
 }

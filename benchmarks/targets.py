@@ -52,5 +52,7 @@ def targets(results: Results) -> Iterator[Target]:
             yield Target(f"{job}: memory, MiB", results[job]["hubtool"].mebibytes, 1000)
             yield Target(f"{job}: verified memory, MiB", results[job]["verified"].mebibytes, 2000)
             yield Target(f"{job}: time, over the floor's", ratio(job, "hubtool", "floor"), aim=1.5)
+    if "gguf-5" in results:
+        yield Target("gguf-5: memory, MiB", results["gguf-5"]["hubtool"].mebibytes, 500)
     if "start" in results:
         yield Target("`--help`, seconds", results["start"]["--help"].seconds, aim=0.3)

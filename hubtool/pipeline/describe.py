@@ -81,4 +81,4 @@ def _with_table(output: Format, files: dict[str, FileRecord]) -> CardFacts:
     rows = weight_rows(plan.stored(recipe.dtype), size)
     if recipe.quantize:  # its own rounding is far larger, and is not measured
         return replace(output.card, table=rows | {"Type": recipe.quantize.upper()} | output.card.table)
-    return replace(output.card, table=rows | output.card.table | rounding_row(plan.rounding_loss(recipe.dtype)))
+    return replace(output.card, table=rows | rounding_row(plan.rounding_loss(recipe.dtype)) | output.card.table)

@@ -1,3 +1,4 @@
+import runpy
 import shutil
 import subprocess
 import sys
@@ -21,3 +22,10 @@ def test_whisper_example_changes_the_transcript(cli, tmp_path):
         line.partition(": ")[2] for line in script(example / "transcribe.py", base, "release").splitlines()
     )
     assert all(word in after and word not in before for word in ("hubtool", "LoRA", "safetensors"))
+
+    from faster_whisper import WhisperModel
+
+    cli("publish", "release", "--format", "ctranslate2", "--to", "./release-ct2")
+    sound = runpy.run_path(example / "speech.py")["spoken"]("Ask hubtool to turn my LoRA into safetensors.", "en-us")
+    segments, _ = WhisperModel("release-ct2").transcribe(sound, language="en", without_timestamps=True)
+    assert "".join(segment.text for segment in segments).strip() == after
