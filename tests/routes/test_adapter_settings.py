@@ -81,7 +81,7 @@ def test_pad_id_reaches_a_decoder_classifier(cli):
 
 
 def test_new_ctc_alphabet_and_its_blank(cli):
-    head = {"load_as": T.Wav2Vec2ForCTC, "vocab_size": 40}
+    head = {"load_as": T.Wav2Vec2ForCTC, "vocab_size": 40, "save": {"save_embedding_layers": False}}
     case = make_case("case", "wav2vec2-pretraining", lora(modules_to_save=["lm_head"]), **head)
     write_json(Path("vocab.json"), **{f"l{number}": number for number in range(38)}, **{"[UNK]": 38, "[PAD]": 39})
     T.Wav2Vec2CTCTokenizer("vocab.json", unk_token="[UNK]", pad_token="[PAD]").save_pretrained(case.adapter)

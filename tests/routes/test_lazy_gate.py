@@ -59,12 +59,13 @@ class Counted(Rows):
 
 
 @pytest.mark.parametrize("base", ["llama", "mixtral"])
-def test_a_run_with_its_fingerprints_reads_each_weight_once(base):
+def test_a_run_with_its_fingerprints_reads_each_weight_once(base, monkeypatch):
     from hubtool.checkpoints.weights import read_folder
     from hubtool.gate.pieces import Candidate, Trial
     from hubtool.loaders.transformers import TransformersLoader
     from hubtool.models.stock import StockClass
 
+    monkeypatch.setattr("hubtool.tensors.lazy.BLOCK_ELEMENTS", 100)
     folder = make_case("case", base, lora()).base
     tensors = {name: LazyTensor(t.shape, t.dtype, Counted(t)) for name, t in read_folder(folder).items()}
     trial = Trial({"input_ids": np.array([[5]])}, with_weights=True)

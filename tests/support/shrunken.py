@@ -16,7 +16,7 @@ ARCHITECTURES = [f"{task}-{model_type}" for task, (_, names) in TASKS.items() fo
 _VOCABULARY, _MOST_PARAMETERS = 96, 6_000_000
 _SIZES = {
     32: "hidden_size d_model n_embd n_embed embedding_size emb_dim dim embed_dim word_embed_proj_dim "
-    "output_hidden_size",
+    "output_hidden_size attention_hidden_size",
     48: "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim n_inner d_inner dff hidden_dim ffn_hidden_size",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size kv_lora_rank q_lora_rank "
     "head_dim d_kv d_head v_head_dim patch_size num_conv_pos_embeddings",
