@@ -1,11 +1,12 @@
 """A Llama of 1.1B parameters with Adam's state, as ZeRO-3, as DCP and as `.bin` files."""
 
 import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.inputs import _kept
+from benchmarks.inputs import FOLDER, _kept
 
 _SIZES = {
     "hidden_size": 2048,
@@ -96,3 +97,9 @@ def full_checkpoint(kind: str) -> tuple[Path, Path]:
 def deepspeed() -> Path:
     """A folder to import it from."""
     return _kept("deepspeed", _install_deepspeed)
+
+
+def discard(kind: str) -> None:
+    """Each is 13 GB with its optimizer's state, and quick to make again."""
+    for folder in FOLDER.glob(f"full-{kind}*"):
+        shutil.rmtree(folder)

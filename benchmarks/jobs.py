@@ -102,7 +102,10 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "llama-0.5": ("Llama of 0.5 GB, rank-32 LoRA", partial(_llama, "0.5 GB")),
     "llama-5": ("Llama of 5 GB, rank-32 LoRA", partial(_llama, "5 GB")),
     "llama-7b": ("Llama of 7B (13.5 GB), rank-32 LoRA", partial(_llama, "7B")),
+    "experts": ("Mixture of experts of 5 GB, rank-8 LoRA on each", _experts),
     **{kind: (f"Llama of 1.1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},
     "gguf-5": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 GGUF", partial(_gguf, "5 GB")),
     "start": ("Start-up", _start_up),
 }
+# Timed runs after the sampled one. Any other job runs once.
+ROUNDS = {"whisper": 3, "t5": 3, "start": 3, "llama-0.5": 1, "llama-5": 1}

@@ -28,10 +28,11 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def tables(results: Results, targets: list[Target]) -> str:
+    ran = [name for name in CONTENDERS if any(name in row for row in results.values())]
     costs = [
-        [JOBS[job][0], *(f"{c.seconds:.1f} s, {c.mebibytes:,.0f} MiB" if (c := row.get(n)) else "" for n in CONTENDERS)]
+        [JOBS[job][0], *(f"{c.seconds:.1f} s, {c.mebibytes:,.0f} MiB" if (c := row.get(n)) else "" for n in ran)]
         for job, row in results.items()
-        if "hubtool" in row
+        if row.keys() & CONTENDERS.keys()
     ]
     others = [f"{_OTHERS[n]} {c.seconds:.2f} s" for row in results.values() for n, c in row.items() if n in _OTHERS]
 
@@ -39,9 +40,11 @@ def tables(results: Results, targets: list[Target]) -> str:
         sign, outcome = "≥" if target.at_least else "≤", "met" if target.meets(bound) else "**missed**"
         return "" if bound is None else f"{sign} {bound:g}: {outcome}"
 
-    verdicts = [[t.title, f"{t.value:.3g}", verdict(t, t.must), verdict(t, t.aim)] for t in targets]
+    verdicts = [
+        [t.title, f"{t.value:,.{0 if t.value >= 100 else 2}f}", verdict(t, t.must), verdict(t, t.aim)] for t in targets
+    ]
     parts = [
-        _table(["Job", *(title for title, _ in CONTENDERS.values())], costs),
+        _table(["Job", *(CONTENDERS[name][0] for name in ran)], costs),
         f"Also timed: {'; '.join(others)}." if others else "",
         _table(["Target", "Measured", "Must reach", "Aim"], verdicts),
     ]

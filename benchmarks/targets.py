@@ -32,10 +32,18 @@ def targets(results: Results) -> Iterator[Target]:
     for job, limit in (("whisper", 250), ("t5", 750), ("llama-0.5", 300), ("llama-5", 300), ("llama-7b", 300)):
         if job in results:
             yield Target(f"{job}: memory, MiB", results[job]["hubtool"].mebibytes, limit)
+    verified = [job for job in ("whisper", "t5", "llama-5", "llama-7b", "experts") if job in results]
+    for job in verified:
+        yield Target(f"{job}: verified memory, MiB", results[job]["verified"].mebibytes, 2000, 1200)
+    if verified:
+        spare = max(results[job]["verified"].spare_megabytes for job in verified)
+        yield Target("verified: most disk beyond the release, MB", spare, 100, 0)
+    for job, must in (("whisper", 1.5), ("t5", 1.75), ("llama-5", 2)):
+        if job in results:
+            yield Target(f"{job}: verified time, over the script's", ratio(job, "verified", "script"), must, 1)
     for job in ("whisper", "t5"):
         if job in results:
             costs = results[job]
-            yield Target(f"{job}: verified time, over the script's", ratio(job, "verified", "script"), 2.5, 1.5)
             if "import" in costs:
                 share = costs["hubtool"].seconds / (costs["import"].seconds + 1.5 * costs["floor"].seconds)
                 yield Target(f"{job}: time, over TensorFlow's import plus 1.5 floors", share, aim=1)

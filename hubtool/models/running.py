@@ -1,6 +1,5 @@
 """In a worker: loads a transformers model through its stock loader, with weights read as they are used, and runs it."""
 
-import copy
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from hubtool.gate.pieces import Run
 from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, WITHOUT_RUNNING
 from hubtool.gate.torch_run import blocks_of, sampling_blocks
 from hubtool.models.skeleton import Skeleton
-from hubtool.models.stock import StockClass
+from hubtool.models.stock import StockClass, config_for
 from hubtool.runtime.errors import HubtoolError, summary_of
 from hubtool.runtime.frameworks import torch
 from hubtool.runtime.progress import log
@@ -49,11 +48,12 @@ def load(stock: StockClass, config: Any, state: dict[str, Any], **options: Any) 
     """The model in float32, and the weights that `state` did not supply."""
     from hubtool.gate.lazy_weights import adopt
 
-    like = Skeleton(config, stock).model  # an auto class takes no state, so it only chooses the class
+    # An auto class takes no state, so it only chooses the class.
+    model_class = type(Skeleton(config, stock).model) if stock.is_auto else stock.resolve()
     torch.manual_seed(0)
-    model, report = type(like).from_pretrained(
+    model, report = model_class.from_pretrained(
         None,
-        config=copy.deepcopy(config if isinstance(config, type(like.config)) else config.get_text_config()),
+        config=config_for(model_class, config),
         state_dict=state,
         dtype=torch.float32,
         output_loading_info=True,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.models.layout import StoredExperts
-from hubtool.models.stock import StockClass, read_config
+from hubtool.models.stock import StockClass, config_for, read_config
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.files import read_json
 from hubtool.runtime.frameworks import torch
@@ -22,11 +22,12 @@ class Skeleton:
     def __init__(self, config: Any, stock: StockClass) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        model_class, config = stock.resolve(), copy.deepcopy(config)
-        if not stock.trust and model_class.config_class is config.sub_configs.get("text_config"):
-            config = config.get_text_config()  # as the auto classes do for a language model inside a larger one
+        model_class = stock.resolve()
         with torch.device("meta"):
-            self.model = model_class.from_config(config, **stock.trust) if stock.trust else model_class(config)
+            if stock.is_auto:
+                self.model = model_class.from_config(copy.deepcopy(config), **stock.trust)
+            else:
+                self.model = model_class(config_for(model_class, config))
         self._state = self.model.state_dict(keep_vars=True)
         self._transforms = get_model_conversion_mapping(self.model)
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._state.items()}

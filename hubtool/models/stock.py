@@ -27,8 +27,12 @@ class StockClass:
         return found
 
     @property
+    def is_auto(self) -> bool:
+        return self.name.startswith("Auto")
+
+    @property
     def trust(self) -> dict[str, bool]:
-        return {"trust_remote_code": self.trust_remote_code} if self.name.startswith("Auto") else {}
+        return {"trust_remote_code": self.trust_remote_code} if self.is_auto else {}
 
 
 def preload(*class_names: str) -> None:
@@ -47,6 +51,12 @@ def read_config(folder: Path, stock: StockClass, values: Mapping[str, Any] | Non
         changed = type(config).from_pretrained(other)
     changed.name_or_path = config.name_or_path  # where a model's own code is found
     return changed
+
+
+def config_for(model_class: Any, config: Any) -> Any:
+    """A copy, as the auto classes would pass it: a language model inside a larger one gets only its own part."""
+    is_text_part = model_class.config_class is config.sub_configs.get("text_config")
+    return copy.deepcopy(config.get_text_config() if is_text_part else config)
 
 
 def with_sizes(config: Any, sizes: Mapping[str, int]) -> Any:

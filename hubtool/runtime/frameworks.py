@@ -15,7 +15,9 @@ class _Deferred:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name != "__version__":  # introspection must not set off an import
             raise AttributeError(name)
-        return getattr(importlib.import_module(self._module), name)
+        value = getattr(importlib.import_module(self._module), name)
+        setattr(self, name, value)  # so that the next use does not come here
+        return value
 
 
 tf: Any = _Deferred("tensorflow")

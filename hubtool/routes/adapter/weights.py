@@ -164,5 +164,6 @@ def _trained(request: Request, sources: Sources, layout: Layout, side: SideWeigh
         config_file=sources.own_files[CONFIG_NAME],
         tensors=sources.own,
         beside=tuple(sources.side_weights.values()) if side.trained else (),
+        is_resized="vocab_size" in layout.size_changes,
         switched_on=tuple(sources.config.switched_on()),
     )

@@ -33,6 +33,7 @@ class Trained:
     """The adapter's."""
     beside: tuple[Tensors, ...]
     """Each further file of weights that training saved."""
+    is_resized: bool
     switched_on: tuple[str, ...]
 
 
@@ -40,7 +41,13 @@ def load_base(trained: Trained, *, whole: bool) -> tuple[Any, list[str]]:
     """Also returns the weights that the base's files lack."""
     base = trained.model
     config, state = base.read_config(), as_state(base.tensors, whole=whole)
-    skeleton, vocabulary = Skeleton(config, base.stock), getattr(config.get_text_config(), "vocab_size", None)
+    if trained.beside or trained.is_resized:
+        _change_as_training_did(state, Skeleton(config, base.stock), trained, whole=whole)
+    return load(base.stock, config, state, ignore_mismatched_sizes=True)
+
+
+def _change_as_training_did(state: dict[str, Any], skeleton: Skeleton, trained: Trained, *, whole: bool) -> None:
+    vocabulary = getattr(skeleton.model.config.get_text_config(), "vocab_size", None)
     stored_as = {skeleton.name_on_load(name)[0]: name for name in state}
     for name, stored in stored_as.items():
         state[stored] = _resized(state[stored], skeleton.shapes.get(name, ()), vocabulary)
@@ -51,7 +58,6 @@ def load_base(trained: Trained, *, whole: bool) -> tuple[Any, list[str]]:
             group = next((group for group in skeleton.ties() if name in group), [name])
             if name in skeleton.shapes and ".original_module." not in key:
                 state |= {stored_as.get(each, each): tensor for each in group if each in stored_as or each == name}
-    return load(base.stock, config, state, ignore_mismatched_sizes=True)
 
 
 def _resized(tensor: Any, shape: Shape, vocabulary: int | None) -> Any:
