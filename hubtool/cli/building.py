@@ -22,8 +22,9 @@ app = typer.Typer()
 
 @app.command(
     epilog=examples(
+        "publish output/checkpoint-500 --to me/my-model --tag v1",
+        "publish output/checkpoint-500 --format gguf --quantize q8_0",
         "publish t5-pegasus-small",
-        "publish output/whisper-tiny/checkpoint-best --to me/my-whisper --tag v1",
         "publish my.pth --set arch=resnet18 --to ./release",
     )
 )
@@ -33,22 +34,30 @@ def publish(
     *,
     options: Options,
     to: Annotated[
-        str | None, typer.Option(metavar="DEST", help="NS/NAME on the Hub, or a folder: ./x, /x or ~/x.")
+        str | None,
+        typer.Option(
+            metavar="DEST",
+            help="USER/NAME on the Hub, or a folder: ./x, /x or ~/x. "
+            "The default is the recipe's repo, or else your own account.",
+        ),
     ] = None,
-    private: Annotated[bool, typer.Option("--private", help="Create the repo as private.")] = False,
+    private: Annotated[
+        bool, typer.Option("--private", help="Create the repo as private. The default is public.")
+    ] = False,
     tag: Annotated[str | None, typer.Option(metavar="NAME", help="Tag the commit.")] = None,
     revision: Annotated[
         str | None, typer.Option(metavar="BRANCH", help="Commit to this branch, made if need be.")
     ] = None,
     create_pr: Annotated[bool, typer.Option("--create-pr", help="Open a pull request instead.")] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List what would change, and what the build needs. It takes a token.")
+        bool,
+        typer.Option("--dry-run", help="Send nothing: list what would change, and the disk and memory that it takes."),
     ] = False,
     force: Force = False,
     endpoint: Endpoint = None,
     as_json: Json = False,
 ) -> None:
-    """Build if needed, verify, and make one commit. WHAT may also be a finished release."""
+    """Build a release, verify it, and send it to the Hub or a folder. WHAT may also be a finished release."""
     run(
         lambda: hubtool.publish(
             what,
@@ -119,7 +128,9 @@ def merge_lora(
     lora_model: Annotated[
         str, typer.Option("--lora_model", metavar="PATH", help="The adapter.")
     ] = "output/whisper-tiny/checkpoint-best/",
-    output_dir: Annotated[str, typer.Option("--output_dir", metavar="DIR", help="Gets BASE-finetune.")] = "models/",
+    output_dir: Annotated[
+        str, typer.Option("--output_dir", metavar="DIR", help="Where the folder BASE-finetune is written.")
+    ] = "models/",
     local_files_only: Annotated[
         str, typer.Option("--local_files_only", metavar="True|False", help="Use no network.")
     ] = "False",
@@ -163,7 +174,7 @@ def export(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Write a release, a recipe or a checkpoint in an older form."""
+    """Write a model as pytorch_model.bin, or a ResNet as text files."""
     run(
         lambda: hubtool.export(what, out, format=format.value, compact=compact, options=options, force=force),
         lambda result: [f"Exported {result.path} ({len(result.files)} files, {format_size(result.size)})"],

@@ -32,13 +32,14 @@ What = Annotated[
     ),
 ]
 ReleaseName = Annotated[
-    str, typer.Argument(metavar="RELEASE", help="A folder, or on the Hub NS/NAME or NS/NAME@REVISION.")
+    str, typer.Argument(metavar="RELEASE", help="A folder, or on the Hub USER/NAME or USER/NAME@REVISION.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that hubtool did not write, or that were edited.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Use no network.")]
 Endpoint = Annotated[
-    str | None, typer.Option(metavar="URL", help="Another Hub for the release. It gets HF_TOKEN only.")
+    str | None,
+    typer.Option(metavar="URL", help="Another Hub for the release. It gets HF_TOKEN, never your stored login."),
 ]
 
 
@@ -49,7 +50,9 @@ def _flag(kind: Any, default: object, help: str, *names: str, metavar: str | Non
 
 
 _BUILD_FLAGS = {
-    "source": _flag(str | None, None, "A local copy of the source, packed or not.", metavar="PATH"),
+    "source": _flag(
+        str | None, None, "Where the checkpoint is on this machine: a folder, file or archive.", metavar="PATH"
+    ),
     "base": _flag(
         str | None, None, "The model that training started from: a folder or a Hub id.", metavar="PATH_OR_ID"
     ),
@@ -65,7 +68,7 @@ _BUILD_FLAGS = {
 }
 # These go only to the commands that name them.
 _OTHER_FLAGS = {
-    "format": _flag(str | None, None, "safetensors, gguf or ctranslate2. The default is the first.", metavar="FORMAT"),
+    "format": _flag(str | None, None, "safetensors (the default), gguf or ctranslate2.", metavar="FORMAT"),
     "quantize": _flag(str | None, None, "q8_0 or q4_k_m, with --format gguf.", metavar="TYPE"),
     "max_disk": _flag(
         str | None, None, "The most disk to use at once, such as 10GB. The default is what is free.", metavar="SIZE"

@@ -19,7 +19,7 @@ _HELP_FLAGS = ["-h", "--help"]
 app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": _HELP_FLAGS},
-    epilog=examples("list", "publish resnet50-a1 --to ./release", "publish output/whisper-tiny/checkpoint-best"),
+    epilog=examples("list", "publish resnet50-a1 --to ./release", "publish output/checkpoint-500 --to me/my-model"),
 )
 for group in (building, checking, recipes):
     app.add_typer(group.app)

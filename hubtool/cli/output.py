@@ -91,7 +91,7 @@ def gate_rows(report: "Verification") -> list[tuple[str, str]]:
     if report.level != "forward":  # another tool's file, whose type lets only some of it be proven
         rows += [("in part", check) for check in report.checks]
     if report.delta_lost is not None:
-        rows.append(("rounding", f"lost {report.delta_lost:.1%} of the adapter's delta"))
+        rows.append(("rounding", f"lost {report.delta_lost:.1%} of the adapter's change"))
     if drift := report.drift:
         agreement = f"the same top token at {drift.top_token_agreement:.0%} of {drift.positions} positions"
         rows.append(("drift", f"KL divergence {drift.kl_divergence:.2g}, and {agreement}"))
