@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import read_json
 
 # Deep enough for a zip's inner folder that holds a Trainer's checkpoint folders.
 _DEPTH = 3
@@ -44,6 +45,11 @@ class LocalTree:
 
 def fetch_one(tree: Tree, name: str) -> Path:
     return tree.fetch([name])[name]
+
+
+def config_in(tree: Tree) -> dict[str, Any]:
+    """Empty if it has no config.json."""
+    return read_json(fetch_one(tree, "config.json")) if "config.json" in tree.names else {}
 
 
 def _list_files(folder: Path, depth: int) -> Iterable[str]:

@@ -12,7 +12,8 @@ from hubtool.tensors.lazy import Array, LazyTensor, Tensors
 _RUN_ELEMENTS = 1 << 23
 
 
-def confirm(tensors: Tensors, witnesses: list[Witness]) -> None:
+def confirm(tensors: Tensors, witnesses: list[Witness]) -> tuple[str, ...]:
+    """Returns what the card may then claim."""
     try:
         for witness in witnesses:
             for name, second in witness.tensors.items():
@@ -20,6 +21,7 @@ def confirm(tensors: Tensors, witnesses: list[Witness]) -> None:
                     raise CheckFailed(_disagreement(name, witness))
     finally:
         OPEN_FILES.close()
+    return tuple(witness.claim for witness in witnesses)
 
 
 def _disagreement(name: str, witness: Witness) -> str:

@@ -12,19 +12,13 @@ from hubtool.runtime.cores import on_every_core
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.tensors.dtypes import FLOAT32, is_float, is_half
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
-from hubtool.tensors.ops import all_finite, largest_magnitude
+from hubtool.tensors.ops import largest_magnitude
 
 _FLOAT32_NOISE = 2.0**-20
 # Of a block's largest value: room for another tool's float32 arithmetic, and for nothing else.
 _TOLERANCE = 1e-5
 
 Fault = Literal["differs", "not rounded", "rounded twice"]
-
-
-def require_finite(stored: Tensors) -> None:
-    floats = {name: tensor for name, tensor in stored.items() if is_float(tensor.dtype)}
-    if broken := [name for name, tensor in floats.items() if not all(map(all_finite, tensor.blocks()))]:
-        raise not_finite(broken)
 
 
 def not_finite(names: list[str]) -> CheckFailed:

@@ -42,6 +42,10 @@ class Layout:
     is_text_part: bool = False
     """Whether the class is only the language model of what the config describes."""
 
+    def is_new_to(self, config: dict[str, Any]) -> bool:
+        """Whether the config names another class, or none."""
+        return self.class_name != stated_class(config) and not self.is_text_part
+
 
 def stated_class(config: dict[str, Any]) -> str | None:
     architectures = config.get("architectures")

@@ -1,10 +1,10 @@
-"""Refuses the weights of a run that diverged as they are read, so that it holds with no verification too."""
+"""Refuses the weights of a run that diverged, with or without verification."""
 
 from dataclasses import dataclass, replace
 
 from hubtool.gate.stored import not_finite
 from hubtool.tensors.dtypes import is_float
-from hubtool.tensors.lazy import Array, LazyTensor, Rows
+from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
 from hubtool.tensors.ops import all_finite
 
 
@@ -20,5 +20,13 @@ class _Finite(Rows):
         return block
 
 
+def require_finite(tensors: Tensors) -> None:
+    """Reads them now."""
+    floats = {name: tensor for name, tensor in tensors.items() if is_float(tensor.dtype)}
+    if broken := [name for name, tensor in floats.items() if not all(map(all_finite, tensor.blocks()))]:
+        raise not_finite(broken)
+
+
 def refusing_nan(tensor: LazyTensor, name: str) -> LazyTensor:
+    """The same tensor, which is checked as it is read."""
     return replace(tensor, origin=_Finite(tensor, name)) if is_float(tensor.dtype) else tensor

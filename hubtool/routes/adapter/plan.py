@@ -3,7 +3,6 @@
 from typing import Any
 
 from hubtool.gate.names import counterparts
-from hubtool.gate.stored import require_finite
 from hubtool.loaders.sentence_transformers import loader_for
 from hubtool.models.agreement import release_files
 from hubtool.models.card_facts import card_facts
@@ -16,6 +15,7 @@ from hubtool.routes.adapter.saved.config import KEEP_AS_ADAPTER
 from hubtool.routes.adapter.saved.sources import Sources
 from hubtool.routes.adapter.weights import streamed, through_peft
 from hubtool.routes.base import Plan, Request
+from hubtool.routes.finite import require_finite
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import step
 from hubtool.runtime.workers import TORCH

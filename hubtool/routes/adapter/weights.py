@@ -6,7 +6,7 @@ from typing import Any
 from hubtool.checkpoints.weights import read_folder
 from hubtool.gate.names import counterparts
 from hubtool.models.as_trained import AsTrained
-from hubtool.models.layout import Layout, stated_class
+from hubtool.models.layout import Layout
 from hubtool.models.settings import release_config
 from hubtool.routes.adapter.in_peft.peft_merge import merge_in_memory
 from hubtool.routes.adapter.in_peft.unmerged import Trained
@@ -82,7 +82,7 @@ def streamed(request: Request, sources: Sources) -> Merged:
     if merger.is_untrained() and not any(parts["lora_B"].whole().any() for parts in on_parameters.values()):
         raise InputError(f"{sources.label} is untrained: it has no effect. Use a checkpoint from later in training.")
 
-    is_new_class = _is_new_class(sources, layout)
+    is_new_class = layout.is_new_to(sources.base_config)
     tensors, stored_name = in_the_base_files_names(merge.tensors, layout, base, is_new_class=is_new_class)
     before = {
         stored_name[name]: original
@@ -124,7 +124,7 @@ def through_peft(request: Request, sources: Sources, reason: str) -> Merged:
     if first := next(iter(tensors), None):
         tensors[first] = replace(tensors[first], sources=frozenset(loaded - set(layout.unused_on_disk)))
     unused = {name: base[name] for name in layout.unused_on_disk}
-    is_new_class = _is_new_class(sources, layout)
+    is_new_class = layout.is_new_to(sources.base_config)
     return Merged(
         layout=layout,
         tensors=tensors if is_new_class else unused | tensors,
@@ -136,10 +136,6 @@ def through_peft(request: Request, sources: Sources, reason: str) -> Merged:
         is_streamed=False,
         config_changes=config_changes,
     )
-
-
-def _is_new_class(sources: Sources, layout: Layout) -> bool:
-    return layout.class_name != stated_class(sources.base_config) and not layout.is_text_part
 
 
 def _refuse_stray_modules(adapter: AdapterTensors, config: AdapterConfig) -> None:

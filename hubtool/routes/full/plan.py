@@ -62,7 +62,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         classes = layout.size_changes.get("num_labels") or len(trained.get("id2label") or ()) or 2
         recipe = recipe.model_copy(update={"labels": agreed_labels(recipe.labels, checkpoint, classes, {})})
     naming = unwrapped.namings[depth]
-    is_class_inferred = layout.class_name != stated_class(trained) and not layout.is_text_part
+    is_class_inferred = layout.is_new_to(trained)
     if is_class_inferred:
         log.warning(f"The tensors fit {layout.class_name}. Assuming that the model was trained as that class.")
     if not depth and "architectures" not in recipe.config:

@@ -3,12 +3,11 @@
 import posixpath
 import re
 from pathlib import Path
-from typing import Any
 
 from hubtool.checkpoints import readers
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored, refuse_unaccounted, unaccounted
 from hubtool.checkpoints.checkpoint import Checkpoint
-from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
+from hubtool.checkpoints.tree import LocalTree, Tree, config_in
 from hubtool.checkpoints.weights import MODEL_FILES, TENSOR_SUFFIXES
 from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
@@ -19,7 +18,6 @@ from hubtool.routes.full.plan import FRAMEWORKS, Sources, plan_full
 from hubtool.routes.given_base import given_base
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import read_json
 from hubtool.runtime.ordering import natural_order
 
 _LONE = "weights"  # a lone file is pinned under one name, so that a renamed copy gives the same release
@@ -45,7 +43,7 @@ class FullRoute(Route):
         self._located = located = _locate(tree)
         _refuse_two_saves(tree, ignore)
         base = _open_base(request)
-        own_config, base_config = _config_of(tree), _config_of(base.tree) if base else {}
+        own_config, base_config = config_in(tree), config_in(base.tree) if base else {}
         # Beside a lone file, a config of some other model is none of ours.
         is_foreign = bool(base) and own_config.get("model_type") != base_config.get("model_type")
         own = side_files.of_trainer(tree, base.tree if base else None)
@@ -149,7 +147,3 @@ def _open_base(request: Request) -> Opened | None:
     if base and "config.json" not in base.tree.names:
         raise InputError(f"The base {base.tree.label} has no config.json. Pass a transformers model with --base.")
     return base
-
-
-def _config_of(tree: Tree) -> dict[str, Any]:
-    return read_json(fetch_one(tree, "config.json")) if "config.json" in tree.names else {}

@@ -22,6 +22,6 @@ class WitnessedTruth(StockTruth):
     def run(self) -> Expected:
         if self.unasked:
             find_class(self.unasked)
-        confirm(self.saved, self.witnesses)
+        claims = confirm(self.saved, self.witnesses)
         expected = super().run()
-        return replace(expected, checks=(*expected.checks, *(witness.claim for witness in self.witnesses)))
+        return replace(expected, checks=(*expected.checks, *claims))

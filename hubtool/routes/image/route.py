@@ -1,11 +1,10 @@
 """The image route: one file of weights, with timm's config where it comes with one."""
 
 import re
-from typing import Any
 
 from hubtool.checkpoints import readers
 from hubtool.checkpoints.accounting import refuse_unaccounted, unaccounted
-from hubtool.checkpoints.tree import Tree, fetch_one
+from hubtool.checkpoints.tree import Tree, config_in, fetch_one
 from hubtool.checkpoints.weights import open_tensor_file
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import Opened
@@ -16,7 +15,6 @@ from hubtool.routes.image.plan import plan_image_model
 from hubtool.routes.image.source import STEPS, open_source
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
 from hubtool.runtime.workers import TORCH
 
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
@@ -38,7 +36,7 @@ class ImageRoute(Route):
             raise InputError(f"{tree.label} holds no weights. Pass the path of one file of weights.")
         # Under one name, so that a renamed copy of the file gives the same release.
         names = {"weights": weights}
-        if weights in _USUAL_NAMES and "pretrained_cfg" in _config_of(tree):
+        if weights in _USUAL_NAMES and "pretrained_cfg" in config_in(tree):
             names["config.json"] = "config.json"
         if not tree.chosen and not source.source.files:  # pins name the very files that were once accepted
             others = [name for name in tree.names if name.endswith(".pth.tar") and weights == _BEST_OF_A_RUN]
@@ -48,7 +46,7 @@ class ImageRoute(Route):
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
-        config = _config_of(tree)
+        config = config_in(tree)
         if "model_type" in config and (not tree.chosen or tree.chosen in _USUAL_NAMES):
             return False
         weights = _weights_file(tree)
@@ -80,7 +78,3 @@ def _weights_file(tree: Tree) -> str | None:
         return usual[0]
     located = readers.locate(tree)
     return located.names[0] if located and located.reader is readers.LONE_FILE and "/" not in located.names[0] else None
-
-
-def _config_of(tree: Tree) -> dict[str, Any]:
-    return read_json(fetch_one(tree, "config.json")) if "config.json" in tree.names else {}

@@ -44,12 +44,11 @@ class _ImageTruth(Truth):
 
     def run(self) -> Expected:
         original = self.original
-        confirm(original.saved, original.witnesses)
+        claims = confirm(original.saved, original.witnesses)
         model, pixels = self.model_and_pixels()
         run = run_on(with_weights(model, as_state(original.tensors, whole=True)), pixels)
         facts = {PREPROCESSING: True} | ({LABELS: original.labels} if original.labels else {})
-        checks = tuple(witness.claim for witness in original.witnesses)
-        return Expected(Trial({"pixels": pixels.numpy()}), replace(run, facts=facts), checks=checks)
+        return Expected(Trial({"pixels": pixels.numpy()}), replace(run, facts=facts), checks=claims)
 
 
 @dataclass(frozen=True)
