@@ -75,8 +75,8 @@ def read(paths: Mapping[str, Path]) -> Checkpoint:
     contents = {path: _content(path) for by_rank in files.values() for path in by_rank.values()}
     try:
         _require_every_rank(files, contents, folder, copy_files)
-        tensors = _join(*([contents[path] for path in by_rank.values()] for by_rank in files.values()))
-        second = _join(*([through_torch(path, contents[path]) for path in each.values()] for each in files.values()))
+        tensors = _join(files, contents)
+        second = _join(files, {path: through_torch(path, content) for path, content in contents.items()})
         copy = _whole_copy(contents[files["model"][0]], copy_files, tensors) if files["optim"] else {}
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise InputError(
@@ -126,8 +126,9 @@ def _require_every_rank(
         raise ValueError("they come from different steps or runs")
 
 
-def _join(models: list[Any], optimizers: list[Any]) -> dict[str, LazyTensor]:
-    first, states = models[0], [content["optimizer_state_dict"] for content in optimizers]
+def _join(files: dict[str, dict[int, Path]], contents: dict[Path, Any]) -> dict[str, LazyTensor]:
+    models = [contents[path] for path in files["model"].values()]
+    first, states = models[0], [contents[path]["optimizer_state_dict"] for path in files["optim"].values()]
     tensors = tensors_at(first, ("module",))  # buffers and, below stage 3, a copy of everything
     if not states:
         return tensors

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.checkpoint import Checkpoint
@@ -14,7 +14,7 @@ from hubtool.models.card_facts import card_facts
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.sentences import is_module_file
 from hubtool.models.settings import release_config, stored_as, trained_config
-from hubtool.models.side_files import has_tokenizer
+from hubtool.models.side_files import sets_tokenizer
 from hubtool.models.untying import untied
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.base import Plan
@@ -45,6 +45,14 @@ class Sources:
     trust_remote_code: bool
 
 
+class _Found(NamedTuple):
+    depth: int
+    """Which naming is the model's."""
+    layout: Layout
+    unasked: Search | None = None
+    """What transformers is yet to be asked."""
+
+
 def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     unwrapped = unwrap(sources.checkpoint, ema=recipe.ema, ignore=recipe.ignore)
     checkpoint = unwrapped.checkpoint
@@ -52,20 +60,16 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     _refuse_other_weights(sources.label, checkpoint, recipe)
     base_config = read_json(sources.base_files["config.json"]) if sources.base_files else None
     trained = _trained_config(base_config, sources, recipe)
-    depth, layout, unasked = _layout(_search(sources, unwrapped, trained, recipe))
-    if not layout.class_name.endswith("Model") or layout.head:  # with a head, it has no use for its base's pooling
-        small = {
-            name: path for name, path in sources.base_files.items() if not is_module_file(name, sources.base_files)
-        }
-        sources = replace(sources, base_files=small)
+    found = _find_layout(_search(sources, unwrapped, trained, recipe))
+    layout, naming = found.layout, unwrapped.namings[found.depth]
+    if layout.head or not layout.class_name.endswith("Model"):
+        sources = _without_the_bases_pooling(sources)
     if layout.class_name.endswith("Classification"):
-        classes = layout.size_changes.get("num_labels") or len(trained.get("id2label") or ()) or 2
-        recipe = recipe.model_copy(update={"labels": agreed_labels(recipe.labels, checkpoint, classes, {})})
-    naming = unwrapped.namings[depth]
+        recipe = _with_saved_labels(recipe, checkpoint, layout, trained)
     is_class_inferred = layout.is_new_to(trained)
     if is_class_inferred:
         log.warning(f"The tensors fit {layout.class_name}. Assuming that the model was trained as that class.")
-    if not depth and "architectures" not in recipe.config:
+    if not found.depth and "architectures" not in recipe.config:
         _refuse_lightnings_own_layers(sources.label, checkpoint, layout)
 
     weights = weights_to_store(naming, layout, trained)
@@ -76,7 +80,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     if dtype != (as_trained.get("dtype") or as_trained.get("torch_dtype") or "float32"):
         as_trained = stored_as(as_trained, dtype)
     config, files = release_files(as_trained, layout.class_name, recipe, sources.own_files, sources.base_files)
-    if "vocab_size" in config and not has_tokenizer(files) and "tokenizer_config.json" not in files:
+    if "vocab_size" in config and not sets_tokenizer(files):
         log.warning("The release has no tokenizer. To take the base model's, pass that with --base.")
 
     loader, loader_record = loader_for(layout.stock, files)
@@ -114,10 +118,21 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         skipped=weights.naming.skipped,
         card=replace(card, template="full.md.jinja", values={**card.values, **said}),
         loader_record=loader_record,
-        truth=WitnessedTruth(model, checkpoint.tensors, checkpoint.witnesses, unasked),
+        truth=WitnessedTruth(model, checkpoint.tensors, checkpoint.witnesses, found.unasked),
         loaders=(loader,),
         inferred={"class": layout.class_name, "checkpoint": checkpoint.format},
     )
+
+
+def _without_the_bases_pooling(sources: Sources) -> Sources:
+    """A model with a head has no use for it."""
+    files = sources.base_files
+    return replace(sources, base_files={name: files[name] for name in files if not is_module_file(name, files)})
+
+
+def _with_saved_labels(recipe: Recipe, checkpoint: Checkpoint, layout: Layout, config: dict[str, Any]) -> Recipe:
+    classes = layout.size_changes.get("num_labels") or len(config.get("id2label") or ()) or 2
+    return recipe.model_copy(update={"labels": agreed_labels(recipe.labels, checkpoint, classes, {})})
 
 
 def _refuse_other_weights(label: str, checkpoint: Checkpoint, recipe: Recipe) -> None:
@@ -166,11 +181,10 @@ def _search(sources: Sources, unwrapped: Unwrapped, config: dict[str, Any], reci
     )
 
 
-def _layout(search: Search) -> tuple[int, Layout, Search | None]:
-    """Which naming is the model's, its layout, and what transformers is yet to be asked."""
+def _find_layout(search: Search) -> _Found:
     for depth, shapes in enumerate(search.namings):
         if layout := plain_decoder(search.config, shapes):
-            return depth, layout, replace(search, namings=[shapes], is_class_known=True)
+            return _Found(depth, layout, replace(search, namings=[shapes], is_class_known=True))
     extras.require("adapter", FRAMEWORKS, "Finding this model's class")
     with step("Asking transformers how the model is laid out"):
-        return *TORCH.call(find_class, search), None
+        return _Found(*TORCH.call(find_class, search))

@@ -8,6 +8,7 @@ from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.image.source import Fitted, ImageSource
 from hubtool.routes.image.truth import Original
+from hubtool.tensors.dtypes import named
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,5 +38,7 @@ def named_or_numbered(labels: list[str] | None, classes: int) -> list[str]:
 
 def fits_one_file(recipe: Recipe, fitted: Fitted) -> bool:
     """timm cannot load shards."""
-    item_size = {None: 0, "float32": 4}.get(recipe.dtype, 2)
-    return sum(tensor.size * item_size or tensor.nbytes for tensor in fitted.tensors.values()) <= recipe.max_shard_size
+    tensors = fitted.tensors.values()
+    if recipe.dtype is None:
+        return sum(tensor.nbytes for tensor in tensors) <= recipe.max_shard_size
+    return sum(tensor.size for tensor in tensors) * named(recipe.dtype).itemsize <= recipe.max_shard_size

@@ -83,30 +83,32 @@ def fit(source: ImageSource, expected: dict[str, Shape]) -> Fitted:
     for name in expected:
         if name.endswith(BATCH_COUNTER):
             tensors.setdefault(name, from_array(np.array(0, np.int64)))
-    heads = _moved_head(source, [n for n in expected if n not in tensors], [n for n in tensors if n not in expected])
-    for part in ("weight", "bias") if heads else ():
-        tensors[f"{heads[1]}.{part}"] = tensors.pop(f"{heads[0]}.{part}")
+    old_head = None
+    if moved := _moved_head(source, lacking=expected.keys() - tensors.keys(), extra=tensors.keys() - expected.keys()):
+        old_head, new_head = moved
+        for part in ("weight", "bias"):
+            tensors[f"{new_head}.{part}"] = tensors.pop(f"{old_head}.{part}")
     faults = {
         "lacks": [name for name in expected if name not in tensors],
         "also has": [name for name in tensors if name not in expected],
         "has another shape for": [name for name, t in tensors.items() if t.shape != expected.get(name, t.shape)],
     }
     problems = [f"{verb} {first_few(names, 3)}" for verb, names in faults.items() if names]
-    return Fitted(tensors, heads[0] if heads else None, problems)
+    return Fitted(tensors, old_head, problems)
 
 
-def _moved_head(source: ImageSource, lacking: list[str], extra: list[str]) -> tuple[str, ...]:
+def _moved_head(source: ImageSource, *, lacking: set[str], extra: set[str]) -> tuple[str, str] | None:
     """The old and the new name of a head that was replaced by Sequential(Dropout, Linear), or the other way round."""
     modules = [{name.rpartition(".")[0] for name in names} for names in (extra, lacking)]
     parts = [{name.rpartition(".")[2] for name in names} for names in (extra, lacking)]
     if any(len(found) != 1 for found in modules) or any(found != {"weight", "bias"} for found in parts):
-        return ()
+        return None
     old, new = (min(found) for found in modules)
     if old == re.sub(r"\.1$", "", new):
         return old, new
     # A layer after the head, such as a softmax, would change the outputs. Most files list it though it has no weights.
     is_last = not any(module.endswith(f"{new}.2") for module in source.unwrapped.checkpoint.modules)
-    return (old, new) if old == f"{new}.1" and is_last else ()
+    return (old, new) if old == f"{new}.1" and is_last else None
 
 
 def misfit(source: ImageSource, fitted: Fitted, model: str) -> InputError:
