@@ -9,8 +9,6 @@ from hubtool.gate.pieces import Run
 from hubtool.gate.torch_run import sampling_blocks
 from hubtool.runtime.frameworks import torch
 
-LABELS, PREPROCESSING = "labels", "preprocessing"
-
 
 def pixels_through(prepare: Callable[[Any], Any], channels: int = 3) -> Any:
     """One wide and one tall picture: patches of colour under fine grain, so that any change of resizing shows."""

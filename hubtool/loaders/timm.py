@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from hubtool.gate.pieces import Candidate, Loader, Run, Trial
 from hubtool.loaders.image_config import BATCH_COUNTER, config_of, require_shapes, shapes_of
-from hubtool.loaders.pictures import LABELS, PREPROCESSING, pixels_through, run_on
+from hubtool.loaders.pictures import pixels_through, run_on
+from hubtool.models.behaviour import LABELS, PREPROCESSING
 from hubtool.models.running import as_state
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.frameworks import timm, torch, transformers

@@ -5,7 +5,8 @@ from typing import Any
 
 from hubtool.gate.pieces import Candidate, Loader, Run, Trial
 from hubtool.loaders.image_config import Preprocessing, config_of, preprocessing_in, require_shapes, with_weights
-from hubtool.loaders.pictures import LABELS, PREPROCESSING, pixels_through, run_on
+from hubtool.loaders.pictures import pixels_through, run_on
+from hubtool.models.behaviour import LABELS, PREPROCESSING
 from hubtool.models.running import as_state
 from hubtool.runtime.frameworks import torch, torchvision
 from hubtool.tensors.lazy import Shape

@@ -14,7 +14,7 @@ from hubtool.runtime.progress import log
 
 SETTINGS, GENERATION, STOP_TOKENS, PREPROCESSING = "settings", "generation settings", "stop tokens", "preprocessing"
 VOCABULARY, SPECIAL_TOKENS, TOKEN_IDS, CHAT_TEMPLATE = "vocabulary", "special tokens", "token ids", "chat template"
-PROCESSOR_TEMPLATE = "processor's chat template"
+PROCESSOR_TEMPLATE, LABELS = "processor's chat template", "labels"
 TOKENIZER_FACTS = (VOCABULARY, SPECIAL_TOKENS, TOKEN_IDS, CHAT_TEMPLATE)
 
 AWKWARD_TEXTS = (

@@ -8,7 +8,7 @@ from typing import Any
 
 from hubtool.checkpoints.accounting import advice_to_ignore, is_training_arguments
 from hubtool.models.behaviour import token_list
-from hubtool.models.layout import Layout, stated_class
+from hubtool.models.layout import Layout
 from hubtool.models.spellings import ROPE_KEYS, placed
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError
@@ -120,7 +120,7 @@ def generation_changes(
 
 def release_config(trained: dict[str, Any], layout: Layout, recipe: Recipe) -> dict[str, Any]:
     config = copy.deepcopy(trained)
-    if layout.class_name != stated_class(trained) and not layout.is_text_part:
+    if layout.is_new_to(trained):
         config["architectures"] = [layout.class_name]
     if size := layout.size_changes.get("vocab_size"):
         for part in (config, text_part(config)):

@@ -9,8 +9,9 @@ from hubtool.checkpoints.witnesses import confirm
 from hubtool.gate.pieces import Expected, Trial, Truth
 from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD
 from hubtool.loaders.image_config import Preprocessing, with_weights
-from hubtool.loaders.pictures import LABELS, PREPROCESSING, pixels_through, run_on
+from hubtool.loaders.pictures import pixels_through, run_on
 from hubtool.loaders.torchvision import transforms_for
+from hubtool.models.behaviour import LABELS, PREPROCESSING
 from hubtool.models.running import as_state
 from hubtool.routes.image.catalog import weight_set
 from hubtool.routes.image.source import STEPS

@@ -7,14 +7,13 @@ import numpy as np
 
 from hubtool.gate.pieces import Candidate, Loader, Run, Trial
 from hubtool.loaders.bert4torch import CONFIG, Bert4torchLoader
-from hubtool.models.behaviour import SETTINGS
+from hubtool.models.behaviour import LABELS, SETTINGS
 from hubtool.models.running import run_model
 from hubtool.models.stock import StockClass
 from hubtool.routes.tensorflow.encoder.configs import bert4torch_options
 from hubtool.routes.tensorflow.encoder.family import Family
 from hubtool.routes.tensorflow.encoder.model import Encoder
 from hubtool.routes.tensorflow.encoder.parts import ANSWER_SPAN, MASKED_LM, NEXT_SENTENCE, POOLER, Head
-from hubtool.routes.tensorflow.encoder.proof import LABELS
 from hubtool.routes.tensorflow.encoder.tasks import TASKS, Task, tasks_for
 from hubtool.routes.tensorflow.tokenizer_check import WithShippedTokenizer, found_ids
 from hubtool.runtime.errors import CheckFailed

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from hubtool.gate.pieces import Expected, Trial, Truth
-from hubtool.models.behaviour import SETTINGS
+from hubtool.models.behaviour import LABELS, SETTINGS
 from hubtool.models.tokens import token_batch
 from hubtool.routes.tensorflow.encoder.reference import run_encoder
 from hubtool.routes.tensorflow.encoder.tokenizer import Tokenizer
@@ -14,7 +14,6 @@ from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.tokenizer_check import expected_ids
 from hubtool.runtime.workers import TENSORFLOW, Worker
 
-LABELS = "labels"
 # What transformers must make of a config. Version 4 reads the position type, though version 5 no longer does.
 AS_TRAINED = {"is_decoder": False, "position_embedding_type": "absolute", "is_multi_label": False}
 _LONGEST_INPUT = 512
