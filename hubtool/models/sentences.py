@@ -16,7 +16,7 @@ from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.gate.pieces import Run
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_text
+from hubtool.runtime.files import read_json, read_text
 
 MODULES = "modules.json"
 EMBEDDING_SETTINGS = "prompts, longest input and similarity"
@@ -42,6 +42,8 @@ def module_files(tree: Tree) -> list[str]:
             f"{path} does not start with a transformers model at the top of its folder. If it has one, load it with "
             "today's sentence-transformers and save it again."
         )
+    if SETTINGS_FILE in tree.names:
+        read_json(fetch_one(tree, SETTINGS_FILE))  # refuses a broken one while its path is known
     folders = tuple(f"{folder}/" for folder, _ in modules[1:])
     names = [name for name in tree.names if name in _TOP_FILES or name.startswith(folders)]
     is_saved_twice = {name.replace("model.safetensors", "pytorch_model.bin") for name in names if "safetensors" in name}

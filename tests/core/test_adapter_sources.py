@@ -179,3 +179,9 @@ def test_diverged_adapter_is_refused_even_unverified(adapter, cli):
 
 def test_mistyped_path_is_not_blamed_on_the_token(adapter, cli):
     assert "Did you mean 'adapter'" in cli("convert", "sources/adaptor", code=2).err
+
+
+def test_broken_settings_of_sentence_transformers_are_named(adapter, cli):
+    (adapter / "modules.json").write_text('[{"path": "", "type": "sentence_transformers.models.Transformer"}]')
+    (adapter / "config_sentence_transformers.json").write_text('{"prompts": ')
+    assert "config_sentence_transformers.json is not valid JSON" in cli("convert", adapter, *UNVERIFIED, code=2).err
