@@ -93,4 +93,5 @@ def _audio_shape(kind: str, config: Any) -> Shape | None:
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         return (1, config.num_mel_bins, 2 * config.max_source_positions)
     width = getattr(config, "input_feat_per_channel", None) or getattr(config, "feature_projection_input_dim", None)
+    width = width or getattr(getattr(config, "encoder_config", None), "num_mel_bins", None)
     return (1, 200, width) if width else None

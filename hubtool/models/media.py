@@ -32,7 +32,7 @@ def with_media(model: Any, text: dict[str, Array]) -> dict[str, Array]:
             try:
                 with torch.no_grad():
                     features = encode(**{name: torch.from_numpy(values) for name, values in media.items()})  # type: ignore[misc]
-                return _placed(model, text, media, token, _count(features))
+                return _placed(model, text, media, token, _count(features, model.config.get_text_config().hidden_size))
             except NotLazy:
                 raise
             except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
@@ -66,10 +66,12 @@ def _sounds(model: Any) -> Iterator[Media]:
     yield features
 
 
-def _count(features: Any) -> int:
+def _count(features: Any, width: int) -> int:
     features = getattr(features, "pooler_output", features)
     parts = features if isinstance(features, list | tuple) else [features]
-    return sum(part.numel() // part.shape[-1] for part in parts)
+    if any(part.shape[-1] != width for part in parts):
+        raise ValueError("these features cannot stand in for tokens")
+    return sum(part.numel() // width for part in parts)
 
 
 def _placed(model: Any, text: dict[str, Array], media: Media, token: Any, count: int) -> dict[str, Array]:

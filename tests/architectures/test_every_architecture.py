@@ -53,7 +53,7 @@ def test_merge_is_the_unmerged_model(architecture, cli, tmp_path, record_propert
     try:
         model.save_pretrained(tmp_path / "base")
         wrapped = with_lora(type(model).from_pretrained(tmp_path / "base"))
-        wrapped.save_pretrained("adapter")
+        wrapped.save_pretrained("adapter", save_embedding_layers=False)
         expected = logits_of(wrapped.get_base_model())
     except Exception as error:
         assert architecture not in SAMPLE

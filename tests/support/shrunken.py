@@ -13,7 +13,7 @@ TASKS = {
 }
 ARCHITECTURES = [f"{task}-{model_type}" for task, (_, names) in TASKS.items() for model_type in names]
 
-_VOCABULARY, _MOST_PARAMETERS = 96, 6_000_000
+_VOCABULARY, _MOST_PARAMETERS = 96, 16_000_000
 _SIZES = {
     32: "hidden_size d_model n_embd n_embed embedding_size emb_dim dim embed_dim word_embed_proj_dim "
     "output_hidden_size attention_hidden_size",
@@ -35,7 +35,11 @@ _BY_KEY = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 def _shrunk(values, keep=()):
     result = {}
     for key, value in values.items():
-        if isinstance(value, dict) and "model_type" in value:
+        if key in ("out_features", "out_indices", "stage_names"):  # they follow from the depth
+            continue
+        if key == "depths" and isinstance(value, list | tuple):
+            result[key] = [1] * len(value)
+        elif isinstance(value, dict) and "model_type" in value:
             result[key] = _shrunk(value, keep)
         elif key in _BY_KEY and key not in keep and type(value) is int:
             result[key] = _BY_KEY[key]
@@ -75,7 +79,7 @@ def shrunken(architecture):
     auto_class = TASKS[task][0]
     if model_type == "timm_wrapper":  # it names a timm model, and has no sizes
         return None
-    for keep in ((), ("head_dim", "patch_size", "image_size")):
+    for keep in ((), ("head_dim", "patch_size", "image_size"), ("patch_size", "image_size", "embed_dim", "hidden_size")):
         try:
             config_class = T.CONFIG_MAPPING[model_type]
             values = _shrunk(config_class().to_dict(), keep)
@@ -88,6 +92,6 @@ def shrunken(architecture):
                 weight.data += 0.02 * torch.randn_like(weight)
             if logits_of(model).isfinite().all():
                 return model
-        except Exception:
+        except Exception:  # each has its own rules for which sizes go together
             continue
     return None

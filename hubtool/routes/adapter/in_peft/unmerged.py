@@ -95,12 +95,25 @@ def load_unmerged(trained: Trained, *, whole: bool) -> Any:
     if unused := [key for key in report.unexpected_keys if not spare.search(key)]:
         raise InputError(f"peft has no place for {first_few(unused)} of the adapter. {WRONG_BASE}")
     trainable = {name for name, weight in model.named_parameters() if weight.requires_grad and ".default" in name}
+    if not values.get("target_parameters"):
+        trainable -= _without_experts_that_peft_added(model, report.missing_keys)
     if lacking := sorted(trainable.intersection(report.missing_keys)):
         raise InputError(f"The adapter is partial: it lacks {first_few(lacking)}. Save it again, whole.")
     for module in model.modules():
         if isinstance(getattr(module, "base_layer", None), torch.nn.Conv1d):
             module.stride = module.base_layer.stride  # Whisper reads it off the layer, which is now peft's wrapper
     return model.eval()
+
+
+def _without_experts_that_peft_added(model: Any, unsaved: list[str]) -> set[str]:
+    """On loading, peft takes a target such as `up_proj` to mean the fused experts too. Switches those off."""
+    added = set()
+    for name, module in model.named_modules():
+        factors = {f"{name}.lora_{part}.default.weight" for part in "AB"}
+        if isinstance(module, peft.tuners.lora.ParamWrapper) and factors <= set(unsaved):
+            torch.nn.init.zeros_(module.lora_B["default"].weight)
+            added |= factors
+    return added
 
 
 @contextmanager
