@@ -1,8 +1,9 @@
 """The gate itself: holds each loader of a candidate to the truth, on the same inputs, and gives one record."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ParamSpec, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from hubtool.gate import stored
 from hubtool.gate.coverage import Coverage, reached_by
@@ -16,7 +17,6 @@ from hubtool.runtime.resources import available_memory, require_memory
 from hubtool.runtime.workers import FrameworkError, Pending
 from hubtool.tensors.lazy import Tensors, main_dtype
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 WITHOUT_RUNNING = "Or pass --verify load, which checks names and shapes without running the model."
@@ -37,10 +37,10 @@ class Gate:
     """The base's version of each of those that an adapter changes."""
     running: Pending[Expected] | None = None
 
-    def expected(self) -> Expected:
+    def expected(self, chores: Iterator[object] | None = None) -> Expected:
         assert self.running, "the truth runs only at the level `forward`"
         try:
-            return self.running.result() if self.running.done() else self.running.watch("Running the source")
+            return self.running.result() if self.running.done() else self.running.watch("Running the source", chores)
         except FrameworkError as error:
             raise _source_fails(error) from None
 
@@ -80,19 +80,20 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     compared = stored.paired(candidate.tensors, gate.planned, gate.before)
     # A loader's run reads these anyway, so they are compared then, and not computed or fetched twice.
     as_read = {name: each for name, each in compared.items() if each.is_rounded or candidate.is_streamed}
+    # The others are compared while the workers run.
+    chores = (each.finish() for name, each in compared.items() if name not in as_read)
     if gate.level == "forward":
-        _compare_tensors({name: each for name, each in compared.items() if name not in as_read})
-        gate.expected()  # a source that does not run is reported before any fault of the release
+        gate.expected(chores)  # a source that does not run is reported before any fault of the release
     with step("Checking names and shapes"):
         for loader in loaders:
-            _ask(loader, None, loader.check_names, candidate)
+            _ask(loader, partial(loader.check_names, candidate))
     if gate.level == "load":
         return Verification("load")
 
     expected = gate.expected()
     measures, faults, reached = [], [], []
     for loader in loaders:
-        run, seen = _ask(loader, f"Running it in {loader.library}", _run, loader, candidate, as_read, expected.trial)
+        run, seen = _ask(loader, partial(_run, loader, candidate, as_read, expected.trial), chores)
         for name, found in seen.items():
             compared[name].findings = found
         expected, own_measures = _measured(gate.truth, expected, loader.library, run)
@@ -126,12 +127,13 @@ def _source_fails(error: FrameworkError) -> InputError:
     return InputError(f"The source does not run in its own framework: {error}. {WITHOUT_RUNNING}")
 
 
-def _ask(loader: Loader, doing: str | None, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def _ask(loader: Loader, task: Callable[[], T], chores: Iterator[object] | None = None) -> T:
+    """A task that comes with chores is a long one, whose progress is shown."""
     if loader.worker is None:
-        return function(*args, **kwargs)
+        return task()
     try:
-        pending = loader.worker.submit(function, *args, **kwargs)
-        return pending.watch(doing) if doing else pending.result()
+        pending = loader.worker.submit(task)
+        return pending.watch(f"Running it in {loader.library}", chores) if chores else pending.result()
     except FrameworkError as error:
         raise CheckFailed(f"The release does not load or run in {loader.library}: {error}") from None
 

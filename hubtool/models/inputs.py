@@ -13,6 +13,7 @@ from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Array, Shape
 
 _TEXT_LENGTH, _LONGEST_TEXT = 32, 256
+_WHISPER_POSITIONS = 150  # three seconds of its thirty, which would take most of the gate's time
 _POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_target_positions")
 
 
@@ -50,6 +51,10 @@ def inputs_for(model: Any, reach: Sequence[int]) -> dict[str, Array]:
     ):
         inputs["decoder_input_ids"] = _text(model, 2, reach)[0][: len(inputs[kind])]
     return inputs
+
+
+def is_whisper(config: Any) -> bool:
+    return bool(config.model_type == "whisper")
 
 
 def _other_senses(model: Any) -> list[str]:
@@ -91,7 +96,8 @@ def _audio_shape(kind: str, config: Any) -> Shape | None:
     if kind != "input_features":
         return None
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        return (1, config.num_mel_bins, 2 * config.max_source_positions)
+        positions = config.max_source_positions
+        return (1, config.num_mel_bins, 2 * (min(positions, _WHISPER_POSITIONS) if is_whisper(config) else positions))
     width = getattr(config, "input_feat_per_channel", None) or getattr(config, "feature_projection_input_dim", None)
     width = width or getattr(getattr(config, "encoder_config", None), "num_mel_bins", None)
     return (1, 200, width) if width else None

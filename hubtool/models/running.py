@@ -1,13 +1,15 @@
 """In a worker: loads a transformers model through its stock loader, with weights read as they are used, and runs it."""
 
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
+from unittest import mock
 
 from hubtool.gate.pieces import Run
 from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, WITHOUT_RUNNING
 from hubtool.gate.torch_run import blocks_of, sampling_blocks
+from hubtool.models.inputs import is_whisper
 from hubtool.models.skeleton import Skeleton
 from hubtool.models.stock import StockClass, config_for
 from hubtool.runtime.errors import HubtoolError, summary_of
@@ -68,10 +70,23 @@ def load(stock: StockClass, config: Any, state: dict[str, Any], **options: Any) 
 
 def run_model(model: Any, inputs: Mapping[str, Array]) -> Run:
     torch.manual_seed(0)  # a few models draw masks even when evaluating
-    with sampling_blocks(model.base_model) as blocks:
+    with sampling_blocks(model.base_model) as blocks, _taking_a_short_clip(model, inputs):
         result = model(**{name: torch.from_numpy(values.copy()) for name, values in inputs.items()}, return_dict=True)
     floats = {name: value for name, value in result.items() if torch.is_tensor(value) and value.is_floating_point()}
     return Run(outputs={name: value.float().numpy() for name, value in floats.items() if value.numel()}, blocks=blocks)
+
+
+@contextmanager
+def _taking_a_short_clip(model: Any, inputs: Mapping[str, Array]) -> Iterator[None]:
+    """Whisper's class insists on a full window, though its layers take any length."""
+    with ExitStack() as undo:
+        if is_whisper(model.config) and "input_features" in inputs:
+            positions = inputs["input_features"].shape[-1] // 2
+            encoder = next(module for module in model.modules() if type(module).__name__ == "WhisperEncoder")
+            table = getattr(encoder.embed_positions, "base_layer", encoder.embed_positions)
+            undo.enter_context(mock.patch.object(encoder.config, "max_source_positions", positions))
+            undo.enter_context(mock.patch.object(getattr(table, "original_module", table), "num_embeddings", positions))
+        yield
 
 
 class _FarEnough(Exception):

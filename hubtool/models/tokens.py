@@ -21,3 +21,10 @@ def token_batch(seed: int, vocab_size: int, length: int, pad_id: int, reach: Seq
     ids.flat[places] = wanted[: len(places)]
     ids[mask == 0] = pad_id
     return ids, mask
+
+
+def padded_row(seed: int, vocab_size: int, length: int, pad_id: int) -> tuple[Array, Array]:
+    """One full row and then a little padding, for inputs so long that a second row would cost too much."""
+    ids, mask = token_batch(seed, vocab_size, length, pad_id)
+    padding = ((0, 0), (0, 4))
+    return np.pad(ids[:1], padding, constant_values=pad_id), np.pad(mask[:1], padding)

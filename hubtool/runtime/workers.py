@@ -53,10 +53,12 @@ class Pending(Future[T]):
     layers: tuple[int, int] | None = None
     """How many of a model's layers it has run, and how many there are."""
 
-    def watch(self, description: str) -> T:
-        """Waits for the result, and shows the progress of the model's run meanwhile."""
+    def watch(self, description: str, chores: Iterator[object] | None = None) -> T:
+        """Waits for the result, and shows the progress of the model's run. Meanwhile it takes steps of `chores`."""
         with layers_step(description) as show:
-            while not wait([self], _SECONDS_BETWEEN_LOOKS).done:
+            while not self.done():
+                if chores is None or next(chores, self) is self:
+                    wait([self], _SECONDS_BETWEEN_LOOKS)
                 if self.layers:
                     show(*self.layers)
         return self.result()

@@ -79,7 +79,11 @@ def shrunken(architecture):
     auto_class = TASKS[task][0]
     if model_type == "timm_wrapper":  # it names a timm model, and has no sizes
         return None
-    for keep in ((), ("head_dim", "patch_size", "image_size"), ("patch_size", "image_size", "embed_dim", "hidden_size")):
+    for keep in (
+        (),
+        ("head_dim", "patch_size", "image_size"),
+        ("patch_size", "image_size", "embed_dim", "hidden_size"),
+    ):
         try:
             config_class = T.CONFIG_MAPPING[model_type]
             values = _shrunk(config_class().to_dict(), keep)

@@ -7,7 +7,7 @@ from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.models.behaviour import GENERATION, SETTINGS, STOP_TOKENS
 from hubtool.models.running import run_model
 from hubtool.models.stock import StockClass
-from hubtool.models.tokens import PAST_EVERY_BUCKET, token_batch
+from hubtool.models.tokens import PAST_EVERY_BUCKET, padded_row, token_batch
 from hubtool.routes.tensorflow.shipped_code import has_code_to_run
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.t5.reference import run_t5
@@ -36,8 +36,8 @@ class T5Truth(Truth):
         source = self.source
         texts, facts = expected_ids(source, self.tokenizer, lowercase=self.lowercase, is_encoder=False)
         vocab_size, pad_id = source.matrix_shape("shared/embedding")[0], self.token_ids["pad_token_id"]
-        ids, mask = token_batch(1, vocab_size, PAST_EVERY_BUCKET, pad_id)
-        decoder_ids = token_batch(2, vocab_size, PAST_EVERY_BUCKET, pad_id)[0]
+        ids, mask = padded_row(1, vocab_size, PAST_EVERY_BUCKET, pad_id)
+        decoder_ids = token_batch(2, vocab_size, PAST_EVERY_BUCKET, pad_id)[0][:1]
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
         runs = run_t5(source.checkpoint.prefix, source.config, source.gin_file, self.trained_with, inputs)
         run = runs.plain
