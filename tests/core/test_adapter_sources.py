@@ -72,6 +72,21 @@ def test_base_from_another_machine(gone, adapter, cli):
     assert "alice" not in "".join(path.read_text("latin-1") for path in Path("dist/base-finetune").iterdir())
 
 
+@pytest.mark.parametrize(
+    ("named", "warns"),
+    [
+        ("org/base-instruct", True),
+        ("org/Base", False),
+        ("C:\\models\\base\\", False),
+        ("/cache/models--org--base/snapshots/0123", False),
+    ],
+)
+def test_a_base_of_another_name_is_warned_of(named, warns, adapter, cli):
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=named)
+    said = cli("convert", adapter, "--base", adapter.parent / "base", *UNVERIFIED).err
+    assert (f"trained on {named}" in said) == warns
+
+
 def test_trainer_folder(adapter, cli):
     for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth", "training_args.bin", "hf_token.json", "my_vocab.csv"):
         (adapter / name).write_bytes(b"private")

@@ -9,7 +9,7 @@ from hubtool.recipes.sources import Opened
 from hubtool.release.verification import Level
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.plan import plan_merge
-from hubtool.routes.adapter.saved.base_model import locate_base, refuse_quantized, short_name
+from hubtool.routes.adapter.saved.base_model import locate_base, refuse_quantized, short_name, warn_of_another_base
 from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig, read_adapter_config, reason_for_peft
 from hubtool.routes.adapter.saved.files import adapter_folders, adapter_weights
 from hubtool.routes.adapter.saved.sources import open_sources
@@ -102,7 +102,9 @@ def _read_config(tree: Tree) -> AdapterConfig:
 
 def _open_base(request: Request, config: AdapterConfig, adapter: Tree) -> Opened:
     try:
-        base = request.fetcher.open("base", *locate_base(request, config, adapter))
+        source, copy = locate_base(request, config, adapter)
+        warn_of_another_base(request, config, short_name(source, copy))
+        base = request.fetcher.open("base", source, copy)
     except HubError as error:
         raise HubError(f"{error} If the adapter's base is elsewhere, pass it with --base.") from None
     if CONFIG_NAME in base.tree.names and base.tree.label != adapter.label:

@@ -1,7 +1,7 @@
 """Finds an adapter's base model."""
 
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from hubtool.checkpoints.tree import LocalTree, Tree
@@ -10,6 +10,7 @@ from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.base import Request
 from hubtool.routes.given_base import given_base, is_hub_id
 from hubtool.runtime.errors import InputError
+from hubtool.runtime.progress import log
 
 
 def locate_base(request: Request, config: AdapterConfig, adapter: Tree) -> tuple[Source, Path | None]:
@@ -35,9 +36,25 @@ def locate_base(request: Request, config: AdapterConfig, adapter: Tree) -> tuple
 def short_name(source: Source, copy: Path | None) -> str:
     if source.hub:
         return source.hub.rpartition("/")[2]
-    path = (copy or source.path or Path("model")).resolve()
+    return _name_in((copy or source.path or Path("model")).resolve().as_posix())
+
+
+def _name_in(place: str) -> str:
+    path = PureWindowsPath(place)  # which takes both kinds of slash, as an adapter may come from either system
     in_hub_cache = re.search(r"models--(?:.*--)?(.+)/snapshots/", path.as_posix())
     return in_hub_cache[1] if in_hub_cache else path.name
+
+
+def warn_of_another_base(request: Request, config: AdapterConfig, given_name: str) -> None:
+    """A relative of the base has the same shapes and passes the gate, so its name is the only sign."""
+    named = config.base_model_name_or_path
+    if not (request.base and named) or request.recipe.base.files:
+        return
+    if _name_in(named).lower() != given_name.lower():
+        log.warning(
+            f"The adapter was trained on {named}, and --base gives {request.base}. Check that they are the same "
+            "model: verification cannot tell a wrong base that has the right shapes."
+        )
 
 
 def refuse_quantized(label: str, config: dict[str, Any]) -> None:
