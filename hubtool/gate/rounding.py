@@ -50,4 +50,4 @@ def advise_on_rounding(lost: float | None, exact: Tensors, before: Tensors, larg
         in_float16 = rounding_loss(exact, before, named("float16")) or 0.0
         if in_float16 < lost / 2:
             advice = f"--dtype float16 loses {in_float16:.0%} at the same size, and {advice}"
-    log.warning(f"Rounding to 16 bits lost {lost:.0%} of the adapter's delta. {advice}")
+    log.warning(f"Rounding to 16 bits lost {lost:.0%} of the adapter's change. {advice}")

@@ -44,7 +44,8 @@ def check_description(job: Job, route: Route, output: Format, destination: Desti
     if job.has_default_name and Path(destination.name).name == job.name and not old.has_weights_of(draft):
         log.warning(
             f"{destination.name} holds a release from a different source, which this one replaces because both have "
-            f"the default name {job.name}. To keep both, name this one with --set name=OTHER."
+            f"the default name {job.name}. That is as it should be for a later checkpoint of the same run. "
+            "To keep both, name this one with --set name=OTHER."
         )
 
 

@@ -162,4 +162,4 @@ def _warn_of_gaps(manifest: Manifest) -> None:
     if manifest.verification.level != "forward":
         log.warning(f"This release is unverified (--verify {manifest.verification.level}), and its card says so.")
     if not manifest.license:
-        log.warning("No licence is known, so the card states none. Give one with --set license=ID, or in the recipe.")
+        log.warning("No licence is known. Build with --set license=ID, or state one in the recipe or on the card.")

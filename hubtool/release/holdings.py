@@ -161,7 +161,7 @@ class Holdings:
         if kept := [name for name in self.strays(incoming) if name not in gone]:
             log.warning(f"{self.label} also holds {first_few(kept)}, which loaders may read in place of the release.")
         changes += [Change("delete", name, self.sizes[name]) for name in gone]
-        if any(holds_weights(change.path) for change in changes):
+        if self.manifest and any(holds_weights(change.path) for change in changes):
             accounted = {*incoming, *gone, *kept}
             if stale := [name for name in self.sizes if holds_weights(name) and name not in accounted]:
                 log.warning(

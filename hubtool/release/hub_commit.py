@@ -77,7 +77,8 @@ class PendingCommit:
 
     def _upload(self, names: list[str]) -> list[CommitOperationAdd]:
         files = self.release.files
-        log.info(f"Uploading {len(names)} files ({format_size(sum(files[name].size for name in names))})")
+        what = names[0] if len(names) == 1 else f"{len(names)} files"
+        log.info(f"Uploading {what} ({format_size(sum(files[name].size for name in names))})")
         uploader = Uploader(self.refs.hub, self.refs.repo, self.branch, self.as_pull_request)
         return list(uploader.send(self.release.path, {name: files[name].sha256 for name in names}).values())
 

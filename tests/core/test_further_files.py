@@ -108,6 +108,12 @@ def test_added_weights_go_stale_only_when_ours_change(adapter, cli, hub, repo):
     assert "poet-Q8_0.gguf" in remote_hashes(hub, repo)
 
 
+def test_a_runs_checkpoints_are_not_called_stale(adapter, cli):
+    write(Path("run/checkpoint-2/model.safetensors"))
+    assert "stale" not in cli("publish", adapter, "--to", "./run", "--force", *UNVERIFIED).err
+    assert Path("run/checkpoint-2/model.safetensors").exists()
+
+
 def test_another_source_under_the_same_default_name(adapter, cli, tmp_path):
     other = write_adapter(tmp_path / "other", seed="b")
     cli("convert", adapter, *UNVERIFIED)

@@ -185,6 +185,6 @@ def _find_layout(search: Search) -> _Found:
     for depth, shapes in enumerate(search.namings):
         if layout := plain_decoder(search.config, shapes):
             return _Found(depth, layout, replace(search, namings=[shapes], is_class_known=True))
-    extras.require("adapter", FRAMEWORKS, "Finding this model's class")
+    extras.require("transformers", FRAMEWORKS, "Finding this model's class")
     with step("Asking transformers how the model is laid out"):
         return _Found(*TORCH.call(find_class, search))

@@ -79,7 +79,7 @@ class FullRoute(Route):
     @staticmethod
     def require_extras(level: Level) -> None:
         if level != "none":
-            extras.require("adapter", FRAMEWORKS, "Verifying a transformers model", WITHOUT_THE_GATE)
+            extras.require("transformers", FRAMEWORKS, "Verifying a transformers model", WITHOUT_THE_GATE)
 
     @staticmethod
     def release_name(request: Request, tree: Tree) -> tuple[str, bool] | None:
