@@ -8,7 +8,7 @@ from hubtool.gate.prove import Gate, open_gate
 from hubtool.pipeline.describe import check_description, describe
 from hubtool.pipeline.job import Job, fetch, paths_of, require_tools
 from hubtool.pipeline.keep_edits import commit_with_edits, would_change_card
-from hubtool.pipeline.reuse import earlier_build, is_up_to_date, remember_build
+from hubtool.pipeline.reuse import earlier_build, is_up_to_date, remember_build, was_built_here
 from hubtool.pipeline.room import Needs, expect_release, make_room, sharing_downloads
 from hubtool.release.destination import Destination, Landing
 from hubtool.release.finished import Release
@@ -84,7 +84,8 @@ def _open_sources(job: Job, destination: Destination) -> Route:
 
 def _without_building(job: Job, route: Route, destination: Destination) -> Delivered | None:
     """None unless the destination, or a folder that was built earlier, already holds this release."""
-    if is_up_to_date(job, route, destination.holdings):
+    is_believed = destination.guards_its_manifest or was_built_here(destination.holdings)
+    if is_believed and is_up_to_date(job, route, destination.holdings):
         manifest = destination.holdings.require_manifest()
         if not would_change_card(manifest, destination, job.name):
             log.info("The last build is up to date")

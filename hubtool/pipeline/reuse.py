@@ -5,9 +5,9 @@ from pathlib import Path
 from hubtool.pipeline.job import Job, pins_of
 from hubtool.release.finished import Release, is_release_folder
 from hubtool.release.holdings import Holdings, of_folder
-from hubtool.release.manifest import MANIFEST_NAME
+from hubtool.release.manifest import CARD_NAME, Manifest
 from hubtool.routes.base import Route
-from hubtool.runtime.cache import cache_folder
+from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.progress import log
 from hubtool.runtime.version import __version__
 
@@ -24,18 +24,25 @@ def is_up_to_date(job: Job, route: Route, holdings: Holdings) -> bool:
 
 
 def earlier_build(job: Job, route: Route, folders: list[Path]) -> Release | None:
-    """Anyone can write a manifest that says "verified", so only a build that this user's hubtool made is taken."""
     for folder in filter(is_release_folder, folders):
         holdings = of_folder(folder)
-        if _receipt(holdings.sha256(MANIFEST_NAME)).exists() and is_up_to_date(job, route, holdings):
+        if was_built_here(holdings) and is_up_to_date(job, route, holdings):
             log.info(f"Using {folder}, which is up to date")
             return Release(folder, holdings.require_manifest())
     return None
 
 
+def was_built_here(holdings: Holdings) -> bool:
+    """Anyone can write a manifest that says "verified", so a folder's counts only if this user's hubtool made it."""
+    return holdings.manifest is not None and _receipt(holdings.manifest).exists()
+
+
 def remember_build(release: Release) -> None:
-    _receipt(release.files[MANIFEST_NAME].sha256).touch()
+    _receipt(release.manifest).touch()
 
 
-def _receipt(manifest_sha256: str) -> Path:
-    return cache_folder("built") / manifest_sha256
+def _receipt(manifest: Manifest) -> Path:
+    """Named for all that the manifest says, but for the card, which people may edit."""
+    files = {name: record for name, record in manifest.files.items() if name != CARD_NAME}
+    without_card = manifest.model_copy(update={"files": files, "card": None})
+    return cache_folder("built") / cache_key(without_card.to_bytes().decode())

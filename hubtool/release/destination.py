@@ -32,6 +32,8 @@ class Destination(ABC):
     url: str
     may_overwrite = False
     """Whether the user asked to replace other people's work, or only proposes to."""
+    guards_its_manifest = False
+    """Whether only the release's owners can have written its manifest. A folder may have come from anywhere."""
 
     @abstractmethod
     def refuse_to_lose_work(self) -> None:

@@ -52,6 +52,8 @@ def _drop_if_unfinished(build: Path) -> None:
 
 
 class HubDestination(Outlet):
+    guards_its_manifest = True
+
     def __init__(self, hub: Hub, target: Target, kept: Path, closing: ExitStack, *, dry_run: bool) -> None:
         self.hub, self.target, self.repo, self.refs = hub, target, target.repo, Refs(hub, target.repo)
         self.branch = target.revision or constants.DEFAULT_REVISION

@@ -117,3 +117,19 @@ def test_a_folder_that_only_claims_to_be_the_build_is_not_published(adapter, rep
     edit_json(folder / "hubtool.json", files=files)
     assert cli("publish", adapter, "--to", repo, *UNVERIFIED, "--json").json["built"]
     assert remote_hashes(hub, repo) == honest
+
+
+def test_a_folder_that_only_claims_to_be_verified_is_built_again(adapter, cli):
+    cli("convert", adapter, "--out", "out", *UNVERIFIED)
+    assert not cli("convert", adapter, "--out", "out", *UNVERIFIED, "--json").json["built"]
+    edit_json("out/hubtool.json", verification=read_json("out/hubtool.json")["verification"] | {"checks": ["All."]})
+    assert cli("convert", adapter, "--out", "out", *UNVERIFIED, "--json").json["built"]
+
+
+def test_card_says_that_a_tokenizer_which_does_not_load_is_unverified(cli):
+    case = make_case("case", "llama", lora())
+    word_tokenizer().save_pretrained(case.adapter)
+    tokenizer = case.adapter / "tokenizer.json"
+    edit_json(tokenizer, normalizer={"type": "FromALaterVersion"})
+    assert "The tokenizer was not checked" in cli("convert", case.adapter, "--out", "out").err
+    assert "it did not load, so it is unverified" in Path("out/README.md").read_text("utf-8")
