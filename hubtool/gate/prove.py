@@ -81,7 +81,7 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     # A loader's run reads these anyway, so they are compared then, and not computed or fetched twice.
     as_read = {name: each for name, each in compared.items() if each.is_rounded or candidate.is_streamed}
     # The others are compared while the workers run.
-    chores = (each.finish() for name, each in compared.items() if name not in as_read)
+    chores = map(stored.Compared.finish, [each for name, each in compared.items() if name not in as_read])
     if gate.level == "forward":
         gate.expected(chores)  # a source that does not run is reported before any fault of the release
     with step("Checking names and shapes"):

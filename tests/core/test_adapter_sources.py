@@ -9,6 +9,8 @@ from huggingface_hub import HfApi, ModelCard, constants, snapshot_download
 from tests.support.hubs import put, upload_folder
 from tests.support.plain import UNVERIFIED, edit_json, editing_tensors, flip_last_byte, hashes, read_json, write_adapter
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def on_hub_base(adapter, repo):

@@ -13,6 +13,8 @@ from hubtool.release.card.three_way import merge_texts
 from tests.support.hubs import commits, put, remote_hashes, upload_folder
 from tests.support.plain import DATA, UNVERIFIED, hashes, write_adapter
 
+pytestmark = pytest.mark.slow
+
 SUMMARY = ("--set", "card.summary=It writes short poems.")
 HALF = ("--dtype", "float16")
 

@@ -14,6 +14,8 @@ import pytest
 from tests.support.hubs import commits, pull_requests, remote_hashes, uploads
 from tests.support.plain import UNVERIFIED, hashes, write_adapter
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT = 0.5
 FAULTS = {
     "429": {"status": 429, "retry_after": 1},

@@ -10,7 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from hubtool.runtime import staging
+from hubtool.runtime.staging import staged
 from tests.support.plain import UNVERIFIED, command, hashes, write_adapter
+
+pytestmark = pytest.mark.slow
 
 # Runs hubtool, and signals it at the nth event of a kind that Python's audit hook reports.
 _SIGNALLING = """
@@ -81,7 +84,8 @@ def test_stopped_build(signal, point, rebuild, cli):
     assert done.returncode == (9 if signal == "kill" else 130) and "Traceback" not in done.stderr
     if (signal, point) == ("kill", "between two renames"):  # only where the system cannot swap; the next run mends it
         assert hashes(".release.hubtool-old") == old
-        cli(*arguments, "--set", "trained_with=bert4keras", code=2)
+        with staged(Path("release")):  # as any build opens it, even one that then fails
+            pass
     assert hashes("release") == (new if point == "removing the old one" else old)
     cli(*arguments)
     assert hashes("release") == new

@@ -11,6 +11,8 @@ from hubtool.runtime.memory import OutOfMemory, memory_for
 from hubtool.runtime.workers import TORCH
 from tests.support.plain import UNVERIFIED
 
+pytestmark = pytest.mark.slow
+
 # Runs hubtool with 150 MB more than it holds once it has started.
 _CAPPED = """
 import resource, psutil

@@ -24,6 +24,8 @@ from tests.support.plain import (
 )
 from tests.support.streams import bytes_under, downloaded, new_machine, watching_disk
 
+pytestmark = pytest.mark.slow
+
 WIDTH, LAYERS, MAX_DISK = 64, 4, 400_000
 LITTER = 30_000  # more than listings, configs and locks take, and less than any shard
 

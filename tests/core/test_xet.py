@@ -13,6 +13,8 @@ from hubtool.hub.retry import is_transient
 from tests.support.hubs import commits, remote_hashes, through, uploads
 from tests.support.plain import flip_last_byte, hashes, in_new_process, write_adapter
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def over_xet(hub, monkeypatch):
