@@ -7,15 +7,21 @@ from safetensors.numpy import save_file
 from tests.support.machines import built_everywhere
 from tests.support.plain import DATA, fixed_values
 
-# Of the manifest, which holds the hash of every other file.
+# The weights' hashes are those of 0.1.0. The manifest holds the hash of every other file.
 GOLDEN = {
-    "tensorflow": "359540daa32891277980decbb1aafd1c9e33268b68304cd34e35ea5a96845b26",
-    "torchvision": "5f0fda8823978248e3c2c012a2d341903beb4340f1dacd42bf0c58f7533f6276",
+    "tensorflow": {
+        "model.safetensors": "8598fb5817ef0155a7e28e34cc4c57a00796690f3647e278b214d16ee99a2bab",
+        "hubtool.json": "60f5e2bc53c9835bf269f8855c8c7bddcb5663ea331c258def97d1507cb32206",
+    },
+    "torchvision": {
+        "model.safetensors": "87385d24f10162929d4d17e3f5f6ccc36513920c8b4e04d49b016d2ed7b7fe35",
+        "hubtool.json": "146a62b9030067fdf047be11ef29966da898d028b8006ca18516a1d948ebd190",
+    },
 }
 
 
 def test_tensorflow_release():
-    assert built_everywhere(DATA / "tf" / "mt5", ".")["hubtool.json"] == GOLDEN["tensorflow"]
+    assert built_everywhere(DATA / "tf" / "mt5", ".").items() >= GOLDEN["tensorflow"].items()
 
 
 def test_torchvision_release(tmp_path):
@@ -25,6 +31,5 @@ def test_torchvision_release(tmp_path):
     }
     (tmp_path / "sources").mkdir()
     save_file(arrays, tmp_path / "sources" / "my.safetensors")
-    assert (
-        built_everywhere("sources", "my.safetensors", "--set", "arch=resnet18")["hubtool.json"] == GOLDEN["torchvision"]
-    )
+    built = built_everywhere("sources", "my.safetensors", "--set", "arch=resnet18")
+    assert built.items() >= GOLDEN["torchvision"].items()
