@@ -15,7 +15,6 @@ from hubtool.gate.lazy_weights import LazyWeight, NotLazy, as_weight
 from hubtool.runtime.workers import TORCH
 from hubtool.tensors.lazy import LazyTensor, Rows, from_array
 from tests.support.peft_cases import lora, make_case
-from tests.support.plain import DATA, hashes
 from tests.support.shrunken import shrunken
 
 VALUES = np.random.default_rng(0).standard_normal((12, 6)).astype(np.float32)
@@ -124,13 +123,3 @@ def test_bug_in_a_worker_is_reported_as_one(adapter, cli, monkeypatch):
     monkeypatch.setenv("HUBTOOL_DEBUG", "1")
     assert re.search(r"In the torch process:\nTraceback.*worker_loop", cli("convert", adapter, code=70).err, re.S)
     assert TORCH.call(int, "7") == 7
-
-
-@pytest.mark.parametrize(
-    ("release", "source"),
-    [("format-1/release", "format-1/adapter"), ("made-by-0.1.0/t5", "tf/mt5"), ("made-by-0.1.0/bert", "tf/bert")],
-)
-def test_releases_of_version_0_1_0_pull_and_verify(release, source, cli):
-    cli("pull", DATA / release, "--out", "pulled")
-    assert hashes("pulled") == hashes(DATA / release)
-    assert cli("verify", "pulled", "--source", DATA / source, "--json").json["verification"]["measures"]

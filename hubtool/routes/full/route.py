@@ -34,7 +34,7 @@ class FullRoute(Route):
     description = (
         "a whole transformers model (a folder or Hub id, or a Trainer, FSDP, DeepSpeed or Lightning checkpoint)"
     )
-    extra = "adapter"
+    extra = "transformers"
     recipe_keys = frozenset({"base", "labels", "config", "generation", "ema"})
 
     def __init__(self, request: Request, source: Opened) -> None:

@@ -1,0 +1,31 @@
+"""What users stored with a released version still opens, whole."""
+
+import shutil
+
+import pytest
+
+from tests.support.plain import DATA, hashes, read_json
+
+RELEASES = {
+    "format-1/release": ("--source", DATA / "format-1/adapter"),
+    "made-by-0.1.0/t5": ("--source", DATA / "tf/mt5"),
+    "made-by-0.1.0/bert": ("--source", DATA / "tf/bert"),
+    "made-by-0.2.0/albert": ("--source", DATA / "tf/albert"),
+    "made-by-0.2.0/full": ("--source", DATA / "zero/zero2/ckpt", "--base", DATA / "zero/zero2/base"),
+}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_release_pulls_and_verifies(release, cli):
+    cli("pull", DATA / release, "--out", "pulled")
+    assert hashes("pulled") == hashes(DATA / release)
+    assert cli("verify", "pulled", *RELEASES[release], "--json").json["verification"]["measures"]
+
+
+def test_recipe_and_lock_of_0_2_0_give_the_same_model(cli, tmp_path, monkeypatch):
+    shutil.copytree(DATA / "zero/zero2", tmp_path / "zero/zero2")
+    monkeypatch.chdir(shutil.copytree(DATA / "made-by-0.2.0", tmp_path / "project"))
+    cli("convert", "full", "--locked", "--out", "again")
+    assert hashes("again")["model.safetensors"] == hashes("full")["model.safetensors"]
+    assert read_json("again/config.json")["max_position_embeddings"] == 128
+    assert read_json("again/generation_config.json")["max_new_tokens"] == 8
