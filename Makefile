@@ -12,7 +12,7 @@ demo: .venv/.has-vision
 
 # Each test process holds torch and TensorFlow, so more than two would take more memory than a laptop has.
 test: lint
-	$(BIN)/pytest -q -n 2 $(TESTS)
+	$(BIN)/pytest -q -n 2 --dist worksteal $(TESTS)
 
 check: lint
 	$(BIN)/pytest -q -n 2 $(QUICK_TESTS)

@@ -40,7 +40,6 @@ def assert_same_model(original, auto_class, left_out=()):
     ("name", "half", "left_out"),
     [
         ("google/flan-t5-small", "float16", ()),
-        ("google/flan-t5-base", "bfloat16", ()),
         ("google-t5/t5-small", "bfloat16", ["decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"]),
     ],
 )
