@@ -51,6 +51,7 @@ class _Variable(Rows):
 
     def read(self, start: int, stop: int) -> Array:
         if not self.is_small:
+            _fetched_whole.cache_clear()  # memory peaks while a large variable is read
             return TENSORFLOW.call(_read_rows, self.prefix, self.name, self.transposed, slice(start, stop))
         with _ONE_FETCH_AT_A_TIME:
             return _fetched_whole(self)[start:stop]
