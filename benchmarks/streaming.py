@@ -15,7 +15,7 @@ from benchmarks.jobs import HUBTOOL
 from benchmarks.measure import Cost, run_once
 from benchmarks.targets import Target
 from hubtool.checkpoints.weights import read_folder
-from hubtool.formats.safetensors_writer import write_weights
+from hubtool.formats.safetensors import write_weights
 from hubtool.release.holdings import of_folder
 from tests.support.hubs import remote_hashes
 from tests.support.loopback_hub import LoopbackHub

@@ -14,7 +14,7 @@ from source_size import source_size
 
 from hubtool import HubtoolError
 from hubtool.formats.table import FORMATS
-from hubtool.runtime.sizes import format_size, parse_size
+from hubtool.runtime.text import format_size, parse_size
 
 # With the frameworks and a release of twice the size, this fills a runner's 14 GB.
 DEFAULT_STREAM_OVER = "3GB"

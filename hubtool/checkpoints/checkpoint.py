@@ -10,10 +10,10 @@ from hubtool.tensors.lazy import LazyTensor
 
 
 @dataclass(frozen=True)
-class Witness:
+class SecondReading:
     """The same tensors by another way: the framework's own reader, or a copy that the trainer saved.
 
-    Read them in the torch worker, in long runs of rows, as `witnesses.confirm` does.
+    Read them in the torch worker, in long runs of rows, as `second_readings.cross_check` does.
     """
 
     claim: str
@@ -27,14 +27,14 @@ class Witness:
 class Checkpoint:
     format: str
     tensors: dict[str, LazyTensor]
-    witnesses: list[Witness] = field(default_factory=list)
+    second_readings: list[SecondReading] = field(default_factory=list)
     saved: Mapping[str, Any] = field(default_factory=dict)
     """The plain data beside the tensors, such as a training script's arguments."""
     key: str = ""
     """What the tensors were saved under, such as `state_dict`."""
     is_averaged: bool | None = None
     """Whether these are a running average (an EMA) of the trained weights. None where there is only one set."""
-    twin: "Checkpoint | None" = None
+    alternative: "Checkpoint | None" = None
     """The other of those two sets."""
     others: list[str] = field(default_factory=list)
     """The keys of further sets of tensors in the file."""

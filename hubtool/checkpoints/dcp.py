@@ -9,17 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hubtool.checkpoints.checkpoint import Checkpoint, Witness
-from hubtool.checkpoints.dcp_witness import ThroughDcp
+from hubtool.checkpoints.checkpoint import Checkpoint, SecondReading
+from hubtool.checkpoints.dcp_in_torch import ThroughDcp
 from hubtool.checkpoints.pickle_reader import unpickle
 from hubtool.checkpoints.pieces import Tile, Tiled
 from hubtool.checkpoints.stand_ins import fields_of
 from hubtool.checkpoints.state_dicts import Keys, find_state_dicts, tensors_at
 from hubtool.checkpoints.tree import DCP_METADATA, Tree
 from hubtool.checkpoints.unpickler import DataUnpickler, Unpickled
-from hubtool.checkpoints.weights import MODEL_FILES, with_twin
+from hubtool.checkpoints.weights import MODEL_FILES, with_alternative
 from hubtool.runtime.errors import InputError, first_few, summary_of
-from hubtool.runtime.ordering import natural_order
+from hubtool.runtime.text import natural_order
 from hubtool.tensors.dtypes import is_known, named
 from hubtool.tensors.lazy import LazyTensor
 
@@ -58,10 +58,10 @@ def read(paths: Mapping[str, Path]) -> Checkpoint:
             listed = tensors_at(content, keys)
             tensors = {name: listing.joined(tensor) for name, tensor in listed.items()}
             return Checkpoint(
-                format="dcp", tensors=tensors, witnesses=[Witness(_CLAIM, listed)], has_master_weights=True
+                format="dcp", tensors=tensors, second_readings=[SecondReading(_CLAIM, listed)], has_master_weights=True
             )
 
-        return with_twin(found, checkpoint_at)
+        return with_alternative(found, checkpoint_at)
     except InputError:
         raise
     except Exception as error:  # a damaged pickle can raise anything

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from hubtool.checkpoints import dcp, tf_locate, weights, zero
+from hubtool.checkpoints import dcp, tf_checkpoint, weights, zero
 from hubtool.checkpoints.checkpoint import Checkpoint, Reader
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
 from hubtool.checkpoints.tree import Tree
@@ -12,11 +12,11 @@ from hubtool.runtime.errors import InputError, first_few
 
 
 def _locate_tensorflow(tree: Tree) -> list[str]:
-    return tf_locate.checkpoint_names(tree) if tf_locate.holds_checkpoint(tree) else []
+    return tf_checkpoint.checkpoint_names(tree) if tf_checkpoint.holds_checkpoint(tree) else []
 
 
 def _read_tensorflow(paths: Mapping[str, Path]) -> Checkpoint:
-    """It needs no witness, as TensorFlow does the reading."""
+    """It needs no reading, as TensorFlow does the reading."""
     return Checkpoint(format="tensorflow", tensors=TfCheckpoint(list(paths.values())).variables)
 
 

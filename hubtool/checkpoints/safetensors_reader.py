@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.files import MAX_TEXT_BYTES, refuse_lfs_pointer
-from hubtool.runtime.memory import memory_for
+from hubtool.runtime.resources import memory_for
 from hubtool.tensors.dtypes import NAMES_BY_CODE, DType, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hubtool.checkpoints import pickle_reader
-from hubtool.checkpoints.checkpoint import Checkpoint, Witness
+from hubtool.checkpoints.checkpoint import Checkpoint, SecondReading
 from hubtool.checkpoints.safetensors_reader import read_safetensors
 from hubtool.checkpoints.stand_ins import fields_of
 from hubtool.checkpoints.state_dicts import Keys, StateDicts, dotted, entry_at, find_state_dicts, tensors_at
@@ -70,28 +70,34 @@ def locate_lone_file(tree: Tree) -> list[str]:
 def open_tensor_file(path: Path) -> Checkpoint:
     if path.suffix == ".safetensors":
         tensors = read_safetensors(path)
-        witness = Witness(_CLAIM.format("the safetensors library"), through_safetensors(path, tensors))
-        return Checkpoint(format="safetensors", tensors=tensors, witnesses=[witness])
+        reading = SecondReading(_CLAIM.format("the safetensors library"), through_safetensors(path, tensors))
+        return Checkpoint(format="safetensors", tensors=tensors, second_readings=[reading])
     saved = pickle_reader.unpickle(path)
 
     def checkpoint_at(keys: Keys) -> Checkpoint:
         tensors = tensors_at(saved.content, keys)
-        witness = Witness(_CLAIM.format("`torch.load`"), through_torch(path, tensors, keys))
+        reading = SecondReading(_CLAIM.format("`torch.load`"), through_torch(path, tensors, keys))
         modules = frozenset(map(str, fields_of(getattr(entry_at(saved.content, keys), "_metadata", None))))
-        return Checkpoint(format="torch", tensors=tensors, witnesses=[witness], saved=saved.content, modules=modules)
+        return Checkpoint(
+            format="torch", tensors=tensors, second_readings=[reading], saved=saved.content, modules=modules
+        )
 
-    return with_twin(find_state_dicts(saved, path), checkpoint_at)
+    return with_alternative(find_state_dicts(saved, path), checkpoint_at)
 
 
-def with_twin(found: StateDicts, checkpoint_at: Callable[[Keys], Checkpoint]) -> Checkpoint:
+def with_alternative(found: StateDicts, checkpoint_at: Callable[[Keys], Checkpoint]) -> Checkpoint:
     """The usual set of weights, which leads to the other if there are both trained and averaged ones."""
     usual = replace(checkpoint_at(found.usual), key=dotted(found.usual), others=found.others)
     if found.averaged is None:
         return usual
     is_averaged = found.usual == found.averaged
     keys = found.trained if is_averaged else found.averaged
-    twin = replace(checkpoint_at(keys), key=dotted(keys))
-    return replace(usual, is_averaged=is_averaged, twin=replace(twin, is_averaged=not is_averaged, others=found.others))
+    alternative = replace(checkpoint_at(keys), key=dotted(keys))
+    return replace(
+        usual,
+        is_averaged=is_averaged,
+        alternative=replace(alternative, is_averaged=not is_averaged, others=found.others),
+    )
 
 
 def open_weights(paths: Iterable[Path], streamed: Mapping[str, Tensors] | None = None) -> Checkpoint:
@@ -113,9 +119,9 @@ def open_weights(paths: Iterable[Path], streamed: Mapping[str, Tensors] | None =
         return Checkpoint(format="safetensors", tensors=tensors)
     if len(shards) == 1:
         return shards[0]
-    second = {name: tensor for shard in shards for name, tensor in shard.witnesses[0].tensors.items()}
-    witness = replace(shards[0].witnesses[0], tensors=second)
-    return Checkpoint(format=shards[0].format, tensors=tensors, witnesses=[witness])
+    second = {name: tensor for shard in shards for name, tensor in shard.second_readings[0].tensors.items()}
+    reading = replace(shards[0].second_readings[0], tensors=second)
+    return Checkpoint(format=shards[0].format, tensors=tensors, second_readings=[reading])
 
 
 def _add_shard(tensors: dict[str, LazyTensor], found: Tensors, file: str) -> None:
@@ -137,7 +143,7 @@ def read_weights(paths: Iterable[Path]) -> dict[str, LazyTensor]:
 
 
 def warn_of_other_weights(checkpoint: Checkpoint, file: str) -> None:
-    if passed_over := [*checkpoint.others, *([checkpoint.twin.key] if checkpoint.twin else [])]:
+    if passed_over := [*checkpoint.others, *([checkpoint.alternative.key] if checkpoint.alternative else [])]:
         log.warning(f"{file} also holds weights under {first_few(passed_over)}. To use those, save them alone.")
 
 

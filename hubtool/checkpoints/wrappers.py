@@ -47,8 +47,8 @@ def trainers_rule_for(name: str) -> str | None:
 
 
 def unwrap(checkpoint: Checkpoint, *, ema: bool | None, ignore: Sequence[str]) -> Unwrapped:
-    if checkpoint.twin and ema is not None and ema != checkpoint.is_averaged:
-        checkpoint = replace(checkpoint.twin, twin=checkpoint)
+    if checkpoint.alternative and ema is not None and ema != checkpoint.is_averaged:
+        checkpoint = replace(checkpoint.alternative, alternative=checkpoint)
     is_averaged = checkpoint.is_averaged
     naming = Naming(checkpoint.tensors, {})
     naming = naming.without({name: IGNORED for name in naming.tensors if is_ignored(name, ignore)})
@@ -73,7 +73,7 @@ def unwrap(checkpoint: Checkpoint, *, ema: bool | None, ignore: Sequence[str]) -
         raise InputError(f"The checkpoint holds {holds}. Remove `ema`.")
     if is_averaged is not None and ema is None:
         taken, other = ("averaged (EMA)", "trained") if is_averaged else ("trained", "averaged (EMA)")
-        where = f", under {checkpoint.twin.key}" if checkpoint.twin else ""
+        where = f", under {checkpoint.alternative.key}" if checkpoint.alternative else ""
         log.warning(
             f"Taking the {taken} weights. --set ema={str(not is_averaged).lower()} takes the {other} ones{where}."
         )

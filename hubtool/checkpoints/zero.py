@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hubtool.checkpoints.checkpoint import Checkpoint, Witness
+from hubtool.checkpoints.checkpoint import Checkpoint, SecondReading
 from hubtool.checkpoints.pickle_reader import unpickle
 from hubtool.checkpoints.pieces import EndToEnd, Stretch, cut
 from hubtool.checkpoints.state_dicts import tensors_at
@@ -17,7 +17,7 @@ from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.checkpoints.weights import MODEL_FILES, read_weights, weight_names
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_text
-from hubtool.runtime.ordering import natural_order
+from hubtool.runtime.text import natural_order
 from hubtool.tensors.lazy import LazyTensor, Shape
 
 _RANK_FILE = re.compile(r"((bf16_)?zero_pp_rank_(?P<rank>\d+)_?)?mp_rank_00_(?P<part>model|optim)_states\.pt")
@@ -82,10 +82,12 @@ def read(paths: Mapping[str, Path]) -> Checkpoint:
         raise InputError(
             f"The files in {folder} are not of one ZeRO checkpoint ({type(error).__name__}: {error}). {_COPY_AGAIN}"
         ) from None
-    witnesses = [Witness(_PARTITIONS + ("" if copy or not files["optim"] else _NO_COPY), second)]
+    second_readings = [SecondReading(_PARTITIONS + ("" if copy or not files["optim"] else _NO_COPY), second)]
     if copy:
-        witnesses.append(Witness(_COPY, copy, is_rounded=True))
-    return Checkpoint(format="zero", tensors=tensors, witnesses=witnesses, has_master_weights=bool(files["optim"]))
+        second_readings.append(SecondReading(_COPY, copy, is_rounded=True))
+    return Checkpoint(
+        format="zero", tensors=tensors, second_readings=second_readings, has_master_weights=bool(files["optim"])
+    )
 
 
 def _content(path: Path) -> Any:
@@ -143,8 +145,8 @@ def _join(files: dict[str, dict[int, Path]], contents: dict[Path, Any]) -> dict[
     if not is_stage_3:  # older versions list no shared weights, but their copies share a place in the file
         places = {(tensors[name].origin, tensors[name].shape): name for name in joined if name in tensors}
         for alias in rest:
-            if twin := places.get((tensors[alias].origin, tensors[alias].shape)):
-                joined[alias] = joined[twin]
+            if original := places.get((tensors[alias].origin, tensors[alias].shape)):
+                joined[alias] = joined[original]
     return {name: replace(tensor, sources=frozenset({name})) for name, tensor in (tensors | joined).items()}
 
 

@@ -10,7 +10,7 @@ import hubtool
 from hubtool.cli.flags import BUILDING, Endpoint, Force, Json, What, examples, with_options
 from hubtool.cli.output import columns, gate_rows, run
 from hubtool.pipeline.options import Options
-from hubtool.runtime.sizes import format_size
+from hubtool.runtime.text import format_size
 
 if TYPE_CHECKING:
     from hubtool.pipeline.convert import Converted

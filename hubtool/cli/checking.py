@@ -12,7 +12,7 @@ from hubtool.cli.flags import Endpoint, Force, Json, Offline, ReleaseName, examp
 from hubtool.cli.output import columns, gate_rows, run
 from hubtool.pipeline.options import Options
 from hubtool.runtime.errors import CheckFailed, first_few
-from hubtool.runtime.sizes import format_size
+from hubtool.runtime.text import format_size
 
 if TYPE_CHECKING:
     from hubtool.pipeline.diff import Differences

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from hubtool.runtime.progress import Advance, Display, ShowLayers, displayed_by, log
-from hubtool.runtime.sizes import format_size
+from hubtool.runtime.text import format_size
 
 if TYPE_CHECKING:
     from rich import progress

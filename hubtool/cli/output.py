@@ -12,7 +12,7 @@ import typer
 
 from hubtool.cli.display import printable, say, showing_progress
 from hubtool.runtime.errors import HubtoolError, InputError, summary_of
-from hubtool.runtime.memory import memory_for
+from hubtool.runtime.resources import memory_for
 
 if TYPE_CHECKING:
     from hubtool.release.verification import Verification

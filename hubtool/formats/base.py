@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from hubtool.gate.prove import Gate
 from hubtool.recipes.schema import Recipe
-from hubtool.release.card import CardFacts
+from hubtool.release.card.facts import CardFacts
 from hubtool.release.manifest import FileRecord, LoaderRecord
 from hubtool.release.verification import Level, Verification
 from hubtool.routes.base import Plan

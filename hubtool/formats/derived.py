@@ -16,7 +16,7 @@ from hubtool.gate.pieces import Candidate, Truth
 from hubtool.gate.prove import Gate, prove
 from hubtool.gate.rounding import advise_on_rounding
 from hubtool.recipes.schema import Recipe
-from hubtool.release.card import CardFacts
+from hubtool.release.card.facts import CardFacts
 from hubtool.release.manifest import FileRecord
 from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan

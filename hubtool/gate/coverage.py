@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hubtool.gate.names import counterparts
 from hubtool.gate.pieces import Expected, Loader, Run
-from hubtool.gate.stored import Compared, with_fault
+from hubtool.gate.stored import Compared, counterparts, with_fault
 from hubtool.runtime.errors import first_few
 from hubtool.tensors.dtypes import is_half
 from hubtool.tensors.lazy import Tensors

@@ -1,13 +1,13 @@
 """Holds each stored tensor to the planned one, in bounded memory. That reaches what no input does."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
-from hubtool.gate.names import counterparts
 from hubtool.runtime.cores import on_every_core
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.tensors.dtypes import FLOAT32, is_float, is_half
@@ -19,6 +19,23 @@ _FLOAT32_NOISE = 2.0**-20
 _TOLERANCE = 1e-5
 
 Fault = Literal["differs", "not rounded", "rounded twice"]
+
+
+def plain_spelling(name: str) -> str:
+    """Old checkpoints call a layer norm's weight and bias gamma and beta."""
+    return re.sub(r"(?<=LayerNorm\.)gamma$", "weight", re.sub(r"(?<=LayerNorm\.)beta$", "bias", name))
+
+
+def counterparts(stored: Iterable[str], planned: Iterable[str]) -> dict[str, str]:
+    """Pairs another tool's tensor names with ours. Either side may carry the model's prefix."""
+    ours = {plain_spelling(name): name for name in planned}
+    ours_without_prefix = {name.partition(".")[2]: original for name, original in ours.items()}
+    pairs = {}
+    for name in stored:
+        plain = plain_spelling(name)
+        if match := ours.get(plain) or ours.get(plain.partition(".")[2]) or ours_without_prefix.get(plain):
+            pairs[name] = match
+    return pairs
 
 
 def not_finite(names: list[str]) -> CheckFailed:

@@ -1,7 +1,8 @@
-"""Tells a Hub id from a path, without loading the Hub client."""
+"""Hub ids, URLs and paths: tells them apart without loading the Hub client."""
 
 import re
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 NAME_PATTERN = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 
@@ -33,3 +34,19 @@ def as_hub_id(text: str | Path) -> tuple[str, str | None] | None:
 def exists_here(text: str | Path) -> bool:
     """A TensorFlow checkpoint's prefix counts, though no file has that name."""
     return Path(text).expanduser().exists() or Path(f"{text}.index").expanduser().exists()
+
+
+def file_name(url: str) -> str:
+    return re.sub(r"[^\w.-]", "_", unquote(urlsplit(url).path.rpartition("/")[2])).strip(".") or "download"
+
+
+def public_url(url: str) -> str:
+    """Without a password or query, which may hold credentials."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def hash_in_name(url: str) -> str:
+    """torch's convention: `NAME-0676ba61.pth` starts with the first digits of its sha256."""
+    match = re.search(r"-([0-9a-f]{8,64})\.pth$", file_name(url))
+    return match[1] if match else ""

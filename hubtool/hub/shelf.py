@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 
 from hubtool.hub.shard import Piece
-from hubtool.runtime.ordering import natural_order
+from hubtool.runtime.text import natural_order
 
 _PIECES_IN_HAND = 3
 # The order within a layer is the model's own, so a reader may still want what lies this share of the room behind it.

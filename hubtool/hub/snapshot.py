@@ -15,10 +15,9 @@ from hubtool.checkpoints.tree import LocalTree
 from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, IS_GATED, Hub, Refused, RevisionNotFound
 from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
-from hubtool.runtime.files import sha256_of, stays_inside
+from hubtool.runtime.files import sha256_of, stamp_of, stays_inside
 from hubtool.runtime.progress import Advance, log, step
 from hubtool.runtime.resources import require_disk
-from hubtool.runtime.stamps import stamp_of
 
 DOWNLOAD_ATTEMPTS = 3
 _LARGE_BYTES = 5_000_000

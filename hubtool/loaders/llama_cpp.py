@@ -10,8 +10,7 @@ import numpy as np
 from hubtool.gate.pieces import TOLERANCE, Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.loaders.llama_programs import LIBRARY
 from hubtool.loaders.llama_server import Refused, Server, serving
-from hubtool.loaders.llama_texts import TEMPLATE_VARIABLES
-from hubtool.loaders.llama_tokenizer import SourceTokenizer
+from hubtool.loaders.llama_tokenizer import TEMPLATE_VARIABLES, SourceTokenizer
 from hubtool.models.behaviour import CHAT_TEMPLATE, CONVERSATIONS, STOP_TOKENS, TOKEN_IDS
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.workers import Worker

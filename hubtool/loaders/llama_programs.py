@@ -1,20 +1,22 @@
-"""Finds and starts llama.cpp's programs."""
+"""Finds llama.cpp's programs, and starts them so that they cannot outlive hubtool, even a hubtool that is killed."""
 
 import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.tether import tethered
 
 LIBRARY, SERVER, QUANTIZER = "llama.cpp", "llama-server", "llama-quantize"
+# Its input ends when hubtool does, however that comes about.
+_WATCHER = "import os, sys\nfor pid in sys.stdin.read().split(): os.kill(int(pid), 9)"
 
 
 def require_program(name: str, purpose: str, alternative: str = "") -> str:
@@ -52,5 +54,29 @@ def started(name: str, *arguments: str | Path, **settings: str) -> Iterator[Runn
     }
     inherited.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # on a busy machine, threads that spin hold each other up
     command = [require_program(name, "This"), *arguments]
-    with tempfile.TemporaryFile() as log, tethered(command, environment=inherited | settings, output=log) as process:
+    with (
+        tempfile.TemporaryFile() as log,
+        _killed_with_hubtool(command, environment=inherited | settings, output=log) as process,
+    ):
         yield Running(process, log)
+
+
+@contextmanager
+def _killed_with_hubtool(
+    command: Sequence[str | Path], *, environment: Mapping[str, str], output: IO[bytes]
+) -> Iterator[subprocess.Popen[bytes]]:
+    with ExitStack() as stack:
+        # In a session of its own, so that a signal to the whole job does not take it away first.
+        watch = [sys.executable, "-I", "-S", "-c", _WATCHER]
+        quiet = subprocess.DEVNULL
+        watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
+        stack.enter_context(watcher)
+        stack.callback(watcher.kill)
+        process = stack.enter_context(
+            subprocess.Popen(command, stdin=quiet, stdout=output, stderr=output, env=environment)
+        )
+        stack.callback(process.kill)
+        assert watcher.stdin
+        watcher.stdin.write(b"%d\n" % process.pid)
+        watcher.stdin.flush()
+        yield process

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 
 from hubtool.gate.pieces import Candidate, Loader, Run, Trial
-from hubtool.loaders.image_config import BATCH_COUNTER, config_of, require_shapes, shapes_of
-from hubtool.loaders.pictures import pixels_through, run_on
+from hubtool.loaders.image_models import BATCH_COUNTER, config_of, pixels_through, require_shapes, run_on, shapes_of
 from hubtool.models.behaviour import LABELS, PREPROCESSING
 from hubtool.models.running import as_state
 from hubtool.runtime.errors import CheckFailed, first_few

@@ -4,8 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hubtool.gate.pieces import Candidate, Loader, Run, Trial
-from hubtool.loaders.image_config import Preprocessing, config_of, preprocessing_in, require_shapes, with_weights
-from hubtool.loaders.pictures import pixels_through, run_on
+from hubtool.loaders.image_models import (
+    Preprocessing,
+    config_of,
+    pixels_through,
+    preprocessing_in,
+    require_shapes,
+    run_on,
+    with_weights,
+)
 from hubtool.models.behaviour import LABELS, PREPROCESSING
 from hubtool.models.running import as_state
 from hubtool.runtime.frameworks import torch, torchvision

@@ -1,14 +1,17 @@
-"""A release as a stock class of transformers loads it."""
+"""A release as a stock class of transformers loads it, and as sentence-transformers does."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hubtool.checkpoints.tree import LocalTree
 from hubtool.gate.pieces import Candidate, Loader, Run, Trial
 from hubtool.gate.torch_run import fingerprints, run_layer, watch_weights
-from hubtool.models import behaviour
+from hubtool.models import behaviour, sentences
 from hubtool.models.running import as_state, lazily_or_whole, load, run_model
 from hubtool.models.skeleton import check_keys
 from hubtool.models.stock import StockClass, read_config
+from hubtool.release.manifest import LoaderRecord
 from hubtool.runtime.errors import CheckFailed, first_few
 
 
@@ -79,3 +82,36 @@ class TransformersLoader(Loader):
             weights=fingerprints(model.state_dict()) if trial.with_weights else {},
             facts=run.facts | self.facts(model, config, candidate, trial),
         )
+
+
+@dataclass(frozen=True)
+class SentenceTransformersLoader(TransformersLoader):
+    @property
+    def library(self) -> str:
+        return "sentence-transformers"
+
+    @property
+    def title(self) -> str:
+        return self.library
+
+    def check_names(self, candidate: Candidate) -> None:
+        super().check_names(candidate)
+        if not (candidate.folder / sentences.MODULES).is_file():
+            raise CheckFailed(f"It has no {sentences.MODULES}, so it would lose the source's pooling and prompts.")
+
+    def outputs(self, model: Any, candidate: Candidate, trial: Trial) -> Run:
+        tree, trust = LocalTree(candidate.folder), self.stock.trust_remote_code
+        small = [name for name in tree.names if "/" not in name]
+        files = tree.fetch([*small, *sentences.module_files(tree)])
+        run = super().outputs(model, candidate, trial)
+        return sentences.with_embeddings(run, model, files, trial.texts, trust_remote_code=trust)
+
+
+def loader_for(stock: StockClass, files: Mapping[str, bytes]) -> tuple[Loader, LoaderRecord]:
+    """For the release of a transformers model with these small files."""
+    trust = stock.trust_remote_code
+    if sentences.MODULES in files:
+        name = sentences.class_name(files.get(sentences.SETTINGS_FILE))
+        record = LoaderRecord(library="sentence-transformers", name=name, trust_remote_code=trust)
+        return SentenceTransformersLoader(stock), record
+    return TransformersLoader(stock), LoaderRecord(library="transformers", name=stock.name, trust_remote_code=trust)

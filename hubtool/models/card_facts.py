@@ -9,9 +9,9 @@ from hubtool.models import sentences
 from hubtool.models.card_examples import sentence_example, transformers_example
 from hubtool.models.layout import Layout
 from hubtool.models.settings import text_part
-from hubtool.release.card import CardFacts
 from hubtool.release.card.carried import carried_over
 from hubtool.release.card.document import words
+from hubtool.release.card.facts import CardFacts
 from hubtool.runtime.errors import first_few
 
 # By the end of a class's name.

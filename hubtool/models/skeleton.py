@@ -14,7 +14,7 @@ from hubtool.models.stock import StockClass, config_for, read_config
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.files import read_json
 from hubtool.runtime.frameworks import torch
-from hubtool.runtime.ordering import natural_order
+from hubtool.runtime.text import natural_order
 from hubtool.tensors.lazy import Shape
 
 

@@ -8,8 +8,10 @@ from hubtool.formats.base import Format, write_small_file
 from hubtool.pipeline.further_files import further_files, write_further_files
 from hubtool.pipeline.job import Job, pins_of
 from hubtool.pipeline.keep_edits import would_change_card
-from hubtool.release.card import CardFacts, card_metadata, render_card
+from hubtool.release.card.facts import CardFacts
 from hubtool.release.card.markdown import linked_files
+from hubtool.release.card.metadata import card_metadata
+from hubtool.release.card.render import render_card
 from hubtool.release.card.table import rounding_row, weight_rows
 from hubtool.release.destination import Destination
 from hubtool.release.finished import Release

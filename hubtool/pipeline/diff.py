@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hubtool.pipeline.checkpoints import open_checkpoint
+from hubtool.pipeline.inspect import open_checkpoint
 from hubtool.pipeline.job import workspace
 from hubtool.pipeline.options import Options
-from hubtool.runtime.ordering import natural_order
 from hubtool.runtime.progress import step
-from hubtool.tensors.compare import distance
+from hubtool.runtime.text import natural_order
 from hubtool.tensors.lazy import LazyTensor, Tensors
+from hubtool.tensors.ops import distance
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from hubtool.formats.base import Format
 from hubtool.formats.table import FORMATS
-from hubtool.hub.names import as_hub_id, exists_here, is_name
+from hubtool.hub.names import as_hub_id, exists_here, file_name, is_name
 from hubtool.pipeline.options import Options, overrides_in
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.include import with_included_pinned
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher, Opened
-from hubtool.recipes.urls import file_name
 from hubtool.release.finished import is_release_folder
 from hubtool.routes.base import Request, Route
 from hubtool.routes.table import recognised_route, refuse_foreign_keys, stated_route

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hubtool.hub.names import public_url
 from hubtool.pipeline.job import fetch, pins_of, recipe_file, resolve, workspace
 from hubtool.pipeline.options import Options
 from hubtool.pipeline.room import within_budget
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.schema import Recipe
-from hubtool.recipes.urls import public_url
 from hubtool.routes.table import stated_route
 from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
 from hubtool.runtime.progress import log

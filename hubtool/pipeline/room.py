@@ -14,7 +14,7 @@ from hubtool.pipeline.options import Options
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher
 from hubtool.recipes.streams import Streams, streams_within
-from hubtool.release.card import render_card
+from hubtool.release.card.render import render_card
 from hubtool.release.destination import Destination
 from hubtool.release.holdings import Change
 from hubtool.release.manifest import LoaderRecord
@@ -24,7 +24,7 @@ from hubtool.routes.base import Plan, Route
 from hubtool.runtime.budget import as_flag
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
-from hubtool.runtime.sizes import format_size, parse_size
+from hubtool.runtime.text import format_size, parse_size
 
 # The writer's blocks, and Xet's buffers as `hub.xet` bounds them.
 _WORKING_BYTES = 900_000_000

@@ -17,7 +17,7 @@ from hubtool.recipes.sources import Fetcher
 from hubtool.release.holdings import raise_faults
 from hubtool.release.manifest import MANIFEST_NAME, Manifest
 from hubtool.release.verification import Verification
-from hubtool.routes.image.config import architecture_in
+from hubtool.routes.image.catalog import architecture_in
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import step

@@ -6,7 +6,7 @@ from pathlib import Path
 import httpx2
 
 from hubtool.hub import retry
-from hubtool.recipes.urls import file_name, public_url
+from hubtool.hub.names import file_name, public_url
 from hubtool.runtime.cache import cache_folder, cache_key, exclusive
 from hubtool.runtime.errors import CheckFailed, HubError
 from hubtool.runtime.files import CHUNK_BYTES, sha256_of

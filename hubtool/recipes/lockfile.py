@@ -7,9 +7,9 @@ from typing import Literal
 
 from pydantic import Field, ValidationError
 
+from hubtool.hub.names import public_url
 from hubtool.recipes.catalog import PROJECT_FOLDER, read_toml
 from hubtool.recipes.schema import Recipe, Source, Table, first_problem
-from hubtool.recipes.urls import public_url
 from hubtool.runtime.cache import exclusive_beside
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.staging import replace_file

@@ -19,7 +19,7 @@ from pydantic import (
 
 from hubtool.hub.names import is_name, is_repo_id
 from hubtool.runtime.errors import InputError, did_you_mean
-from hubtool.runtime.sizes import parse_size
+from hubtool.runtime.text import parse_size
 
 FORMAT = 1
 _DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

@@ -12,13 +12,12 @@ from hubtool.checkpoints.archive import CorruptArchive, is_archive, is_archive_f
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.checkpoints.weights import open_weights
+from hubtool.hub.names import file_name, hash_in_name, public_url
 from hubtool.recipes.schema import Source
 from hubtool.recipes.streams import Streams
-from hubtool.recipes.urls import file_name, hash_in_name, public_url
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.files import sha256_of
+from hubtool.runtime.files import Stamp, sha256_of, stamps_of
 from hubtool.runtime.progress import log
-from hubtool.runtime.stamps import Stamp, stamps_of
 from hubtool.tensors.lazy import Tensors
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ class Taken:
         checkpoint = open_weights(here, {name: self.streamed[name] for name in names if name in self.streamed})
         if self.origin.hub and checkpoint.format == "safetensors":
             # The library reads only whole files, and a release's record must not depend on whether it was streamed.
-            return replace(checkpoint, witnesses=[])
+            return replace(checkpoint, second_readings=[])
         return checkpoint
 
 

@@ -10,7 +10,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 from hubtool.hub.upload import Uploader
 from hubtool.release.manifest import FileRecord
 from hubtool.runtime.progress import log
-from hubtool.runtime.sizes import format_size
+from hubtool.runtime.text import format_size
 
 
 class Conveyor:

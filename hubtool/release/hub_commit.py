@@ -13,7 +13,7 @@ from hubtool.hub.upload import Uploader
 from hubtool.release.finished import Release
 from hubtool.release.holdings import Change
 from hubtool.runtime.progress import log
-from hubtool.runtime.sizes import format_size
+from hubtool.runtime.text import format_size
 
 
 @dataclass(frozen=True)

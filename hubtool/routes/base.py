@@ -1,17 +1,19 @@
 """What a route gives the pipeline. docs/design.md shows where it fits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from hubtool.checkpoints.tree import Tree
 from hubtool.gate.pieces import Loader, Truth
 from hubtool.gate.rounding import rounding_loss
+from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revision
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import Fetcher, Opened, Taken
-from hubtool.release.card import CardFacts
+from hubtool.release.card.facts import CardFacts
 from hubtool.release.manifest import LoaderRecord
 from hubtool.release.verification import Level
 from hubtool.runtime.errors import InputError, first_few
@@ -111,3 +113,23 @@ class Route(ABC):
 
     @abstractmethod
     def plan(self) -> Plan: ...
+
+
+def given_base(request: Request, revisions: Mapping[str, str | None]) -> tuple[Source, Path | None] | None:
+    """The base as a source, and a local copy of it to read instead. `revisions` are those that the checkpoint pins."""
+    stated = request.recipe.base
+    if not request.base:
+        return (stated, None) if stated.place else None
+    path = Path(request.base).expanduser()
+    if path.exists():
+        return (stated if stated.files else Source()), path
+    repo, revision = split_revision(request.base)
+    if not is_hub_id(repo):
+        raise InputError(f"--base {request.base} is not a folder here, nor a Hub id. Check the path.")
+    if repo == stated.hub and revision in (None, stated.revision):
+        return stated, None
+    return Source(hub=repo, revision=revision or revisions.get(repo), files=stated.files), None
+
+
+def is_hub_id(text: str) -> bool:
+    return not spelled_as_path(text) and (is_repo_id(text) or is_name(text))

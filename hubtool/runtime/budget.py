@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.sizes import format_size
+from hubtool.runtime.text import format_size
 
 # For what is not counted file by file: Xet's record of what it has sent, locks, and the file system's rounding.
 _SPARE = 0.02

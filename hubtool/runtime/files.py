@@ -1,20 +1,23 @@
-"""Reading, hashing and naming files that other people made."""
+"""Reads, hashes and names files that other people made, and notices one that changes during a build."""
 
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.memory import memory_for
-from hubtool.runtime.sizes import format_size
+from hubtool.runtime.resources import memory_for
+from hubtool.runtime.text import format_size
 
 MAX_TEXT_BYTES = 100_000_000
 CHUNK_BYTES = 1 << 20
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_COARSEST_CLOCK_SECONDS = 2
 
 
 def sha256_of(path: Path) -> str:
@@ -80,3 +83,26 @@ def stays_inside(name: str) -> bool:
 def write_file(folder: Path, name: str, content: bytes) -> None:
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_bytes(content)
+
+
+@dataclass(frozen=True)
+class Stamp:
+    status: tuple[int, ...] | None
+    is_recent: bool
+    """Whether another write could fall in the same tick of the file system's clock, and so leave no trace."""
+
+    def still_holds(self, path: Path, sha256: str) -> bool:
+        return stamp_of(path).status == self.status and not (self.is_recent and sha256_of(path) != sha256)
+
+
+def stamp_of(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return Stamp(None, is_recent=False)
+    is_recent = abs(time.time() - status.st_mtime) < _COARSEST_CLOCK_SECONDS
+    return Stamp((status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns), is_recent)
+
+
+def stamps_of(paths: Iterable[Path]) -> dict[Path, Stamp]:
+    return {path: stamp_of(path) for path in paths}

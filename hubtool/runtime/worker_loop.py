@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hubtool.runtime.errors import HubtoolError, summary_of
-from hubtool.runtime.memory import memory_for
 from hubtool.runtime.progress import Display, ShowLayers, displayed_by, log
+from hubtool.runtime.resources import memory_for
 from hubtool.runtime.workers import FrameworkError, WorkerBug
 
 _OUR_CODE = Path(__file__).parents[1]

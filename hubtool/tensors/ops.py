@@ -1,4 +1,4 @@
-"""Operations on lazy tensors. Arithmetic is done in float64 and rounded once, to float32."""
+"""Operations on lazy tensors, and comparisons of two. Arithmetic is done in float64 and rounded once, to float32."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from hubtool.runtime.errors import InputError
 from hubtool.tensors.dtypes import FLOAT32, DType
-from hubtool.tensors.lazy import Array, LazyTensor, Rows
+from hubtool.tensors.lazy import Array, LazyTensor, Rows, raw_bytes
 
 
 @dataclass(frozen=True)
@@ -111,3 +111,41 @@ class _WithRows(Rows):
 def with_rows(tensor: LazyTensor, indices: Sequence[int], values: LazyTensor) -> LazyTensor:
     """Row `indices[i]` becomes row `i` of `values`."""
     return LazyTensor(tensor.shape, FLOAT32, _WithRows(tensor, tuple(indices), values), tensor.sources | values.sources)
+
+
+@dataclass(frozen=True)
+class Distance:
+    largest: float
+    """The largest absolute difference; infinite where only one side is a number."""
+    norm: float
+    """The Euclidean norm of the difference."""
+    relative: float
+    """That norm over the larger of the two tensors' norms."""
+
+
+def distance(first: LazyTensor, second: LazyTensor) -> Distance:
+    largest = gap_squares = first_squares = second_squares = 0.0
+    with np.errstate(invalid="ignore", over="ignore"):
+        for one, other in zip(first.blocks(), second.blocks(), strict=True):
+            a, b = one.astype(np.float64).ravel(), other.astype(np.float64).ravel()
+            gap = np.abs(a - b)
+            if not np.isfinite(gap).all():
+                agree = (a == b) | (np.isnan(a) & np.isnan(b))
+                if not (agree | np.isfinite(gap)).all():
+                    return Distance(math.inf, math.inf, math.inf)
+                a, b, gap = (values[np.isfinite(gap)] for values in (a, b, gap))
+            largest = max(largest, float(gap.max(initial=0)))
+            gap_squares += float(gap @ gap)
+            first_squares += float(a @ a)
+            second_squares += float(b @ b)
+    relative = math.sqrt(gap_squares / max(first_squares, second_squares)) if gap_squares else 0.0
+    return Distance(largest, math.sqrt(gap_squares), relative)
+
+
+def same_values(first: LazyTensor, second: LazyTensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    pairs = zip(first.blocks(), second.blocks(), strict=True)
+    if first.dtype == second.dtype:
+        return all(bytes(raw_bytes(a)) == bytes(raw_bytes(b)) for a, b in pairs)
+    return all(np.array_equal(a.astype(np.float64), b.astype(np.float64), equal_nan=True) for a, b in pairs)

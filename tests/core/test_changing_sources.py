@@ -5,17 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from hubtool.formats import safetensors_writer
-from hubtool.runtime import stamps
+from hubtool.formats import safetensors
+from hubtool.runtime import files
 from tests.support.plain import UNVERIFIED, flip_last_byte, hashes, read_json
 
 
 @pytest.mark.parametrize("file", ["adapter/adapter_model.safetensors", "base/model.safetensors", "base/vocab.json"])
 @pytest.mark.parametrize("clock", ["fine", "coarse"])
 def test_source_that_changes_during_the_build(clock, file, adapter, cli, monkeypatch):
-    path, assign_shards = adapter.parent / file, safetensors_writer.assign_shards
+    path, assign_shards = adapter.parent / file, safetensors.assign_shards
     if clock == "coarse":
-        monkeypatch.setattr(stamps, "stamp_of", lambda path: stamps.Stamp((), is_recent=True))
+        monkeypatch.setattr(files, "stamp_of", lambda path: files.Stamp((), is_recent=True))
     else:
         os.utime(path, (0, 0))
 
@@ -29,7 +29,7 @@ def test_source_that_changes_during_the_build(clock, file, adapter, cli, monkeyp
     cli("convert", adapter, "--out", "out", "--dtype", "float16", *UNVERIFIED)  # so that the hashes are awaited first
     before = hashes("out")
     with monkeypatch.context() as patch:
-        patch.setattr(safetensors_writer, "assign_shards", rewrite_once_hashed)
+        patch.setattr(safetensors, "assign_shards", rewrite_once_hashed)
         assert f"{Path(file)} changed" in cli("convert", adapter, "--out", "out", *UNVERIFIED, code=1).err
     assert hashes("out") == before
     cli("convert", adapter, "--out", "out", *UNVERIFIED)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.memory import OutOfMemory, memory_for
+from hubtool.runtime.resources import OutOfMemory, memory_for
 from hubtool.runtime.workers import TORCH
 from tests.support.plain import UNVERIFIED
 

@@ -16,9 +16,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from hubtool.checkpoints.cross_check import cross_check
 from hubtool.checkpoints.readers import require_located
 from hubtool.checkpoints.tree import LocalTree
-from hubtool.checkpoints.witnesses import confirm
 from hubtool.runtime.errors import CheckFailed
 from hubtool.tensors.ops import scaled
 from tests.support import two_ranks
@@ -29,7 +29,7 @@ ZERO = Path(__file__).parents[1] / "data" / "zero"
 @pytest.fixture(autouse=True)
 def _short_runs(monkeypatch):
     """Tiny tensors are then compared in several runs, from files that are opened again and again, as large ones are."""
-    monkeypatch.setattr("hubtool.checkpoints.witnesses._RUN_ELEMENTS", 12)
+    monkeypatch.setattr("hubtool.checkpoints.cross_check._RUN_ELEMENTS", 12)
     monkeypatch.setattr("hubtool.checkpoints.torch_pickle._REMAP_AFTER_BYTES", 2000)
 
 
@@ -48,10 +48,10 @@ def assert_reads_as(path, state):
         np.testing.assert_array_equal(tensor.whole().astype(np.float64), expected)
         if tensor.rows > 2:
             np.testing.assert_array_equal(tensor.read_rows(1, 3).astype(np.float64).ravel(), expected[1:3].ravel())
-    confirm(checkpoint.tensors, checkpoint.witnesses)
+    cross_check(checkpoint.tensors, checkpoint.second_readings)
     name = next(iter(state))
     with pytest.raises(CheckFailed, match=name):
-        confirm(checkpoint.tensors | {name: scaled(checkpoint.tensors[name], 1.001)}, checkpoint.witnesses)
+        cross_check(checkpoint.tensors | {name: scaled(checkpoint.tensors[name], 1.001)}, checkpoint.second_readings)
 
 
 def awkward_tensors():
@@ -162,12 +162,12 @@ def test_broken_dcp(dcp, cli):
     assert "hidden file" in cli("inspect", "step", code=2).err
 
 
-@pytest.mark.parametrize(("case", "witnesses"), [("zero2", 2), ("zero3", 1), ("zero3_frozen", 1)])
-def test_zero_agrees_with_its_witnesses(case, witnesses):
+@pytest.mark.parametrize(("case", "second_readings"), [("zero2", 2), ("zero3", 1), ("zero3_frozen", 1)])
+def test_zero_agrees_with_its_witnesses(case, second_readings):
     checkpoint = opened(ZERO / case / "ckpt")
-    assert len(checkpoint.witnesses) == witnesses
-    assert ("compared with nothing" in checkpoint.witnesses[0].claim) == (witnesses == 1)
-    confirm(checkpoint.tensors, checkpoint.witnesses)
+    assert len(checkpoint.second_readings) == second_readings
+    assert ("compared with nothing" in checkpoint.second_readings[0].claim) == (second_readings == 1)
+    cross_check(checkpoint.tensors, checkpoint.second_readings)
 
 
 def test_zero_with_its_ranks_swapped_differs_from_its_own_copy():
@@ -178,7 +178,7 @@ def test_zero_with_its_ranks_swapped_differs_from_its_own_copy():
     second.write_bytes(contents[0])
     checkpoint = opened("step")
     with pytest.raises(CheckFailed, match="own copy"):
-        confirm(checkpoint.tensors, checkpoint.witnesses)
+        cross_check(checkpoint.tensors, checkpoint.second_readings)
 
 
 @pytest.mark.parametrize("case", ["zero2", "zero3"])

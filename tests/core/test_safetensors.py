@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from hubtool import InputError
 from hubtool.checkpoints.weights import read_folder
-from hubtool.formats.safetensors_writer import write_weights
+from hubtool.formats.safetensors import write_weights
 from hubtool.tensors.lazy import LazyTensor, Rows, from_array
 from tests.support.plain import UNVERIFIED, edit_json, fixed_values, hashes, read_json, write_adapter
 

@@ -130,15 +130,15 @@ def test_input_kind_that_cannot_be_driven(cli, tmp_path):
 
 
 def test_base_with_its_own_code_runs_only_on_request(cli, adapter, tmp_path):
-    base, witness = adapter.parent / "base", tmp_path / "ran"
+    base, reading = adapter.parent / "base", tmp_path / "ran"
     (base / "own.py").write_text(
-        f"import transformers\nopen({str(witness)!r}, 'w').close()\n"
+        f"import transformers\nopen({str(reading)!r}, 'w').close()\n"
         "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
         "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
     )
     auto_map = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     edit_json(base / "config.json", model_type="own", architectures=["Model"], auto_map=auto_map)
     assert "--trust-remote-code" in cli("convert", adapter, code=2).err
-    assert not witness.exists()
+    assert not reading.exists()
     assert "trust_remote_code=True" in cli("convert", adapter, "--out", "out", "--trust-remote-code").out
-    assert witness.exists() and Path("out/own.py").exists()
+    assert reading.exists() and Path("out/own.py").exists()

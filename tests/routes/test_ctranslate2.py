@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hubtool.formats.ctranslate2.format import CTranslate2
+from hubtool.formats.ctranslate2 import CTranslate2
 from tests.support.hubs import commits, remote_hashes
 
 CT2 = ("--format", "ctranslate2")

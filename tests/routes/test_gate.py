@@ -18,7 +18,7 @@ from hubtool.checkpoints.weights import read_folder
 from hubtool.formats.safetensors import Safetensors
 from hubtool.routes.adapter.merging import methods
 from hubtool.routes.tensorflow.t5 import table
-from hubtool.tensors.compare import same_values
+from hubtool.tensors.ops import same_values
 from tests.support.hubs import commits
 from tests.support.peft_cases import lora, make_case
 from tests.support.plain import DATA, edit_json, editing_tensors, flip_last_byte, hashes, read_json

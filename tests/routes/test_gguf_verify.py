@@ -108,7 +108,7 @@ def test_16_bit_arithmetic_inside_llama_cpp_is_no_fault_of_the_file(cli, right, 
 def test_reader_agrees_with_the_library(right):
     import gguf
 
-    from hubtool.formats.gguf.reader import read_gguf
+    from hubtool.formats.gguf.file import read_gguf
 
     path = Path(quantized(right, "Q4_0"))
     ours, fields = read_gguf(path), gguf.GGUFReader(path).fields

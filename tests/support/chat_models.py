@@ -21,7 +21,7 @@ def make_tokenizer(style, template=CHATML):
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
     from transformers import PreTrainedTokenizerFast
 
-    from hubtool.loaders.llama_texts import AWKWARD_TEXTS
+    from hubtool.loaders.llama_tokenizer import AWKWARD_TEXTS
 
     def cut_by(pattern):
         return [pre_tokenizers.Split(Regex(pattern), "isolated"), only_bytes]

@@ -10,9 +10,9 @@ import numpy as np
 
 from hubtool.formats.gguf.refusal import Unsupported
 from hubtool.runtime.errors import first_few
-from hubtool.runtime.ordering import natural_order
-from hubtool.tensors.compare import same_values
+from hubtool.runtime.text import natural_order
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
+from hubtool.tensors.ops import same_values
 
 Config = Mapping[str, Any]
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"

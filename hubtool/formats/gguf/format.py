@@ -11,7 +11,7 @@ from hubtool.formats.gguf.pre_tokenizers import normalizers
 from hubtool.gate.prove import Gate
 from hubtool.loaders.llama_programs import LIBRARY, QUANTIZER, SERVER, require_program
 from hubtool.recipes.schema import Recipe
-from hubtool.release.card import CardFacts
+from hubtool.release.card.facts import CardFacts
 from hubtool.release.manifest import LoaderRecord
 from hubtool.release.verification import Level, Verification
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan
@@ -74,8 +74,8 @@ class Gguf(Format):
         return self._float32_bytes if level == "forward" and self._kind != "F32" else 0
 
     def write(self, folder: Path) -> Iterator[Written]:
-        from hubtool.formats.gguf.quantizer import quantize
-        from hubtool.formats.gguf.writer import write_gguf
+        from hubtool.formats.gguf.file import write_gguf
+        from hubtool.formats.gguf.weights import quantize
 
         path = self.scratch / "to-quantize.gguf" if self._kind == _BY_QUANTIZER else folder / self._file
         with step("Writing weights", self._contents.nbytes) as advance:

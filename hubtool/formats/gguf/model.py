@@ -5,9 +5,9 @@ import gguf
 from hubtool.formats.derived import Files, settings_in
 from hubtool.formats.gguf.architectures import EMBEDDING, add_sizes, architecture_of, renamed
 from hubtool.formats.gguf.encodings import Encoding, encoded, fitting
+from hubtool.formats.gguf.file import Contents, Metadata
 from hubtool.formats.gguf.rope import add_rope, rope_tensors
 from hubtool.formats.gguf.vocabulary import add_sampling, add_tokenizer
-from hubtool.formats.gguf.writer import Contents, Metadata
 from hubtool.tensors.lazy import LazyTensor, Tensors
 
 _FILE_TYPES = {

@@ -15,10 +15,9 @@ from hubtool.formats import derived
 from hubtool.formats.gguf import drift, weights
 from hubtool.formats.gguf.architectures import EMBEDDING, HEAD
 from hubtool.formats.gguf.encodings import FLOATS, Encoding, bits_per_weight, decoded, encoded
+from hubtool.formats.gguf.file import Contents, read_gguf, write_gguf
 from hubtool.formats.gguf.model import as_file_type, tensors_in_gguf
-from hubtool.formats.gguf.reader import read_gguf
 from hubtool.formats.gguf.refusal import Unsupported
-from hubtool.formats.gguf.writer import Contents, write_gguf
 from hubtool.gate.pieces import TOLERANCE, Candidate
 from hubtool.gate.prove import Gate, prove
 from hubtool.loaders.llama_cpp import LlamaCpp, NextTokens, chosen_positions, continuations

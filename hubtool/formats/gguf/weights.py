@@ -1,5 +1,6 @@
 """Holds a file's rounded and quantized tensors to the float32 ones that they should have come from."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -7,13 +8,13 @@ import gguf
 import numpy as np
 
 from hubtool.formats.gguf.encodings import Encoding, Stored, bits_per_weight, decoded, encoded
-from hubtool.formats.gguf.quantizer import quantize
-from hubtool.formats.gguf.reader import read_gguf
-from hubtool.formats.gguf.writer import Contents
-from hubtool.runtime.errors import CheckFailed, first_few
+from hubtool.formats.gguf.file import Contents, read_gguf
+from hubtool.loaders.llama_programs import QUANTIZER, started
+from hubtool.runtime.cores import core_count
+from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.progress import step
-from hubtool.tensors.compare import distance, same_values
 from hubtool.tensors.lazy import LazyTensor, Tensors
+from hubtool.tensors.ops import distance, same_values
 
 # The gguf package writes these as llama-quantize does.
 _IN_PYTHON = {Encoding.F32, Encoding.F16, Encoding.BF16, Encoding.Q8_0}
@@ -74,3 +75,14 @@ def _share_kept(triples: Iterable[tuple[LazyTensor, LazyTensor, LazyTensor]]) ->
             noise += float(np.square((got - wanted) * change).sum())
     # Four standard errors in the file's favour, for a change that is faint beside the noise.
     return float((along + 4 * noise**0.5) / length) if length else 1.0
+
+
+def quantize(source: Path, target: Path, kind: str) -> str:
+    """Returns the program's build. `kind` is its name for a type, or the number in a file's header."""
+    with started(QUANTIZER, source.absolute(), target.absolute(), kind, str(core_count())) as running:
+        if running.process.wait():
+            raise InputError(
+                f"{QUANTIZER} failed: {running.failure()}. Upgrade llama.cpp, or use --quantize q8_0, which needs none."
+            )
+        build = re.search(r"build = (.+)", running.output())
+    return build[1].strip() if build else "unknown"

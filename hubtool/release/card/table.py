@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hubtool.runtime.sizes import format_size
+from hubtool.runtime.text import format_size
 from hubtool.tensors.dtypes import is_float
 from hubtool.tensors.lazy import Tensors
 

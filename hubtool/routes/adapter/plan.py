@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hubtool.gate.names import counterparts
-from hubtool.loaders.sentence_transformers import loader_for
+from hubtool.gate.stored import counterparts
+from hubtool.loaders.transformers import loader_for
 from hubtool.models.agreement import release_files
 from hubtool.models.card_facts import card_facts
 from hubtool.models.layout import Layout, stated_class

@@ -9,9 +9,15 @@ from hubtool.recipes.sources import Opened
 from hubtool.release.verification import Level
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.plan import plan_merge
-from hubtool.routes.adapter.saved.base_model import locate_base, refuse_quantized, short_name, warn_of_another_base
 from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig, read_adapter_config, reason_for_peft
-from hubtool.routes.adapter.saved.files import adapter_folders, adapter_weights
+from hubtool.routes.adapter.saved.locate import (
+    adapter_folders,
+    adapter_weights,
+    locate_base,
+    refuse_quantized,
+    short_name,
+    warn_of_another_base,
+)
 from hubtool.routes.adapter.saved.sources import open_sources
 from hubtool.routes.adapter.saved.unsaved import (
     refuse_disguised_pissa,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hubtool.checkpoints.weights import read_folder
-from hubtool.gate.names import counterparts
+from hubtool.gate.stored import counterparts
 from hubtool.models.as_trained import AsTrained
 from hubtool.models.layout import Layout
 from hubtool.models.settings import release_config
@@ -13,9 +13,8 @@ from hubtool.routes.adapter.in_peft.unmerged import Trained
 from hubtool.routes.adapter.layouts import ask_model, find_layout
 from hubtool.routes.adapter.merging import experts
 from hubtool.routes.adapter.merging.layout import untrained_names
-from hubtool.routes.adapter.merging.merge import Merger
+from hubtool.routes.adapter.merging.merge import Merger, in_the_base_files_names, skipped_in_merge
 from hubtool.routes.adapter.merging.methods import METHODS
-from hubtool.routes.adapter.merging.stored_names import in_the_base_files_names, skipped_in_merge
 from hubtool.routes.adapter.saved.config import CONFIG_NAME, KEEP_AS_ADAPTER, AdapterConfig
 from hubtool.routes.adapter.saved.keys import AdapterTensors
 from hubtool.routes.adapter.saved.side_weights import SideWeights, take_side_weights

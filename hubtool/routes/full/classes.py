@@ -1,4 +1,4 @@
-"""In a worker: finds the class of transformers that a checkpoint's tensors fill, and how deep it was wrapped."""
+"""Finds the class of transformers that a checkpoint's tensors fill: from its files alone, or else in a worker."""
 
 import importlib
 import re
@@ -7,16 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.checkpoints.accounting import advice_to_ignore
+from hubtool.checkpoints.wrappers import trainers_rule_for
 from hubtool.models.ask_model import Question, layout_from_model
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.skeleton import Skeleton
 from hubtool.models.stock import StockClass, read_config
-from hubtool.routes.full.leftovers import is_from_pretraining, rule_for
 from hubtool.runtime.errors import InputError, first_few, summary_of
 from hubtool.runtime.frameworks import transformers
 from hubtool.tensors.lazy import Shape
 
 _POOLER = "pooler."
+# Older versions of transformers saved these, and today's classes compute them from the config.
+_STALE = re.compile(r"(.*\.)?(position_ids|token_type_ids|inv_freq|masked_bias|causal_mask|(attn|attention)\.bias)")
+# Heads of pretraining, which a saved model often keeps. No output depends on them.
+_PRETRAINING = re.compile(r"(.*\.)?(pooler|cls\.seq_relationship|cls\.predictions|lm_head|mtp)\..*")
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(self_attn\.\w+|mlp\.\w+|\w+_layernorm)\.(weight|bias|inv_freq)")
+_EVERY_LAYER_HAS = ("self_attn.o_proj.weight", "mlp.down_proj.weight", "post_attention_layernorm.weight")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,3 +173,44 @@ def _unless_faulty(search: Search, fit: _Fit) -> _Fit:
             f"{advice_to_ignore(list(patterns))}"
         )
     return fit
+
+
+def rule_for(name: str) -> str | None:
+    """The rule that leaves out a tensor of no use to the class."""
+    return "a buffer that today's class computes" if _STALE.fullmatch(name) else trainers_rule_for(name)
+
+
+def is_from_pretraining(name: str) -> bool:
+    return bool(_PRETRAINING.fullmatch(name))
+
+
+def plain_decoder(config: dict[str, Any], shapes: dict[str, Shape]) -> Layout | None:
+    """None unless the names and the config leave no doubt."""
+    class_name, is_tied = stated_class(config) or "", config.get("tie_word_embeddings")
+    if class_name.lower() != f"{config.get('model_type')}forcausallm".replace("_", "") or "auto_map" in config:
+        return None
+    matrix = (config.get("vocab_size"), config.get("hidden_size"))
+    if not isinstance(is_tied, bool) or shapes.get(_EMBEDDING) != matrix or "model.norm.weight" not in shapes:
+        return None
+    if shapes.get(_HEAD, matrix if is_tied else None) != matrix:
+        return None
+    in_layers = {name: _IN_A_LAYER.fullmatch(name) for name in shapes.keys() - {_EMBEDDING, _HEAD, "model.norm.weight"}}
+    layers: dict[int, set[tuple[str, Shape]]] = {}
+    for name, match in in_layers.items():
+        if match is None:
+            return None
+        layers.setdefault(int(match[1]), set()).add((f"{match[2]}.{match[3]}", shapes[name]))
+    if not layers or sorted(layers) != list(range(len(layers))) or len(layers) != config.get("num_hidden_layers"):
+        return None
+    if any(parts != layers[0] for parts in layers.values()) or not set(_EVERY_LAYER_HAS) <= dict(layers[0]).keys():
+        return None
+    used = {name: shape for name, shape in shapes.items() if not rule_for(name)}
+    return Layout(
+        stock=StockClass(class_name),
+        class_name=class_name,
+        shapes=used | {_HEAD: shapes[_EMBEDDING]},
+        on_disk={name: name for name in used},
+        ties=[[_EMBEDDING, _HEAD]] if is_tied else [],
+        unused_on_disk=tuple(name for name in shapes if name not in used),
+        head=_HEAD,
+    )

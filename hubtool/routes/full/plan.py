@@ -1,15 +1,17 @@
-"""The plan of a full checkpoint's release."""
+"""The plan and the truth of a full checkpoint's release."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
-from hubtool.checkpoints.checkpoint import Checkpoint
+from hubtool.checkpoints.checkpoint import Checkpoint, SecondReading
+from hubtool.checkpoints.cross_check import cross_check
 from hubtool.checkpoints.wrappers import Unwrapped, unwrap
-from hubtool.loaders.sentence_transformers import loader_for
+from hubtool.gate.pieces import Expected
+from hubtool.loaders.transformers import loader_for
 from hubtool.models.agreement import release_files
-from hubtool.models.as_trained import AsTrained
+from hubtool.models.as_trained import AsTrained, StockTruth
 from hubtool.models.card_facts import card_facts
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.sentences import is_module_file
@@ -19,17 +21,15 @@ from hubtool.models.untying import untied
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.base import Plan
 from hubtool.routes.finite import refusing_nan
-from hubtool.routes.full.classes import Search, find_class
-from hubtool.routes.full.decoder import plain_decoder
-from hubtool.routes.full.truth import WitnessedTruth
+from hubtool.routes.full.classes import Search, find_class, plain_decoder
 from hubtool.routes.full.weights import refuse_what_is_not_a_plain_model, stored_types, weights_to_store
-from hubtool.routes.saved_labels import agreed_labels
+from hubtool.routes.labels import agreed_labels
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log, step
 from hubtool.runtime.workers import TORCH
-from hubtool.tensors.lazy import main_dtype
+from hubtool.tensors.lazy import Tensors, main_dtype
 
 FRAMEWORKS = ("torch", "transformers")
 
@@ -118,7 +118,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         skipped=weights.naming.skipped,
         card=replace(card, template="full.md.jinja", values={**card.values, **said}),
         loader_record=loader_record,
-        truth=WitnessedTruth(model, checkpoint.tensors, checkpoint.witnesses, found.unasked),
+        truth=CrossCheckedTruth(model, checkpoint.tensors, checkpoint.second_readings, found.unasked),
         loaders=(loader,),
         inferred={"class": layout.class_name, "checkpoint": checkpoint.format},
     )
@@ -188,3 +188,20 @@ def _find_layout(search: Search) -> _Found:
     extras.require("transformers", FRAMEWORKS, "Finding this model's class")
     with step("Asking transformers how the model is laid out"):
         return _Found(*TORCH.call(find_class, search))
+
+
+@dataclass(frozen=True)
+class CrossCheckedTruth(StockTruth):
+    """The stock class on the source's tensors, once a second reading has given the same values."""
+
+    saved: Tensors
+    second_readings: list[SecondReading]
+    unasked: Search | None
+    """Set where the layout came from the files alone. The class would silently pass over a tensor that it lacks."""
+
+    def run(self) -> Expected:
+        if self.unasked:
+            find_class(self.unasked)
+        claims = cross_check(self.saved, self.second_readings)
+        expected = super().run()
+        return replace(expected, checks=(*expected.checks, *claims))

@@ -13,12 +13,11 @@ from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
 from hubtool.recipes.sources import Opened
 from hubtool.release.verification import Level
-from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
+from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route, given_base
 from hubtool.routes.full.plan import FRAMEWORKS, Sources, plan_full
-from hubtool.routes.given_base import given_base
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.ordering import natural_order
+from hubtool.runtime.text import natural_order
 
 _LONE = "weights"  # a lone file is pinned under one name, so that a renamed copy gives the same release
 _DISTRIBUTED = (".distcp", "_model_states.pt", "_optim_states.pt")

@@ -7,12 +7,12 @@ from typing import Any
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.wrappers import Naming
 from hubtool.models.layout import Layout
-from hubtool.routes.full.leftovers import rule_for
+from hubtool.routes.full.classes import rule_for
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.progress import log
-from hubtool.tensors.compare import same_values
 from hubtool.tensors.dtypes import DType, is_float, is_known, named
 from hubtool.tensors.lazy import LazyTensor
+from hubtool.tensors.ops import same_values
 
 _OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|ia3_l|base_layer|modules_to_save)\.")
 

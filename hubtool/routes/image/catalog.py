@@ -1,15 +1,18 @@
 """In a worker: what torchvision knows about an architecture, and whether timm has the same one."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from hubtool.loaders.image_config import Preprocessing, shapes_of
+from hubtool.loaders.image_models import Preprocessing, shapes_of
 from hubtool.runtime.errors import InputError, did_you_mean
 from hubtool.runtime.frameworks import timm, torch, torchvision
 from hubtool.tensors.lazy import Shape
 
 # Their builders switch on an input transform along with pretrained weights, and can leave out the auxiliary heads.
 _INCEPTION_LIKE = {"googlenet": "aux1.", "inception_v3": "AuxLogits."}
+# timm's loaders would take an `architecture` whose tensors differ from torchvision's, and make up the weights.
+_NOT_FOR_TIMM = "torchvision_architecture"
 
 
 @dataclass(frozen=True)
@@ -85,3 +88,36 @@ def _timm_layers(arch: str, arguments: dict[str, Any], shapes: dict[str, Shape])
         model = timm.create_model(arch, num_classes=arguments["num_classes"])
     layers = {key: model.pretrained_cfg[key] for key in ("first_conv", "classifier")}
     return layers if shapes_of(model) == shapes else None
+
+
+def release_config(architecture: Architecture, steps: Preprocessing, labels: list[str]) -> dict[str, Any]:
+    config: dict[str, Any] = {"num_classes": len(labels), "label_names": labels}
+    if architecture.timm_layers is None:
+        return config | {
+            _NOT_FOR_TIMM: architecture.name,
+            "arguments": architecture.arguments,
+            "preprocessing": asdict(steps),
+        }
+    return config | {
+        "architecture": architecture.name,
+        "pretrained_cfg": {
+            "input_size": [3, steps.crop, steps.crop],
+            "interpolation": steps.interpolation,
+            "crop_pct": crop_share(steps.crop, steps.resize),
+            "crop_mode": "center",
+            "mean": steps.mean,
+            "std": steps.std,
+            **architecture.timm_layers,
+        },
+    }
+
+
+def crop_share(crop: int, resize: int) -> float:
+    """The shortest decimal from which timm, rounding down, gets the resize back."""
+    candidates = (math.floor(crop / resize * 10**digits) / 10**digits for digits in range(1, 12))
+    return float(next(share for share in candidates if share and math.floor(crop / share) == resize))
+
+
+def architecture_in(config: dict[str, Any]) -> str | None:
+    name = config.get("architecture") or config.get(_NOT_FOR_TIMM)
+    return str(name) if name else None

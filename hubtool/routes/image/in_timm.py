@@ -8,11 +8,11 @@ from hubtool.gate.pieces import Loader
 from hubtool.loaders.timm import TimmInTransformers, TimmLoader
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import LoaderRecord
-from hubtool.routes.image.labels import labels_for
 from hubtool.routes.image.placed import Placed, fits_one_file, named_or_numbered, original_of
 from hubtool.routes.image.source import ImageSource, fit, misfit, overrides_in
 from hubtool.routes.image.timm_catalog import TimmRecipe, describe_timm
 from hubtool.routes.image.truth import TimmTruth
+from hubtool.routes.labels import labels_for
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.workers import TORCH, FrameworkError
 

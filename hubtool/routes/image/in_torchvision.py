@@ -3,17 +3,16 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from hubtool.loaders.image_config import preprocessing_in
+from hubtool.loaders.image_models import preprocessing_in
 from hubtool.loaders.timm import TimmInTransformers, TimmLoader
 from hubtool.loaders.torchvision import TorchvisionLoader
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.release.manifest import LoaderRecord
-from hubtool.routes.image.catalog import Architecture, weights_url
-from hubtool.routes.image.config import release_config
-from hubtool.routes.image.labels import labels_for
+from hubtool.routes.image.catalog import Architecture, release_config, weights_url
 from hubtool.routes.image.placed import Placed, fits_one_file, named_or_numbered, original_of
 from hubtool.routes.image.source import ImageSource, fit, overrides_in
 from hubtool.routes.image.truth import TorchvisionTruth
+from hubtool.routes.labels import labels_for
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.workers import TORCH
 

@@ -29,7 +29,7 @@ class Placed:
 
 def original_of(source: ImageSource, fitted: Fitted, labels: list[str] | None) -> Original:
     checkpoint = source.unwrapped.checkpoint
-    return Original(checkpoint.tensors, checkpoint.witnesses, fitted.tensors, labels)
+    return Original(checkpoint.tensors, checkpoint.second_readings, fitted.tensors, labels)
 
 
 def named_or_numbered(labels: list[str] | None, classes: int) -> list[str]:

@@ -11,7 +11,7 @@ from hubtool.checkpoints.accounting import is_ignored
 from hubtool.checkpoints.stand_ins import fields_of
 from hubtool.checkpoints.weights import open_tensor_file
 from hubtool.checkpoints.wrappers import Naming, Unwrapped, trainers_rule_for, unwrap
-from hubtool.loaders.image_config import BATCH_COUNTER
+from hubtool.loaders.image_models import BATCH_COUNTER
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_json

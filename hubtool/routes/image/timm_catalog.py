@@ -4,9 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hubtool.loaders.image_config import shapes_of
-from hubtool.routes.image.catalog import classes_in
-from hubtool.routes.image.config import crop_share
+from hubtool.loaders.image_models import shapes_of
+from hubtool.routes.image.catalog import classes_in, crop_share
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.frameworks import timm
 from hubtool.tensors.lazy import Shape

@@ -4,12 +4,11 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hubtool.checkpoints.checkpoint import Witness
-from hubtool.checkpoints.witnesses import confirm
+from hubtool.checkpoints.checkpoint import SecondReading
+from hubtool.checkpoints.cross_check import cross_check
 from hubtool.gate.pieces import Expected, Trial, Truth
 from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD
-from hubtool.loaders.image_config import Preprocessing, with_weights
-from hubtool.loaders.pictures import pixels_through, run_on
+from hubtool.loaders.image_models import Preprocessing, pixels_through, run_on, with_weights
 from hubtool.loaders.torchvision import transforms_for
 from hubtool.models.behaviour import LABELS, PREPROCESSING
 from hubtool.models.running import as_state
@@ -23,7 +22,7 @@ from hubtool.tensors.lazy import Tensors
 @dataclass(frozen=True)
 class Original:
     saved: Tensors
-    witnesses: list[Witness]
+    second_readings: list[SecondReading]
     tensors: Tensors
     """The saved ones, under the architecture's names."""
     labels: list[str] | None
@@ -45,7 +44,7 @@ class _ImageTruth(Truth):
 
     def run(self) -> Expected:
         original = self.original
-        claims = confirm(original.saved, original.witnesses)
+        claims = cross_check(original.saved, original.second_readings)
         model, pixels = self.model_and_pixels()
         run = run_on(with_weights(model, as_state(original.tensors, whole=True)), pixels)
         facts = {PREPROCESSING: True} | ({LABELS: original.labels} if original.labels else {})

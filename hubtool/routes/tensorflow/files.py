@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from hubtool.checkpoints import tf_locate
+from hubtool.checkpoints import tf_checkpoint
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored, refuse_unaccounted, unaccounted
 from hubtool.checkpoints.tree import Tree
 from hubtool.runtime.errors import InputError, first_few
@@ -57,7 +57,7 @@ class Chosen:
 
 
 def choose_files(tree: Tree, ignore: Sequence[str]) -> Chosen:
-    parts = tf_locate.checkpoint_names(tree)
+    parts = tf_checkpoint.checkpoint_names(tree)
     names = [name for name in tree.names if not is_ignored(posixpath.basename(name), ignore)]
     found = {kind: _beside(tree, names, parts[0], patterns) for kind, patterns in _SIDE_FILES.items()}
     further = (_beside(tree, names, parts[0], (name,)) for name in _FURTHER_CONFIGS)

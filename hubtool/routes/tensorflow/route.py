@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from hubtool.checkpoints import tf_locate
+from hubtool.checkpoints import tf_checkpoint
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
 from hubtool.checkpoints.tree import Tree
 from hubtool.models.stock import preload
@@ -57,7 +57,7 @@ class TensorFlowRoute(Route):
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
-        return tf_locate.holds_checkpoint(tree)
+        return tf_checkpoint.holds_checkpoint(tree)
 
     @staticmethod
     def require_extras(level: Level) -> None:

@@ -1,7 +1,10 @@
 """The truth of an adapter: the unmerged model. Errors are measured against the adapter's own effect."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
+from unittest import mock
 
 from hubtool.gate.judge import in_play, norm
 from hubtool.gate.pieces import Expected, Truth
@@ -9,7 +12,6 @@ from hubtool.gate.torch_run import fingerprint, fingerprints, input_for, run_lay
 from hubtool.gate.weight_values import probe_for, sketch
 from hubtool.models.inputs import inputs_for
 from hubtool.models.running import lazily_or_whole, run_first_block, run_model
-from hubtool.routes.adapter.in_peft.bypassed import noting_bypassed_layers, with_changes_in_weights
 from hubtool.routes.adapter.in_peft.unmerged import Trained, load_base, load_unmerged
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.frameworks import peft
@@ -148,3 +150,34 @@ def _weights(model: Any) -> tuple[dict[str, Array], bool]:
             change = wrapper.get_delta_weight("default").detach().double().numpy() @ probe
         weights[f"{name.replace('.base_layer', '')}.{wrapper.parameter_name}"] = sketch(fingerprint(parameter) + change)
     return weights, bool(wrappers)
+
+
+@contextmanager
+def noting_bypassed_layers(model: Any) -> Iterator[list[Any]]:
+    """The list is filled once the model has run."""
+    layers = [module for module in model.modules() if type(module) is peft.tuners.lora.Linear]
+    called, read, bypassed = set(), set(), list[Any]()
+
+    def weight(layer: Any) -> Any:
+        read.add(layer)
+        return layer.get_base_layer().weight
+
+    with ExitStack() as undo:
+        undo.enter_context(mock.patch.object(peft.tuners.lora.Linear, "weight", property(weight)))
+        for layer in layers:
+            undo.enter_context(layer.register_forward_hook(lambda module, *_: called.add(module)))
+        yield bypassed
+    bypassed += [layer for layer in layers if layer in read - called and not layer.use_dora["default"]]
+
+
+def with_changes_in_weights(model: Any, layers: list[Any]) -> Any:
+    """Makes `weight` give the adapted matrix, for these layers alone."""
+
+    class Adapted(peft.tuners.lora.Linear):  # type: ignore[misc]
+        @property
+        def weight(self) -> Any:
+            return self.get_base_layer().weight + self.get_delta_weight("default")
+
+    for layer in layers:
+        layer.__class__ = Adapted
+    return model

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hubtool.gate.names import plain_spelling
+from hubtool.gate.stored import plain_spelling
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.stock import StockClass
 from hubtool.routes.adapter.saved.config import AdapterConfig

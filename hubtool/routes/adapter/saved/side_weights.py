@@ -8,9 +8,8 @@ from hubtool.checkpoints.accounting import advice_to_ignore
 from hubtool.models.layout import Layout
 from hubtool.routes.adapter.saved.keys import AdapterTensors, sort_tensors
 from hubtool.runtime.errors import InputError
-from hubtool.tensors.compare import same_values
 from hubtool.tensors.lazy import LazyTensor, Tensors
-from hubtool.tensors.ops import cast
+from hubtool.tensors.ops import cast, same_values
 
 # A name that says that the file is another state of the model, and not a further part of this one.
 _ANOTHER_STATE = re.compile(

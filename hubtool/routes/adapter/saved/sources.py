@@ -10,9 +10,9 @@ from hubtool.models.settings import trained_config
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Taken
-from hubtool.routes.adapter.saved.base_model import refuse_quantized
 from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.adapter.saved.keys import AdapterTensors, sort_tensors
+from hubtool.routes.adapter.saved.locate import refuse_quantized
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
 from hubtool.tensors.dtypes import is_float

@@ -11,9 +11,8 @@ import yaml
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.models.layout import stated_class
-from hubtool.models.settings import text_part, trained_config
+from hubtool.models.settings import ROPE_KEYS, rope_of, text_part, trained_config
 from hubtool.models.side_files import has_tokenizer
-from hubtool.models.spellings import ROPE_KEYS, rope_of
 from hubtool.recipes.labels import read_labels
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.adapter.saved.config import AdapterConfig

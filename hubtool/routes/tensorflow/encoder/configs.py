@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from hubtool.routes.tensorflow.encoder.family import rows
+from hubtool.routes.tensorflow.encoder.heads import tasks_for
 from hubtool.routes.tensorflow.encoder.model import Encoder
 from hubtool.routes.tensorflow.encoder.parts import ANSWER_SPAN, BERT4TORCH_MODULES, CLASSIFIER, MASKED_LM, POOLER, Head
-from hubtool.routes.tensorflow.encoder.table import rows
-from hubtool.routes.tensorflow.encoder.tasks import tasks_for
 from hubtool.routes.tensorflow.source import TfSource
 
 _EPSILON = 1e-12

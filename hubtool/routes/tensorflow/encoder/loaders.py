@@ -12,9 +12,9 @@ from hubtool.models.running import run_model
 from hubtool.models.stock import StockClass
 from hubtool.routes.tensorflow.encoder.configs import bert4torch_options
 from hubtool.routes.tensorflow.encoder.family import Family
+from hubtool.routes.tensorflow.encoder.heads import TASKS, Task, tasks_for
 from hubtool.routes.tensorflow.encoder.model import Encoder
 from hubtool.routes.tensorflow.encoder.parts import ANSWER_SPAN, MASKED_LM, NEXT_SENTENCE, POOLER, Head
-from hubtool.routes.tensorflow.encoder.tasks import TASKS, Task, tasks_for
 from hubtool.routes.tensorflow.tokenizer_check import WithShippedTokenizer, found_ids
 from hubtool.runtime.errors import CheckFailed
 from hubtool.tensors.lazy import Array

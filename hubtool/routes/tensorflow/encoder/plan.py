@@ -1,31 +1,35 @@
 """The plan that every encoder shares: weights, a config for each library that computes it rightly, and a tokenizer."""
 
+import math
+
+import numpy as np
+
 from hubtool.gate.pieces import Loader
 from hubtool.loaders import bert4torch
-from hubtool.release.card import CardFacts
+from hubtool.release.card.facts import CardFacts
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan
-from hubtool.routes.tensorflow.encoder import configs, rotary, table
+from hubtool.routes.tensorflow.encoder import configs
 from hubtool.routes.tensorflow.encoder.configs import Served
 from hubtool.routes.tensorflow.encoder.family import Family
-from hubtool.routes.tensorflow.encoder.labels import are_named
+from hubtool.routes.tensorflow.encoder.heads import are_named, tasks_for
 from hubtool.routes.tensorflow.encoder.loaders import bert4torch_loader, transformers_loaders
 from hubtool.routes.tensorflow.encoder.model import Encoder, identify
 from hubtool.routes.tensorflow.encoder.parts import ANSWER_SPAN, POOLER
-from hubtool.routes.tensorflow.encoder.proof import EncoderTruth
-from hubtool.routes.tensorflow.encoder.tasks import tasks_for
-from hubtool.routes.tensorflow.encoder.tokenizer import Tokenizer, choose_tokenizer
+from hubtool.routes.tensorflow.encoder.proof import EncoderTruth, Tokenizer, choose_tokenizer
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes
-from hubtool.tensors.lazy import main_dtype
+from hubtool.tensors.lazy import LazyTensor, from_array, main_dtype
+
+TABLE = "roformer.encoder.embed_positions.weight"
 
 
 def plan_encoder(source: TfSource, family: Family, skipped: dict[str, str]) -> Plan:
     encoder = identify(source, family)
     sizes = encoder.sizes
-    tensors = source.mapped(table.rows(family, family.modules, sizes, encoder.heads), sizes | {"one": 1, "two": 2})
+    tensors = source.mapped(rows(family, family.modules, sizes, encoder.heads), sizes | {"one": 1, "two": 2})
     tokenizer = choose_tokenizer(source, encoder)
     settings = configs.shared_settings(source, encoder, tokenizer.pad_id)
     in_transformers = configs.in_transformers(encoder, settings, source.recipe.dtype or main_dtype(tensors).name)
@@ -36,7 +40,7 @@ def plan_encoder(source: TfSource, family: Family, skipped: dict[str, str]) -> P
         files["config.json"] = json_bytes(in_transformers.config)
         record = LoaderRecord(library="transformers", name=tasks_for(in_transformers.heads)[0].auto_class)
         if family.positions == "rotary":
-            tensors[rotary.TABLE] = rotary.sines_and_cosines(sizes)
+            tensors[TABLE] = sines_and_cosines(sizes)
     if in_bert4torch:
         files[bert4torch.CONFIG] = json_bytes(in_bert4torch.config)
 
@@ -123,3 +127,11 @@ def _card(
     }
     metadata = {"library_name": "transformers" if transformers else "bert4torch", "pipeline_tag": task.pipeline_tag}
     return CardFacts("bert.md.jinja", f"{family.title} model", metadata, values)
+
+
+def sines_and_cosines(sizes: dict[str, int]) -> LazyTensor:
+    """With `math`, because numpy picks its sine by the CPU."""
+    positions, head_size = sizes["max_position_embeddings"], sizes["attention_head_size"]
+    speeds = [10000 ** (-pair / head_size) for pair in range(0, head_size, 2)]
+    table = [[wave(at * speed) for wave in (math.sin, math.cos) for speed in speeds] for at in range(positions)]
+    return from_array(np.array(table, np.float32))

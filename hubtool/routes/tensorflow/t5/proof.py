@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.models.behaviour import GENERATION, SETTINGS, STOP_TOKENS
+from hubtool.models.inputs import PAST_EVERY_BUCKET, padded_row, token_batch
 from hubtool.models.running import run_model
 from hubtool.models.stock import StockClass
-from hubtool.models.tokens import PAST_EVERY_BUCKET, padded_row, token_batch
 from hubtool.routes.tensorflow.shipped_code import has_code_to_run
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.t5.reference import run_t5

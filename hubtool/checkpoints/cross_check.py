@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hubtool.checkpoints.checkpoint import Witness
+from hubtool.checkpoints.checkpoint import SecondReading
 from hubtool.checkpoints.torch_pickle import OPEN_FILES
 from hubtool.runtime.errors import CheckFailed
 from hubtool.tensors.dtypes import is_half
@@ -12,20 +12,20 @@ from hubtool.tensors.lazy import Array, LazyTensor, Tensors
 _RUN_ELEMENTS = 1 << 23
 
 
-def confirm(tensors: Tensors, witnesses: list[Witness]) -> tuple[str, ...]:
+def cross_check(tensors: Tensors, second_readings: list[SecondReading]) -> tuple[str, ...]:
     """Returns what the card may then claim."""
     try:
-        for witness in witnesses:
-            for name, second in witness.tensors.items():
-                if name not in tensors or not _agree(tensors[name], second, is_rounded=witness.is_rounded):
-                    raise CheckFailed(_disagreement(name, witness))
+        for reading in second_readings:
+            for name, second in reading.tensors.items():
+                if name not in tensors or not _agree(tensors[name], second, is_rounded=reading.is_rounded):
+                    raise CheckFailed(_disagreement(name, reading))
     finally:
         OPEN_FILES.close()
-    return tuple(witness.claim for witness in witnesses)
+    return tuple(reading.claim for reading in second_readings)
 
 
-def _disagreement(name: str, witness: Witness) -> str:
-    if witness.is_rounded:
+def _disagreement(name: str, reading: SecondReading) -> str:
+    if reading.is_rounded:
         return (
             f"{name}, joined from the ranks' float32 files, is not what the checkpoint's own copy of the model holds. "
             "The files may come from different steps or runs: copy the checkpoint again. To publish that copy, "

@@ -1,4 +1,4 @@
-"""Byte counts as people read and type them."""
+"""Byte counts and numbered names, as people read and type them."""
 
 import re
 
@@ -20,3 +20,8 @@ def format_size(size: float) -> str:
         if size < 1000:
             return f"{size:.1f} {unit}"
     return f"{size / 1000:.1f} TB"
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """A sort key that puts layer 2 before layer 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name

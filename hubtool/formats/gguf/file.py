@@ -1,11 +1,13 @@
-"""Reads a GGUF file by offset.
+"""Reads and writes a GGUF file by offset.
 
-The library's reader maps the file and makes arrays for each token, so its memory grows with the model and its
-vocabulary.
+The library writes only the header. Its writer wants each tensor whole, and its reader maps the file and makes an array
+for each token, so with either one memory would grow with the model.
 """
 
 import math
 import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,11 +16,12 @@ from gguf import GGUFValueType as Kind
 
 from hubtool.checkpoints.safetensors_reader import InFile
 from hubtool.formats.gguf.encodings import Encoding, Stored, content_layout
-from hubtool.formats.gguf.writer import Contents
 from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.files import refuse_lfs_pointer
-from hubtool.tensors.lazy import LazyTensor
+from hubtool.runtime.progress import Advance
+from hubtool.tensors.lazy import LazyTensor, raw_bytes
 
+Metadata = Mapping[str, gguf.GGUFValue]
 _VERSIONS = (2, 3)
 _STRUCT_CODES = {
     Kind.UINT8: "B",
@@ -34,6 +37,42 @@ _STRUCT_CODES = {
     Kind.BOOL: "?",
 }
 _LARGEST_HEADER_BYTES = 200_000_000
+
+
+@dataclass(frozen=True)
+class Contents:
+    metadata: Metadata
+    tensors: Mapping[str, Stored]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.content.nbytes for tensor in self.tensors.values())
+
+    def setting(self, key: str) -> object:
+        return self.metadata[key].value if key in self.metadata else None
+
+
+def write_gguf(path: Path, contents: Contents, advance: Advance) -> None:
+    writer = gguf.GGUFWriter(path, str(contents.setting(gguf.Keys.General.ARCHITECTURE)))
+    for key, entry in contents.metadata.items():
+        if key not in (gguf.Keys.General.ARCHITECTURE, gguf.Keys.General.ALIGNMENT):  # the writer has its own
+            writer.add_key_value(key, entry.value, entry.type, entry.sub_type)
+    for name, tensor in contents.tensors.items():
+        content = tensor.content
+        writer.add_tensor_info(name, content.shape, content.dtype, content.nbytes, tensor.encoding)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    with path.open("ab") as file:
+        writer.write_padding(file, file.tell())
+        for tensor in contents.tensors.values():
+            for block in tensor.content.blocks():
+                file.write(raw_bytes(block))
+                advance(block.nbytes)
+            writer.write_padding(file, tensor.content.nbytes)
 
 
 def read_gguf(path: Path) -> Contents:

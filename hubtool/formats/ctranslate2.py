@@ -1,20 +1,20 @@
-"""A release of Whisper for faster-whisper."""
+"""Whisper in CTranslate2's format, for faster-whisper."""
 
+import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from hubtool.checkpoints.safetensors_reader import InFile
 from hubtool.formats import derived
 from hubtool.formats.base import Format, Written, write_small_file
-from hubtool.formats.ctranslate2.converter import convert
-from hubtool.formats.ctranslate2.reader import read_model
 from hubtool.gate.pieces import Candidate
 from hubtool.gate.prove import Gate, prove
 from hubtool.loaders.faster_whisper import LIBRARY, FasterWhisper, StockWhisper
 from hubtool.recipes.schema import Recipe
-from hubtool.release.card import CardFacts
+from hubtool.release.card.facts import CardFacts
 from hubtool.release.card.table import rounding_row
 from hubtool.release.manifest import LoaderRecord
 from hubtool.release.verification import Level, Verification
@@ -22,16 +22,21 @@ from hubtool.routes.base import WITHOUT_THE_GATE, Plan
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.extras import require
 from hubtool.runtime.files import json_bytes, read_json
+from hubtool.runtime.frameworks import torch, transformers
 from hubtool.runtime.progress import step
 from hubtool.runtime.resources import require_memory
 from hubtool.runtime.workers import TORCH, FrameworkError
-from hubtool.tensors.dtypes import named
+from hubtool.tensors.dtypes import FLOAT32, named
+from hubtool.tensors.lazy import LazyTensor, Tensors, from_array
+from hubtool.tensors.ops import cast
 
 _WEIGHTS, _CONFIG, _VOCABULARY = "model.bin", "config.json", "vocabulary.json"
 _TOKENIZER, _PREPROCESSOR = "tokenizer.json", "preprocessor_config.json"
 _STOCK_CLASS = "WhisperForConditionalGeneration"
 _BYTES_PER_PARAMETER = 8  # the model in float32, its fused attention weights, and the rounded copy
 _SAVE_THE_PROCESSOR = "Save it beside the weights, with AutoProcessor.from_pretrained(...).save_pretrained(...)."
+_VERSION = 6
+_TYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
 
 
 class CTranslate2(Format):
@@ -147,3 +152,57 @@ def _without_padding(tokenizer: bytes) -> bytes:
     if values.get("padding") or values.get("truncation"):
         return json_bytes(values | {"padding": None, "truncation": None}, sort_keys=False)
     return tokenizer
+
+
+def convert(side_files: Path, tensors: Tensors, dtype: str, folder: Path) -> None:
+    """Makes `folder`, with a tokenizer.json too if the source has its tokenizer in older files."""
+    from ctranslate2.converters import TransformersConverter
+
+    config = transformers.AutoConfig.from_pretrained(side_files)
+    weights = {}
+    for name, tensor in tensors.items():
+        values = tensor.whole().astype(FLOAT32)
+        cast(from_array(values), named(dtype), name).whole()  # the converter would let a value overflow
+        weights[name] = torch.from_numpy(values)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(
+        None, config=config, state_dict=weights, dtype=torch.float32
+    )
+    if (side_files / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(side_files)
+
+    class Converter(TransformersConverter):  # type: ignore[misc]
+        def load_model(self, *args: Any, **kwargs: Any) -> Any:
+            return model
+
+    Converter(str(side_files)).convert(str(folder), quantization=dtype)
+    if not (side_files / "tokenizer.json").exists():
+        transformers.AutoTokenizer.from_pretrained(side_files).backend_tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def read_model(path: Path) -> dict[str, LazyTensor]:
+    """A tensor that is stored once for several names is given under each."""
+    tensors = {}
+    with path.open("rb") as file:
+        if (version := _number(file, 4)) != _VERSION:
+            raise InputError(
+                f"{path} has CTranslate2's format {version}, and hubtool reads {_VERSION}. Upgrade hubtool."
+            )
+        _name(file), _number(file, 4)  # the kind of model, and its revision
+        for _ in range(_number(file, 4)):
+            name = _name(file)
+            shape = tuple(_number(file, 4) for _ in range(_number(file, 1)))
+            dtype, size = named(_TYPES[_number(file, 1)]), _number(file, 4)
+            tensors[name] = LazyTensor(shape, dtype, InFile(path, file.tell(), dtype, math.prod(shape[1:])))
+            file.seek(size, 1)
+        for _ in range(_number(file, 4)):
+            alias, original = _name(file), _name(file)
+            tensors[alias] = tensors[original]
+    return tensors
+
+
+def _number(file: BinaryIO, size: int) -> int:
+    return int.from_bytes(file.read(size), "little")
+
+
+def _name(file: BinaryIO) -> str:
+    return file.read(_number(file, 2)).removesuffix(b"\0").decode()

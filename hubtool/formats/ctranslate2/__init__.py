@@ -1,1 +1,0 @@
-"""CTranslate2, the format in which faster-whisper runs Whisper."""
