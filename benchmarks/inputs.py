@@ -15,9 +15,8 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import hubtool
-from hubtool.formats.safetensors import write_weights
 from hubtool.tensors.lazy import LazyTensor, Rows
-from tests.support.plain import write_json
+from tests.support.plain import write_json, write_weights
 from tests.support.tf_files import pegasus_stand_in
 
 FOLDER = Path(".bench").absolute()

@@ -15,10 +15,10 @@ from benchmarks.jobs import HUBTOOL
 from benchmarks.measure import Cost, run_once
 from benchmarks.targets import Target
 from hubtool.checkpoints.weights import read_folder
-from hubtool.formats.safetensors import write_weights
-from hubtool.release.holdings import of_folder
+from hubtool.destinations.listing import list_folder
 from tests.support.hubs import remote_hashes
 from tests.support.loopback_hub import LoopbackHub
+from tests.support.plain import write_weights
 from tests.support.streams import bytes_under
 
 _WORK = inputs.FOLDER / "streaming"
@@ -88,8 +88,8 @@ def _ordinary_hashes(hub: LoopbackHub, base: Path, build: list[str | Path]) -> d
     run_once(
         [*_on_machine(hub, "ordinary"), HUBTOOL, "convert", *build, "--set", f"repo={_RELEASE}", "--out", out], out
     )
-    holdings = of_folder(out)
-    hashes = {name: holdings.sha256(name) for name in holdings.sizes}
+    listing = list_folder(out)
+    hashes = {name: listing.sha256(name) for name in listing.sizes}
     shutil.rmtree(out)
     return hashes
 

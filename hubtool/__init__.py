@@ -11,6 +11,8 @@ from hubtool.runtime.errors import CheckFailed, HubError, HubtoolError, InputErr
 from hubtool.runtime.version import __version__
 
 if TYPE_CHECKING:
+    from hubtool.destinations.listing import Change
+    from hubtool.pipeline.build import Needs
     from hubtool.pipeline.convert import Converted, convert
     from hubtool.pipeline.diff import ConfigChange, Differences, TensorChange, diff
     from hubtool.pipeline.export import Exported, export
@@ -19,9 +21,7 @@ if TYPE_CHECKING:
     from hubtool.pipeline.publish import Published, publish
     from hubtool.pipeline.pull import Pulled, pull
     from hubtool.pipeline.reproduce import Reproduced, reproduce
-    from hubtool.pipeline.room import Needs
     from hubtool.pipeline.verify import Verified, verify
-    from hubtool.release.holdings import Change
     from hubtool.release.verification import Drift, Measure, Verification
 
 __all__ = [
@@ -66,9 +66,9 @@ _HOMES = {
     "pipeline.publish": ("Published", "publish"),
     "pipeline.pull": ("Pulled", "pull"),
     "pipeline.reproduce": ("Reproduced", "reproduce"),
-    "pipeline.room": ("Needs",),
+    "pipeline.build": ("Needs",),
     "pipeline.verify": ("Verified", "verify"),
-    "release.holdings": ("Change",),
+    "destinations.listing": ("Change",),
     "release.verification": ("Drift", "Measure", "Verification"),
 }
 

@@ -15,7 +15,7 @@ from hubtool.release.manifest import MANIFEST_NAME
 
 def main(release, copy):
     found = find_release(release, None, offline=False)
-    version = found.holdings.require_manifest().hubtool  # checked, so it is only digits, letters and dots
+    version = found.listing.require_manifest().hubtool  # checked, so it is only digits, letters and dots
     shutil.copyfile(fetch_one(found.tree, MANIFEST_NAME), copy)
     print(f"commit={found.commit}\ntag=v{version}")
 

@@ -95,6 +95,7 @@ jobs:
           name: release-${{ matrix.recipe.name }}
           path: ${{ runner.temp }}/release
           if-no-files-found: error
+          include-hidden-files: true # `include` may name one, and the manifest then lists it
           overwrite: true # for a job that is run again
           compression-level: 0
           retention-days: 7

@@ -100,10 +100,10 @@ def with_alternative(found: StateDicts, checkpoint_at: Callable[[Keys], Checkpoi
     )
 
 
-def open_weights(paths: Iterable[Path], streamed: Mapping[str, Tensors] | None = None) -> Checkpoint:
-    """One file, or the files that `weight_names` listed. `streamed` has the tensors of those that stay on the Hub."""
+def open_weights(paths: Iterable[Path], remote: Mapping[str, Tensors] | None = None) -> Checkpoint:
+    """One file, or the files that `weight_names` listed. `remote` has the tensors of those that stay on the Hub."""
     tensors: dict[str, LazyTensor] = {}
-    for name, found in (streamed or {}).items():
+    for name, found in (remote or {}).items():
         _add_shard(tensors, found, name)
     indexed: dict[str, Path] = {}
     shards = []
@@ -115,7 +115,7 @@ def open_weights(paths: Iterable[Path], streamed: Mapping[str, Tensors] | None =
         _add_shard(tensors, shard.tensors, str(path))
     if absent := sorted(indexed.keys() - tensors.keys()):
         raise InputError(f"{indexed[absent[0]]} lists {first_few(absent)}, but no shard has it. Fetch the model again.")
-    if streamed:
+    if remote:
         return Checkpoint(format="safetensors", tensors=tensors)
     if len(shards) == 1:
         return shards[0]

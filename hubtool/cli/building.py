@@ -13,9 +13,9 @@ from hubtool.pipeline.options import Options
 from hubtool.runtime.text import format_size
 
 if TYPE_CHECKING:
+    from hubtool.pipeline.build import Needs
     from hubtool.pipeline.convert import Converted
     from hubtool.pipeline.publish import Published
-    from hubtool.pipeline.room import Needs
 
 app = typer.Typer()
 

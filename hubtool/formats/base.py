@@ -1,71 +1,115 @@
-"""What a format gives the pipeline. docs/design.md shows where it fits."""
+"""What a format gives the pipeline: the files that a plan becomes, and how to verify them."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
+from hubtool.cards.facts import CardFacts, rounding_row, weight_rows
 from hubtool.gate.prove import Gate
 from hubtool.recipes.schema import Recipe
-from hubtool.release.card.facts import CardFacts
 from hubtool.release.manifest import FileRecord, LoaderRecord
 from hubtool.release.verification import Level, Verification
 from hubtool.routes.base import Plan
-from hubtool.runtime.files import write_file
+from hubtool.runtime.progress import Advance
+from hubtool.streaming.disk_plan import SizedFile
+from hubtool.tensors.lazy import Tensors
 
-Written = tuple[str, FileRecord]
+
+@dataclass(frozen=True)
+class WrittenFile:
+    record: FileRecord
+    tools: Mapping[str, str] = field(default_factory=dict)
+    """The version of each other program that wrote its bytes."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class PlannedFile(SizedFile):
+    """A file of the release, before it is written."""
+
+    write: Callable[[Path, Advance], WrittenFile]
+    """Takes the file's path, and a function that counts the bytes written."""
+    tensors: Tensors = field(default_factory=dict)
+    """Those that `write` reads in this process, block by block."""
+    read_back: Callable[[Path], Tensors] | None = None
+    """Returns the written file's tensors in a form that can be verified after the file is deleted."""
+
+
+@dataclass(frozen=True)
+class StoredFiles:
+    """The files to verify."""
+
+    folder: Path
+    elsewhere: Mapping[str, Tensors] = field(default_factory=dict)
+    """The tensors of each file that is on the Hub, and not in the folder."""
+    is_foreign: bool = False
+    """Whether another tool made them. Then what they lack of the source is a warning, and not a failure."""
+    file: str | None = None
+    """The one file to verify, for a format with a `single_file_suffix`."""
+
+
+@dataclass(frozen=True)
 class Format(ABC):
-    """One plan on its way into files. Making one refuses a plan that the format cannot hold, and moves no data."""
+    plan: Plan
+    recipe: Recipe
+    level: Level
+    scratch: Path
 
     name_suffix: ClassVar[str] = ""
     """Ends the release's default name, since each format gets a repo of its own."""
+    extra: ClassVar[str | None] = None
+    single_file_suffix: ClassVar[str | None] = None
+    """Set if one file with this ending is a whole model, which `verify` can be given."""
+    most_source_reads: ClassVar[int] = 3
+    """How often a build may read each byte of the source's weights."""
 
-    def __init__(self, plan: Plan, recipe: Recipe, scratch: Path) -> None:
-        self.plan, self.recipe, self.scratch = plan, recipe, scratch
+    @staticmethod
+    @abstractmethod
+    def check_recipe(recipe: Recipe) -> None:
+        """Raises if the recipe asks for something that the format does not do."""
 
     @staticmethod  # noqa: B027
     def require_tools(recipe: Recipe, level: Level) -> None:
-        """Asked before anything is fetched."""
+        """Raises if a library or a program is missing. It is called before anything is fetched."""
 
-    @property
+    @staticmethod
     @abstractmethod
-    def size(self) -> int:
-        """About how many bytes `write` writes."""
+    def disk_ratio(recipe: Recipe) -> int:
+        """Returns about how many bytes a build writes for each byte of a source, whose type is not yet known."""
 
-    @property
-    def room(self) -> int:
-        """The most that the folder holds at once, which is less than `size` if shards leave it as they are written."""
-        return self.size
+    @abstractmethod
+    def files(self) -> list[PlannedFile]:
+        """Returns the files in the order of writing, and writes none. Raises if the format cannot hold the plan."""
 
-    def scratch_size(self, level: Level) -> int:
-        """The most bytes that writing and proving hold in the scratch folder at once."""
+    def scratch_size(self) -> int:
+        """Returns the most bytes that writing and verifying hold in the scratch folder at once."""
         return 0
 
-    @abstractmethod
-    def write(self, folder: Path) -> Iterator[Written]:
-        """Yields each file as it is finished."""
+    def advise_smaller_files(self, largest: int) -> str:
+        """Returns what the user can do to keep each file under this size, if anything."""
+        return ""
 
     @abstractmethod
-    def prove(self, gate: Gate, folder: Path, *, allow_gaps: bool = False) -> Verification:
-        """Puts what lies in `folder` through the gate, whoever wrote it."""
+    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
+        """Verifies the files, whoever wrote them. Raises CheckFailed at any difference."""
 
-    @property
     def card(self) -> CardFacts:
         return self.plan.card
 
-    @property
+    def weight_rows(self, size: int) -> dict[str, str]:
+        """Returns the card's rows on the weights, whose files have this size."""
+        dtype = self.recipe.dtype
+        return weight_rows(self.plan.stored(dtype), size) | rounding_row(self.plan.rounding_loss(dtype))
+
     def loader_record(self) -> LoaderRecord:
         return self.plan.loader_record
 
-    @property
-    def tools(self) -> dict[str, str]:
-        """The version of each other program that writes bytes of the release."""
-        return {}
 
+def small_file(name: str, content: bytes) -> PlannedFile:
+    def write(path: Path, advance: Advance) -> WrittenFile:
+        advance(path.write_bytes(content))
+        return WrittenFile(FileRecord(size=len(content), sha256=hashlib.sha256(content).hexdigest()))
 
-def write_small_file(folder: Path, name: str, content: bytes) -> Written:
-    write_file(folder, name, content)
-    return name, FileRecord(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+    return PlannedFile(name=name, size=len(content), write=write)

@@ -2,28 +2,25 @@
 
 import math
 import shutil
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from hubtool.cards.facts import CardFacts, rounding_row, weight_rows
 from hubtool.checkpoints.safetensors_reader import InFile
 from hubtool.formats import derived
-from hubtool.formats.base import Format, Written, write_small_file
+from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile, small_file
 from hubtool.gate.pieces import Candidate
 from hubtool.gate.prove import Gate, prove
 from hubtool.loaders.faster_whisper import LIBRARY, FasterWhisper, StockWhisper
 from hubtool.recipes.schema import Recipe
-from hubtool.release.card.facts import CardFacts
-from hubtool.release.card.table import rounding_row
-from hubtool.release.manifest import LoaderRecord
+from hubtool.release.manifest import FileRecord, LoaderRecord
 from hubtool.release.verification import Level, Verification
-from hubtool.routes.base import WITHOUT_THE_GATE, Plan
+from hubtool.routes.base import WITHOUT_THE_GATE
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.extras import require
 from hubtool.runtime.files import json_bytes, read_json
 from hubtool.runtime.frameworks import torch, transformers
-from hubtool.runtime.progress import step
+from hubtool.runtime.progress import Advance, step
 from hubtool.runtime.resources import require_memory
 from hubtool.runtime.workers import TORCH, FrameworkError
 from hubtool.tensors.dtypes import FLOAT32, named
@@ -32,6 +29,9 @@ from hubtool.tensors.ops import cast
 
 _WEIGHTS, _CONFIG, _VOCABULARY = "model.bin", "config.json", "vocabulary.json"
 _TOKENIZER, _PREPROCESSOR = "tokenizer.json", "preprocessor_config.json"
+_FROM_CONVERTER = (_CONFIG, _VOCABULARY, _TOKENIZER)
+_CONVERTED = "converted"
+_HEADER_BYTES = 100_000  # more than the names and shapes of the largest Whisper take
 _STOCK_CLASS = "WhisperForConditionalGeneration"
 _BYTES_PER_PARAMETER = 8  # the model in float32, its fused attention weights, and the rounded copy
 _SAVE_THE_PROCESSOR = "Save it beside the weights, with AutoProcessor.from_pretrained(...).save_pretrained(...)."
@@ -41,101 +41,118 @@ _TYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
 
 class CTranslate2(Format):
     name_suffix = "-ct2"
-
-    def __init__(self, plan: Plan, recipe: Recipe, scratch: Path) -> None:
-        super().__init__(plan, recipe, scratch)
-        config = derived.settings_in(plan.files, _CONFIG)
-        if config.get("model_type") != "whisper" or config.get("architectures") not in (None, [_STOCK_CLASS]):
-            raise InputError(
-                f"--format ctranslate2 is for {_STOCK_CLASS} alone. For another model, convert without --format, and "
-                "give that folder to CTranslate2's ct2-transformers-converter."
-            )
-        if _TOKENIZER not in plan.files and "vocab.json" not in plan.files:
-            raise InputError(
-                f"The source has no tokenizer, and faster-whisper would take whisper-tiny's. {_SAVE_THE_PROCESSOR}"
-            )
-        self._preprocessor = _preprocessor_in(plan.files)
-        self._dtype = recipe.dtype or "float16"
-        self._parameters = sum(tensor.size for tensor in plan.tensors.values())
-        need = _BYTES_PER_PARAMETER * self._parameters
-        require_memory(need, "CTranslate2's converter holds the model, and", "Or convert without --format.")
+    extra = "ctranslate2"
+    most_source_reads = 6
 
     @staticmethod
-    def require_tools(recipe: Recipe, level: Level) -> None:
+    def check_recipe(recipe: Recipe) -> None:
         if recipe.quantize:
             raise InputError(
                 "hubtool does not quantize for CTranslate2: int8's own error would hide a wrong model, and "
                 'faster-whisper quantizes on loading. Leave out --quantize, and load with compute_type="int8".'
             )
+
+    @staticmethod
+    def require_tools(recipe: Recipe, level: Level) -> None:
         require("ctranslate2", ("ctranslate2", "torch", "transformers"), "--format ctranslate2")
         if level != "none":
             require("ctranslate2", ("faster_whisper",), "Verifying a CTranslate2 model", WITHOUT_THE_GATE)
 
-    @property
-    def size(self) -> int:
-        return self._parameters * named(self._dtype).itemsize + sum(map(len, self.plan.files.values()))
+    @staticmethod
+    def disk_ratio(recipe: Recipe) -> int:
+        return 4
 
-    def scratch_size(self, level: Level) -> int:
-        return self._parameters * 4 if level == "forward" else 0
+    def files(self) -> list[PlannedFile]:
+        self._refuse_unless_whisper()
+        small_size = sum(map(len, self.plan.files.values()))
+        weights_size = self._parameters * named(self._dtype).itemsize + _HEADER_BYTES
+        return [
+            PlannedFile(name=_WEIGHTS, size=weights_size, can_drop=self.level == "none", write=self._write_weights),
+            *(PlannedFile(name=name, size=small_size, write=self._write_converted) for name in _FROM_CONVERTER),
+            small_file(_PREPROCESSOR, json_bytes(_preprocessor_in(self.plan.files))),
+            *derived.license_files(self.plan),
+        ]
 
-    def write(self, folder: Path) -> Iterator[Written]:
-        made = folder / ".converted"  # the converter wants a folder of its own
-        self._convert(self._dtype, made, "Converting for CTranslate2")
-        (made / _WEIGHTS).rename(folder / _WEIGHTS)
-        config = read_json(made / _CONFIG)
-        config.pop("ctranslate2_version", None)  # nothing reads it, and a rebuild would differ by it
-        tokenizer = self.plan.files.get(_TOKENIZER) or (made / _TOKENIZER).read_bytes()
-        small = {
-            _CONFIG: json_bytes(config),
-            _VOCABULARY: (made / _VOCABULARY).read_bytes().replace(b"\r\n", b"\n"),
-            _TOKENIZER: _without_padding(tokenizer),
-            _PREPROCESSOR: json_bytes(self._preprocessor),
-        }
-        shutil.rmtree(made)
-        yield derived.finished(folder, _WEIGHTS)
-        for name, content in (small | derived.terms_of(self.plan)).items():
-            yield write_small_file(folder, name, content)
+    def scratch_size(self) -> int:
+        return self._parameters * (4 if self.level == "forward" else named(self._dtype).itemsize)
 
-    def _convert(self, dtype: str, folder: Path, doing: str) -> None:
-        side_files = derived.side_files(self.plan, self.scratch)
-        try:
-            with step(doing):
-                TORCH.call(convert, side_files, self.plan.tensors, dtype, folder.absolute())
-        except FrameworkError as error:
-            raise InputError(f"CTranslate2's converter failed: {error}. Upgrade it, or leave out --format.") from None
-
-    def prove(self, gate: Gate, folder: Path, *, allow_gaps: bool = False) -> Verification:
-        if gate.level == "none":
-            return Verification("none")
-        side_files = derived.side_files(self.plan, self.scratch)
+    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
+        self._refuse_unless_whisper()
+        folder, side_files = stored.folder, derived.side_files(self.plan, self.scratch)
         of_plan = derived.prove_plan(gate, self.plan, side_files)
         if gate.level == "load":
-            return prove(gate, Candidate(folder, {}), [FasterWhisper(folder)])
-        twin = self.scratch / "float32"
+            return prove(gate, Candidate(folder, {}), [FasterWhisper(folder)]).verification
+        float32_copy = self.scratch / "float32"
         try:
-            self._convert("float32", twin, "Converting in float32, to check")
-            for name in (_CONFIG, _VOCABULARY, _TOKENIZER, _PREPROCESSOR):
-                shutil.copyfile(folder / name, twin / name)
+            with step("Converting in float32, to check"):
+                self._convert("float32", float32_copy)
+            for name in (*_FROM_CONVERTER, _PREPROCESSOR):
+                shutil.copyfile(folder / name, float32_copy / name)
             truth = StockWhisper(side_files, self.plan.tensors)
             in_runtime = prove(
-                derived.runtime_gate(gate, truth, read_model(twin / _WEIGHTS), {}),
+                derived.runtime_gate(gate, truth, read_model(float32_copy / _WEIGHTS), {}),
                 Candidate(folder, read_model(folder / _WEIGHTS)),
-                [FasterWhisper(twin)],
-                allow_gaps=allow_gaps,
+                [FasterWhisper(float32_copy)],
+                allow_gaps=stored.is_foreign,
             )
         finally:
-            shutil.rmtree(twin, ignore_errors=True)
-        return derived.with_rounding_loss(derived.joined(of_plan, in_runtime), self.plan, self._dtype)
+            shutil.rmtree(float32_copy, ignore_errors=True)
+        return derived.with_rounding_loss(derived.joined(of_plan, in_runtime.verification), self.plan, self._dtype)
 
-    @property
     def card(self) -> CardFacts:
-        facts = derived.card_of(self.plan, self.recipe, "ctranslate2.md.jinja", "ctranslate2", dtype=self._dtype)
-        rows = {"Type": self._dtype} | rounding_row(self.plan.rounding_loss(self._dtype))
-        return replace(facts, table=facts.table | rows)
+        return derived.card_of(self.plan, self.recipe, "ctranslate2.md.jinja", "ctranslate2", dtype=self._dtype)
 
-    @property
+    def weight_rows(self, size: int) -> dict[str, str]:
+        return weight_rows(self.plan.stored(self._dtype), size) | rounding_row(self.plan.rounding_loss(self._dtype))
+
     def loader_record(self) -> LoaderRecord:
         return LoaderRecord(library=LIBRARY, name="WhisperModel")
+
+    @property
+    def _dtype(self) -> str:
+        return self.recipe.dtype or "float16"
+
+    @property
+    def _parameters(self) -> int:
+        return sum(tensor.size for tensor in self.plan.tensors.values())
+
+    def _refuse_unless_whisper(self) -> None:
+        config = derived.settings_in(self.plan.files, _CONFIG)
+        if config.get("model_type") != "whisper" or config.get("architectures") not in (None, [_STOCK_CLASS]):
+            raise InputError(
+                f"--format ctranslate2 is for {_STOCK_CLASS} alone. For another model, convert without --format, and "
+                "give that folder to CTranslate2's ct2-transformers-converter."
+            )
+        if _TOKENIZER not in self.plan.files and "vocab.json" not in self.plan.files:
+            raise InputError(
+                f"The source has no tokenizer, and faster-whisper would take whisper-tiny's. {_SAVE_THE_PROCESSOR}"
+            )
+        need = _BYTES_PER_PARAMETER * self._parameters
+        require_memory(need, "CTranslate2's converter holds the model, and", "Or convert without --format.")
+
+    def _write_weights(self, path: Path, advance: Advance) -> WrittenFile:
+        """The converter leaves its other files in the scratch folder, for `_write_converted`."""
+        self._convert(self._dtype, self.scratch / _CONVERTED)
+        shutil.move(self.scratch / _CONVERTED / _WEIGHTS, path)
+        advance(path.stat().st_size)
+        return WrittenFile(FileRecord.of(path))
+
+    def _write_converted(self, path: Path, advance: Advance) -> WrittenFile:
+        made = self.scratch / _CONVERTED / path.name
+        if path.name == _CONFIG:  # nothing reads the converter's version, and a rebuild would differ by it
+            content = json_bytes({key: value for key, value in read_json(made).items() if key != "ctranslate2_version"})
+        elif path.name == _TOKENIZER:
+            content = _without_padding(self.plan.files.get(_TOKENIZER) or made.read_bytes())
+        else:
+            content = made.read_bytes().replace(b"\r\n", b"\n")
+        return small_file(path.name, content).write(path, advance)
+
+    def _convert(self, dtype: str, folder: Path) -> None:
+        side_files = derived.side_files(self.plan, self.scratch)
+        try:
+            TORCH.call(convert, side_files, self.plan.tensors, dtype, folder.absolute())
+        except FrameworkError as error:
+            raise InputError(f"CTranslate2's converter failed: {error}. Upgrade it, or leave out --format.") from None
 
 
 def _preprocessor_in(files: derived.Files) -> dict[str, Any]:
@@ -155,7 +172,7 @@ def _without_padding(tokenizer: bytes) -> bytes:
 
 
 def convert(side_files: Path, tensors: Tensors, dtype: str, folder: Path) -> None:
-    """Makes `folder`, with a tokenizer.json too if the source has its tokenizer in older files."""
+    """In a worker: runs CTranslate2's converter, which makes `folder`, and adds a tokenizer.json if there is none."""
     from ctranslate2.converters import TransformersConverter
 
     config = transformers.AutoConfig.from_pretrained(side_files)
@@ -180,7 +197,7 @@ def convert(side_files: Path, tensors: Tensors, dtype: str, folder: Path) -> Non
 
 
 def read_model(path: Path) -> dict[str, LazyTensor]:
-    """A tensor that is stored once for several names is given under each."""
+    """Returns the tensors of a model.bin, for which CTranslate2 has no reader in Python. Aliases are among them."""
     tensors = {}
     with path.open("rb") as file:
         if (version := _number(file, 4)) != _VERSION:

@@ -11,17 +11,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hubtool.formats.base import Written
+from hubtool.cards.facts import CardFacts
+from hubtool.formats.base import PlannedFile, small_file
 from hubtool.gate.pieces import Candidate, Truth
-from hubtool.gate.prove import Gate, prove
+from hubtool.gate.prove import Gate, Proof, prove
 from hubtool.gate.rounding import advise_on_rounding
 from hubtool.recipes.schema import Recipe
-from hubtool.release.card.facts import CardFacts
-from hubtool.release.manifest import FileRecord
 from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import sha256_of, write_file
+from hubtool.runtime.files import write_file
 from hubtool.tensors.lazy import Tensors
 
 Files = Mapping[str, bytes]
@@ -35,13 +34,9 @@ def settings_in(files: Files, name: str) -> dict[str, Any]:
         raise InputError(f"The source's {name} is not a JSON object: {error}. Mend it, or fetch it again.") from None
 
 
-def terms_of(plan: Plan) -> dict[str, bytes]:
-    """The licence files, which go with the weights in any format."""
-    return {name: content for name, content in plan.files.items() if name.startswith(_TERMS)}
-
-
-def finished(folder: Path, name: str) -> Written:
-    return name, FileRecord(size=(folder / name).stat().st_size, sha256=sha256_of(folder / name))
+def license_files(plan: Plan) -> list[PlannedFile]:
+    """Returns the licence files, which go with the weights in any format."""
+    return [small_file(name, content) for name, content in plan.files.items() if name.startswith(_TERMS)]
 
 
 def card_of(plan: Plan, recipe: Recipe, template: str, library: str, **values: object) -> CardFacts:
@@ -59,19 +54,19 @@ def side_files(plan: Plan, scratch: Path) -> Path:
     return folder
 
 
-def prove_plan(gate: Gate, plan: Plan, folder: Path) -> Verification:
-    """`folder` holds the side files. No weights are written."""
+def prove_plan(gate: Gate, plan: Plan, folder: Path) -> Proof:
+    """Verifies the plan in its stock loader. `folder` holds the side files. No weights are written."""
     exact = plan.stored("float32")
-    return prove(replace(gate, planned=exact), Candidate(folder, exact, is_streamed=True), plan.loaders)
+    return prove(replace(gate, planned=exact), Candidate(folder, exact, is_slow_to_read=True), plan.loaders)
 
 
 def runtime_gate(gate: Gate, truth: Truth, planned: Tensors, before: Tensors) -> Gate:
     return Gate(gate.level, truth, planned, before, truth.worker.submit(truth.run) if gate.level == "forward" else None)
 
 
-def joined(of_plan: Verification, in_runtime: Verification) -> Verification:
-    """The measures are the runtime's alone, since the record has one tolerance."""
-    first = [f"Before conversion: {check}" for check in of_plan.checks[:1]]
+def joined(of_plan: Proof, in_runtime: Verification) -> Verification:
+    """Returns one record of both steps. The measures are the runtime's alone, since a record has one tolerance."""
+    first = [f"Before conversion: {sentence}" for sentence in of_plan.on_outputs[:1]]
     return replace(in_runtime, checks=first + in_runtime.checks) if in_runtime.level == "forward" else in_runtime
 
 

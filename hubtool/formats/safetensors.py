@@ -1,4 +1,7 @@
-"""The default format: the plan's tensors in safetensors shards, beside its small files."""
+"""The default format: the plan's tensors in safetensors shards, beside its small files.
+
+The header is written by hand, because the library can neither stream nor order its metadata.
+"""
 
 import hashlib
 import json
@@ -10,20 +13,20 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 
+from hubtool.checkpoints.safetensors_reader import read_safetensors
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.checkpoints.weights import open_weights, weight_names
-from hubtool.formats.base import Format, Written, write_small_file
-from hubtool.formats.sent_shards import remember_shard
+from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile, small_file
 from hubtool.gate.pieces import Candidate
 from hubtool.gate.prove import Gate, prove
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import FileRecord
 from hubtool.release.verification import Verification
-from hubtool.routes.base import Plan
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import json_bytes, read_json
-from hubtool.runtime.progress import Advance, step
-from hubtool.runtime.text import natural_order
+from hubtool.runtime.progress import Advance
+from hubtool.runtime.text import as_flag, natural_order, parse_size
+from hubtool.streaming.dropped_files import recomputed_tensors
 from hubtool.tensors.dtypes import SAFETENSORS_CODES
 from hubtool.tensors.lazy import Tensors, raw_bytes
 
@@ -32,57 +35,39 @@ _BLOCKS_IN_FLIGHT = 8
 
 
 class Safetensors(Format):
-    def __init__(self, plan: Plan, recipe: Recipe, scratch: Path) -> None:
-        super().__init__(plan, recipe, scratch)
-        self.streamed: dict[str, Tensors] = {}
-        """The tensors of each shard that is on the Hub, and not in the folder."""
-        self._stored, self._remembers_shards = plan.stored(recipe.dtype), False
-        self._room: int | None = None
+    @staticmethod
+    def check_recipe(recipe: Recipe) -> None:
+        if recipe.quantize:
+            raise InputError("quantize applies only to GGUF. Add --format gguf, or drop it.")
 
-    @property
-    def size(self) -> int:
-        return sum(tensor.nbytes for tensor in self._stored.values()) + sum(map(len, self.plan.files.values()))
+    @staticmethod
+    def disk_ratio(recipe: Recipe) -> int:
+        return 2 if recipe.dtype == "float32" else 1
 
-    @property
-    def room(self) -> int:
-        return self._room or self.size
+    def files(self) -> list[PlannedFile]:
+        shards = weight_files(self.plan.stored(self.recipe.dtype), self.recipe.max_shard_size)
+        return [*shards, *(small_file(name, content) for name, content in self.plan.files.items())]
 
-    def shard_sizes(self, max_shard_size: int | None = None) -> dict[str, int]:
-        shards = assign_shards(self._stored, max_shard_size or self.recipe.max_shard_size)
-        return {file: shard_size({name: self._stored[name] for name in names}) for file, names in shards.items()}
+    def advise_smaller_files(self, largest: int) -> str:
+        """A shard exceeds its limit by its header, and a tensor that is over the limit gets a shard of its own."""
+        stored, limit = self.plan.stored(self.recipe.dtype), largest - largest // 50
+        while limit > 0:
+            files = weight_files(stored, parse_size(as_flag(limit)))
+            index_size = sum(file.size for file in files if not file.can_drop)
+            if max(file.size for file in files) + index_size <= largest:
+                break
+            limit -= largest // 10 + 1
+        return f"write smaller shards with --max-shard-size {as_flag(limit)}" if limit > 0 else ""
 
-    def stream(self, *, room: int, for_the_gate: bool) -> None:
-        """From now on, a shard may be deleted once it has been yielded."""
-        self._room, self._remembers_shards = room, for_the_gate
-
-    def write(self, folder: Path) -> Iterator[Written]:
-        with step("Writing weights", sum(tensor.nbytes for tensor in self._stored.values())) as advance:
-            for name, sha256 in write_each(folder, self._stored, self.recipe.max_shard_size, advance):
-                if self._remembers_shards and name != INDEX_NAME:
-                    self.streamed[name] = remember_shard(folder / name, self._stored)
-                yield name, FileRecord(size=(folder / name).stat().st_size, sha256=sha256)
-        for name, content in self.plan.files.items():
-            yield write_small_file(folder, name, content)
-
-    def prove(self, gate: Gate, folder: Path, *, allow_gaps: bool = False) -> Verification:
-        if gate.level == "none":
-            return Verification("none")
+    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
         try:
-            candidate = self._candidate(folder)
+            candidate = _candidate(stored)
         except InputError as error:
             raise CheckFailed(str(error)) from None
         try:
-            return prove(gate, candidate, self.plan.loaders, allow_gaps=allow_gaps)
+            return prove(gate, candidate, self.plan.loaders, allow_gaps=stored.is_foreign).verification
         except CheckFailed as failure:
-            raise CheckFailed(f"{failure}{self._config_differences(folder)}") from None
-
-    def _candidate(self, folder: Path) -> Candidate:
-        tree = LocalTree(folder)
-        tree.names = sorted({*tree.names, *self.streamed})
-        names = weight_names(tree)
-        here = [folder / name for name in names if name not in self.streamed]
-        tensors = open_weights(here, {name: self.streamed[name] for name in names if name in self.streamed}).tensors
-        return Candidate(folder, tensors, is_sharded=len(names) > 1, is_streamed=bool(self.streamed))
+            raise CheckFailed(f"{failure}{self._config_differences(stored.folder)}") from None
 
     def _config_differences(self, folder: Path) -> str:
         if "config.json" not in self.plan.files:
@@ -93,6 +78,16 @@ class Safetensors(Format):
         keys = [key for key in ours if theirs.get(key, ours[key]) != ours[key]]
         keys = [key for key in keys if "dtype" not in key and "version" not in key]
         return f" config.json differs from what the source calls for in: {first_few(keys)}." if keys else ""
+
+
+def _candidate(stored: StoredFiles) -> Candidate:
+    tree = LocalTree(stored.folder)
+    tree.names = sorted({*tree.names, *stored.elsewhere})
+    names = weight_names(tree)
+    here = [stored.folder / name for name in names if name not in stored.elsewhere]
+    elsewhere = {name: stored.elsewhere[name] for name in names if name in stored.elsewhere}
+    tensors = open_weights(here, elsewhere).tensors
+    return Candidate(stored.folder, tensors, is_sharded=len(names) > 1, is_slow_to_read=bool(elsewhere))
 
 
 def assign_shards(tensors: Tensors, max_shard_bytes: int) -> dict[str, list[str]]:
@@ -107,26 +102,29 @@ def assign_shards(tensors: Tensors, max_shard_bytes: int) -> dict[str, list[str]
     return dict(split.filename_to_tensors)
 
 
-def write_weights(folder: Path, tensors: Tensors, max_shard_bytes: int, advance: Advance) -> dict[str, str]:
-    """Writes the shards and, for more than one, their index. Returns each file's sha256."""
-    return dict(write_each(folder, tensors, max_shard_bytes, advance))
-
-
-def write_each(folder: Path, tensors: Tensors, max_shard_bytes: int, advance: Advance) -> Iterator[tuple[str, str]]:
-    """Yields each file's name and sha256, and starts the next file only when it is asked for."""
+def weight_files(tensors: Tensors, max_shard_bytes: int) -> list[PlannedFile]:
+    """Returns the shards and, for more than one, their index."""
     shards = assign_shards(tensors, max_shard_bytes)
-    for file, names in shards.items():
-        yield file, _write_hashed(folder / file, _shard_bytes({name: tensors[name] for name in names}, advance))
-    if len(shards) > 1:
-        index = {
-            "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-            "weight_map": {name: file for file, names in shards.items() for name in names},
-        }
-        yield INDEX_NAME, _write_hashed(folder / INDEX_NAME, iter([memoryview(json_bytes(index))]))
+    files = [_shard(file, {name: tensors[name] for name in names}) for file, names in shards.items()]
+    if len(shards) == 1:
+        return files
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {name: file for file, names in shards.items() for name in names},
+    }
+    return [*files, small_file(INDEX_NAME, json_bytes(index))]
 
 
-def shard_size(tensors: Tensors) -> int:
-    return len(_layout(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
+def _shard(name: str, tensors: Tensors) -> PlannedFile:
+    size = len(_layout(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
+
+    def write(path: Path, advance: Advance) -> WrittenFile:
+        return WrittenFile(FileRecord(size=size, sha256=_write_hashed(path, _shard_bytes(tensors, advance))))
+
+    def read_back(path: Path) -> Tensors:
+        return recomputed_tensors(read_safetensors(path), tensors, name)
+
+    return PlannedFile(name=name, size=size, can_drop=True, write=write, tensors=tensors, read_back=read_back)
 
 
 def _layout(tensors: Tensors) -> tuple[list[str], bytes]:
@@ -146,6 +144,7 @@ def _layout(tensors: Tensors) -> tuple[list[str], bytes]:
 def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
     names, header = _layout(tensors)
     yield memoryview(header)
+    advance(len(header))
     for name in names:
         tensor = tensors[name]
         for (start, stop), block in zip(tensor.spans(), tensor.blocks(), strict=True):

@@ -64,18 +64,23 @@ class Coverage:
         if names := with_fault(self.compared, "rounded twice"):
             yield f"The adapter's change was rounded to 16 bits before it was added, in {first_few(names, 2)}."
 
+    def on_outputs(self, truth_title: str) -> list[str]:
+        return [
+            f"{reached.loader_title} against {truth_title}: {', '.join(f'`{name}`' for name in reached.outputs)}."
+            for reached in self.by_loader
+        ]
+
+    def on_facts(self) -> list[str]:
+        facts = self._facts_compared()
+        return [f"These are the source's too: {', '.join(facts)}."] if facts else []
+
     def sentences(self, truth_title: str) -> list[str]:
-        checks = []
-        for reached in self.by_loader:
-            outputs = ", ".join(f"`{name}`" for name in reached.outputs)
-            checks.append(f"{reached.loader_title} against {truth_title}: {outputs}.")
-        checks += self.expected.checks
+        checks = [*self.on_outputs(truth_title), *self.expected.checks]
         if any(reached.layers for reached in self.by_loader):
             checks.append("Each adapted layer was also run alone, and judged by the adapter's own effect on it.")
         if self.compared and not self._tensors_not_compared():
             checks.append("Every tensor was compared, whether or not the inputs reached it.")
-        if facts := self._facts_compared():
-            checks.append(f"These are the source's too: {', '.join(facts)}.")
+        checks += self.on_facts()
         if any(is_half(each.stored.dtype) for each in self.compared.values()):
             checks.append(
                 "The comparison ran in float32, and each stored 16-bit weight is that float32 weight, rounded."

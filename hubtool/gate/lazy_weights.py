@@ -4,8 +4,9 @@ Stock loaders rename, fuse and tie such tensors as they do any others, so a mode
 This is the one module that uses torch's private API, and the one that imports torch at its top.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -29,6 +30,22 @@ WHOLE_ELEMENTS = 1 << 22
 
 class NotLazy(Exception):
     """The model does something to a weight that only a real tensor can do."""
+
+    last: ClassVar["NotLazy | None"] = None
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        NotLazy.last = self
+
+
+@contextmanager
+def unwrapping_not_lazy() -> Iterator[None]:
+    """Raises NotLazy again where torch caught it, since `load_state_dict` keeps only the text of an error."""
+    NotLazy.last = None
+    try:
+        yield
+    except RuntimeError as error:
+        raise NotLazy.last or error from None
 
 
 class LazyWeight(torch.Tensor):  # type: ignore[misc]

@@ -24,7 +24,7 @@ class Candidate:
     """Its configs, tokenizer and other small files."""
     tensors: Tensors
     is_sharded: bool = False
-    is_streamed: bool = False
+    is_slow_to_read: bool = False
     """Whether each pass over the tensors may cost a download."""
 
 
@@ -85,7 +85,7 @@ class Truth(ABC):
         """The bytes that `run` holds, beyond the frameworks and a few blocks of weights."""
         return 0
 
-    def rehearse(self) -> None:  # noqa: B027
+    def check_lazy_run(self) -> None:  # noqa: B027
         """Raises if the model can run only whole. It is asked before any work, where a whole one would not fit."""
 
     def refined(self, expected: Expected) -> Expected:

@@ -37,17 +37,29 @@ class Gate:
     """The base's version of each of those that an adapter changes."""
     running: Pending[Expected] | None = None
 
-    def expected(self, chores: Iterator[object] | None = None) -> Expected:
+    def expected(self, meanwhile: Iterator[object] | None = None) -> Expected:
         assert self.running, "the truth runs only at the level `forward`"
         try:
-            return self.running.result() if self.running.done() else self.running.watch("Running the source", chores)
+            return self.running.result() if self.running.done() else self.running.watch("Running the source", meanwhile)
         except FrameworkError as error:
             raise _source_fails(error) from None
+
+    def is_running(self) -> bool:
+        return bool(self.running and not self.running.done())
 
     def raise_if_source_failed(self) -> None:
         """Does not wait for the truth."""
         if self.running and self.running.done():
             self.expected()
+
+
+@dataclass(frozen=True)
+class Proof:
+    """The gate's record, with two kinds of its sentences apart, for a format that joins several records."""
+
+    verification: Verification
+    on_outputs: list[str] = field(default_factory=list)
+    on_facts: list[str] = field(default_factory=list)
 
 
 def memory_to_verify(level: Level, truth: Truth) -> int:
@@ -64,36 +76,34 @@ def open_gate(level: Level, truth: Truth, planned: Tensors, before: Tensors) -> 
     if whole > available_memory():
         try:
             with step("Checking that the model runs without being held in memory"):
-                truth.worker.call(truth.rehearse)
+                truth.worker.call(truth.check_lazy_run)
         except FrameworkError as error:
             raise _source_fails(error) from None
     return Gate(level, truth, planned, before, truth.worker.submit(truth.run))
 
 
-def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_gaps: bool = False) -> Verification:
+def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_gaps: bool = False) -> Proof:
     """Raises CheckFailed at any difference. A gap is a part of the source that the candidate does not have at all."""
-    if gate.level == "none":
-        return Verification("none")
     loaders = [loader for loader in loaders if loader.applies_to(candidate)]
     if not loaders:
         raise CheckFailed("No loader can open it, so nothing was compared.")
     compared = stored.paired(candidate.tensors, gate.planned, gate.before)
     # A loader's run reads these anyway, so they are compared then, and not computed or fetched twice.
-    as_read = {name: each for name, each in compared.items() if each.is_rounded or candidate.is_streamed}
+    as_read = {name: each for name, each in compared.items() if each.is_rounded or candidate.is_slow_to_read}
     # The others are compared while the workers run.
-    chores = map(stored.Compared.finish, [each for name, each in compared.items() if name not in as_read])
+    meanwhile = map(stored.Compared.finish, [each for name, each in compared.items() if name not in as_read])
     if gate.level == "forward":
-        gate.expected(chores)  # a source that does not run is reported before any fault of the release
+        gate.expected(meanwhile)  # a source that does not run is reported before any fault of the release
     with step("Checking names and shapes"):
         for loader in loaders:
             _ask(loader, partial(loader.check_names, candidate))
     if gate.level == "load":
-        return Verification("load")
+        return Proof(Verification("load"))
 
     expected = gate.expected()
     measures, faults, reached = [], [], []
     for loader in loaders:
-        run, seen = _ask(loader, partial(_run, loader, candidate, as_read, expected.trial), chores)
+        run, seen = _ask(loader, partial(_run, loader, candidate, as_read, expected.trial), meanwhile)
         for name, found in seen.items():
             compared[name].findings = found
         expected, own_measures = _measured(gate.truth, expected, loader.library, run)
@@ -113,7 +123,7 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     lost = rounding_loss(gate.planned, gate.before, main_dtype(candidate.tensors))
     largest = max((value for each in compared.values() for value in each.findings.largest), default=0.0)
     advise_on_rounding(lost, gate.planned, gate.before, largest)
-    return Verification(
+    verification = Verification(
         "forward",
         tolerance=gate.truth.tolerance,
         checks=coverage.sentences(gate.truth.title),
@@ -121,19 +131,20 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
         measures=measures,
         delta_lost=lost,
     )
+    return Proof(verification, coverage.on_outputs(gate.truth.title), coverage.on_facts())
 
 
 def _source_fails(error: FrameworkError) -> InputError:
     return InputError(f"The source does not run in its own framework: {error}. {WITHOUT_RUNNING}")
 
 
-def _ask(loader: Loader, task: Callable[[], T], chores: Iterator[object] | None = None) -> T:
-    """A task that comes with chores is a long one, whose progress is shown."""
+def _ask(loader: Loader, task: Callable[[], T], meanwhile: Iterator[object] | None = None) -> T:
+    """Returns the result of a task in the loader's worker. With work to do `meanwhile`, its progress is shown."""
     if loader.worker is None:
         return task()
     try:
         pending = loader.worker.submit(task)
-        return pending.watch(f"Running it in {loader.library}", chores) if chores else pending.result()
+        return pending.watch(f"Running it in {loader.library}", meanwhile) if meanwhile else pending.result()
     except FrameworkError as error:
         raise CheckFailed(f"The release does not load or run in {loader.library}: {error}") from None
 

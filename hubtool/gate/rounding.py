@@ -51,3 +51,12 @@ def advise_on_rounding(lost: float | None, exact: Tensors, before: Tensors, larg
         if in_float16 < lost / 2:
             advice = f"--dtype float16 loses {in_float16:.0%} at the same size, and {advice}"
     log.warning(f"Rounding to 16 bits lost {lost:.0%} of the adapter's change. {advice}")
+
+
+def sampled_bytes(before: Tensors) -> dict[str, int]:
+    """Returns how many of each source tensor's first bytes `rounding_loss` reads."""
+    return {
+        source: rows * before[name].width * before[name].dtype.itemsize
+        for name, rows in sampled_rows(before).items()
+        for source in before[name].sources
+    }

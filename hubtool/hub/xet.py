@@ -26,7 +26,7 @@ def bound_memory(timeout: float | None) -> None:
 
 def is_failure(error: BaseException) -> bool:
     """Classes must match exactly: the client's offline switch is a subclass of ConnectionError."""
-    is_its_wording = str(error).startswith(("Task error:", "Internal error:", "I/O error:"))
+    is_its_wording = str(error).startswith(("Task error:", "Internal error:", "I/O error:", "Data integrity error:"))
     return type(error) in (ConnectionError, TimeoutError) or (type(error) in (RuntimeError, OSError) and is_its_wording)
 
 

@@ -86,8 +86,8 @@ class LlamaCpp(Loader):
     worker: ClassVar[Worker | None] = None
 
     published: Path
-    widened: Path
-    """The file to run: the same, or its twin in float32."""
+    in_float32: Path
+    """The file to run: the same, or its float32 copy."""
 
     @property
     def library(self) -> str:
@@ -98,7 +98,7 @@ class LlamaCpp(Loader):
             pass
 
     def run(self, candidate: Candidate, trial: Trial) -> Run:
-        with serving(self.widened) as server:
+        with serving(self.in_float32) as server:
             rows = [server.log_probabilities(prompt)[: trial.inputs["width"]] for prompt in trial.inputs["prompts"]]
             facts = {
                 TOKEN_IDS: {text: server.tokenize(text) for text in trial.texts},

@@ -53,7 +53,7 @@ class TransformersLoader(Loader):
         facts = {
             behaviour.SETTINGS: behaviour.settings_of(model),
             behaviour.PREPROCESSING: behaviour.preprocessing_in(
-                {name: folder / name for name in behaviour.PROCESSOR_FILES}
+                {name: folder / name for name in behaviour.PROCESSOR_FILES}, config
             ),
             behaviour.PROCESSOR_TEMPLATE: behaviour.processor_template_in({p.name: p for p in folder.iterdir()}),
         }

@@ -84,7 +84,7 @@ class AsTrained:
     def _facts(self, model: Any, config: Any, tokenizer: Any, texts: tuple[str, ...]) -> dict[str, Any]:
         facts: dict[str, Any] = {behaviour.SETTINGS: behaviour.settings_of(model)}
         for files in (self.base_files, self.own_files):
-            if preprocessing := behaviour.preprocessing_in(files):
+            if preprocessing := behaviour.preprocessing_in(files, config):
                 facts[behaviour.PREPROCESSING] = preprocessing
         if template := self._processor_template():
             facts[behaviour.PROCESSOR_TEMPLATE] = template
@@ -125,7 +125,7 @@ class StockTruth(Truth):
     def title(self) -> str:
         return "the checkpoint in its own class"
 
-    def rehearse(self) -> None:
+    def check_lazy_run(self) -> None:
         def start(whole: bool) -> None:
             model = self._load(whole)
             run_first_block(model, inputs_for(model, ()))

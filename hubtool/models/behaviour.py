@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ _GENERATION_DEFAULTS = {
     **{"num_beams": 1, "num_return_sequences": 1, "top_k": 50, "min_length": 0, "no_repeat_ngram_size": 0},
 }
 _TOKEN_ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+_PICTURE_SIZES = ("size", "crop_size", "pad_size")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
@@ -170,21 +172,26 @@ def processor_template_in(files: Mapping[str, Path]) -> object:
     return tokenizer_template(files)
 
 
-def preprocessing_in(files: Mapping[str, Path]) -> dict[str, Any] | None:
-    """Versions of transformers keep these settings in two places, and the nested one wins."""
+def preprocessing_in(files: Mapping[str, Path], config: Any) -> dict[str, Any] | None:
+    """Returns the processor's settings. Versions of transformers keep them in two places, and the nested one wins."""
     found: dict[str, Any] = {}
-    for name in PROCESSOR_FILES:
-        if name in files and files[name].is_file():
-            values = read_json(files[name])
-            nested = [values.pop(key) for key in ("image_processor", "feature_extractor") if key in values]
-            found = (nested[0] if nested else found) | values
-    # A size may be spelt as a number or as a table, and the classes have been renamed.
+    paths = [files[name] for name in PROCESSOR_FILES if name in files and files[name].is_file()]
+    for path in paths:
+        values = read_json(path)
+        nested = [values.pop(key) for key in ("image_processor", "feature_extractor") if key in values]
+        found = (nested[0] if nested else found) | values
+    # The classes have been renamed, so their names are left out.
     kept = {key: value for key, value in _plain(found).items() if not key.endswith(("_type", "mel_filters"))}
-    sizes = {key: sorted(set(_numbers(value))) for key, value in kept.items() if "size" in key}
-    return {key: value for key, value in kept.items() if not isinstance(value, dict | None)} | sizes or None
+    sizes = {key: _picture_size(key, kept[key], paths[0].parent, config) for key in _PICTURE_SIZES if kept.get(key)}
+    return {key: value for key, value in kept.items() if value is not None} | sizes or None
 
 
-def _numbers(value: Any) -> list[float]:
-    if isinstance(value, dict | list):
-        return [number for item in (value.values() if isinstance(value, dict) else value) for number in _numbers(item)]
-    return [value] if isinstance(value, int | float) else []
+def _picture_size(key: str, stated: Any, folder: Path, config: Any) -> str:
+    """Returns a size with each side named. Only the class knows if a number is a square or the shortest edge."""
+    if not isinstance(stated, dict):
+        with suppress(ImportError, OSError, ValueError, TypeError, AttributeError):  # then it must be spelt alike
+            processor = transformers.AutoImageProcessor.from_pretrained(folder, config=config, trust_remote_code=False)
+            stated = dict(getattr(processor, key))
+    if not isinstance(stated, dict):
+        return str(stated)
+    return ", ".join(f"{side} {length}" for side, length in sorted(stated.items()) if length is not None)

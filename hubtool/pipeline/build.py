@@ -1,115 +1,208 @@
-"""The build, from a resolved recipe to one commit: open the sources, plan, write, prove, describe and commit."""
+"""The build, from a resolved recipe to one commit. `build` has its steps in order."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from hubtool.formats.base import Format
-from hubtool.gate.prove import Gate, open_gate
-from hubtool.pipeline.describe import check_description, describe
-from hubtool.pipeline.job import Job, fetch, paths_of, require_tools
-from hubtool.pipeline.keep_edits import commit_with_edits, would_change_card
-from hubtool.pipeline.reuse import earlier_build, is_up_to_date, remember_build, was_built_here
-from hubtool.pipeline.room import Needs, expect_release, make_room, sharing_downloads
-from hubtool.release.destination import Destination, Landing
-from hubtool.release.finished import Release
-from hubtool.release.manifest import FileRecord, Manifest
-from hubtool.release.outlet import InScratch
-from hubtool.release.verification import Level, Verification
+from hubtool.cards.edits import NewCard
+from hubtool.destinations.base import CommitResult, Destination, ScratchDestination
+from hubtool.destinations.listing import FileListing, Release, is_release_folder, list_folder
+from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile
+from hubtool.gate.prove import Gate, memory_to_verify, open_gate
+from hubtool.gate.rounding import sampled_bytes
+from hubtool.pipeline.describe import describe, draft_card
+from hubtool.pipeline.further_files import further_files
+from hubtool.pipeline.job import Job, fetch, paths_of, pins_of, require_tools
+from hubtool.release.manifest import CARD_NAME, LoaderRecord, Manifest
+from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan, Route
+from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.errors import first_few
-from hubtool.runtime.progress import log
+from hubtool.runtime.progress import log, step
 from hubtool.runtime.resources import require_disk
+from hubtool.runtime.text import format_size
+from hubtool.runtime.version import __version__
+from hubtool.streaming.disk_plan import DiskPlan, plan_disk
+from hubtool.streaming.downloads import Downloads
+
+# The writer's blocks, and Xet's buffers as `hub.xet` bounds them.
+_WORKING_BYTES = 900_000_000
 
 
 @dataclass(frozen=True)
-class Delivered:
-    manifest: Manifest
+class Needs:
+    """What a build takes, in bytes. Memory is an estimate; the others are bounds."""
+
+    streams: bool
+    disk: int
+    memory: int
+    download_at_least: int
+    download_at_most: int
+    upload: int
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    manifest: Manifest | None
+    """None for the dry run of a streamed build, which would take all of its traffic and leave nothing to reuse."""
+    loader: LoaderRecord
     verification: Verification
-    landing: Landing
+    commit: CommitResult
     built: bool = False
     needs: Needs | None = None
 
 
-def build(job: Job, destination: Destination, *, reuse: bool = True, claimed: Verification | None = None) -> Delivered:
-    """`job` is the resolved recipe. With `claimed`, the gate is not run, and that record is written in its place."""
-    level = "none" if claimed else job.options.verify
+def build(
+    job: Job, destination: Destination, *, reuse: bool = True, claimed: Verification | None = None
+) -> BuildResult:
+    """Builds the job and commits it. With `claimed`, nothing is verified, and that record is written instead."""
+    level, downloads = "none" if claimed else job.options.verify, job.fetcher.downloads
 
-    route = _open_sources(job, destination)
-    if reuse and (delivered := _without_building(job, route, destination)):
-        return delivered
+    # Open the sources. They may be a large download, so what can be refused without them is refused first.
+    destination.refuse_to_lose_work()
+    require_tools(job)
+    route = fetch(job)
+    destination.refuse_to_replace(paths_of(route))
+    if reuse and (result := _without_building(job, route, destination)):
+        return result
 
     plan = route.plan()
     _say_what_is_left_out(plan)
-    output = job.format(plan, job.recipe, job.fetcher.scratch)
-    check_description(job, route, output, destination)
-    needs = make_room(job, route, output, destination)
 
-    folder = destination.begin(output.room)
-    _require_scratch(output, level, folder)
-    gate = open_gate(level, plan.truth, plan.tensors, plan.before)
-    with sharing_downloads(job.fetcher.streams, plan, gate):
-        files = _write(output, folder, destination, gate)
+    output = job.format(plan, job.recipe, level, job.fetcher.scratch)
+    files = _list_files(job, route, output)
+    destination.check_card(draft_card(job, route, output, [file.name for file in files], destination.listing))
 
-    verification = claimed or output.prove(gate, folder)
+    disk = plan_disk(
+        downloads.sizes(),
+        files,
+        downloads.limit,
+        can_stream=destination.can_stream,
+        scratch=output.scratch_size(),
+        advise_smaller_files=output.advise_smaller_files,
+    )
+    needs = _needs(downloads, disk, output, files if destination.can_stream else [])
+    if destination.dry_run and disk.dropped:
+        changes = destination.listing.changes_by_name({file.name: file.size for file in files})
+        return BuildResult(None, output.loader_record(), Verification("none"), CommitResult(changes), needs=needs)
 
-    release = describe(job, route, output, folder, files, verification)
-    if not claimed:
-        remember_build(release)
+    with destination.begin(disk) as folder:
+        _require_scratch(output, disk, folder)
+        with downloads.reading(disk, read_again=sampled_bytes(plan.before)):
+            gate = open_gate(level, plan.truth, plan.tensors, plan.before)  # the original model now runs in a worker
+            with downloads.shared_by_writer(_sources_read_by(files), gate.is_running):
+                written, stored = _write(files, folder, disk, destination, gate)
+            verification = claimed or (Verification("none") if level == "none" else output.prove(gate, stored))
+            release = describe(job, route, output, folder, written, verification)
+        if not claimed:
+            _receipt(release.manifest).touch()
+        commit = destination.commit(release, verification)
+    return BuildResult(release.manifest, release.manifest.loader, verification, commit, built=True, needs=needs)
 
-    landing = commit_with_edits(release, destination, verification, job.name)
-    return Delivered(release.manifest, verification, landing, built=True, needs=needs)
 
-
-def deliver(release: Release, destination: Destination, name: str = "") -> Delivered:
-    """The last step alone, for a release that is finished."""
-    verification = release.manifest.verification
-    return Delivered(release.manifest, verification, commit_with_edits(release, destination, verification, name))
+def commit_finished(release: Release, destination: Destination) -> BuildResult:
+    """Takes the last step alone, for a release that exists already."""
+    manifest = release.manifest
+    commit = destination.commit(release, manifest.verification)
+    return BuildResult(manifest, manifest.loader, manifest.verification, commit)
 
 
 def build_in_scratch(job: Job, claimed: Verification | None = None) -> Release:
-    """For commands that only read the release."""
-    destination = InScratch(job.fetcher.scratch / "release")
-    return Release(destination.folder, build(job, destination, reuse=False, claimed=claimed).manifest)
+    """Returns a release for a command that only reads it."""
+    destination = ScratchDestination(job.fetcher.scratch / "release")
+    manifest = build(job, destination, reuse=False, claimed=claimed).manifest
+    assert manifest, "only a dry run has none"
+    return Release(destination.folder, manifest)
 
 
-def _open_sources(job: Job, destination: Destination) -> Route:
-    """What can be refused without them is refused first, since they may be a large download."""
-    destination.refuse_to_lose_work()
-    require_tools(job)
-    expect_release(job.fetcher, job.recipe)
-    route = fetch(job)
-    destination.refuse_to_hold(paths_of(route))
-    return route
+def _list_files(job: Job, route: Route, output: Format) -> list[PlannedFile]:
+    files = {file.name: file for file in output.files()}
+    further = further_files(job, route, files, output.loader_record().library)
+    return list((files | {file.name: file for file in further}).values())  # an included licence replaces the source's
 
 
-def _without_building(job: Job, route: Route, destination: Destination) -> Delivered | None:
-    """None unless the destination, or a folder that was built earlier, already holds this release."""
-    is_believed = destination.guards_its_manifest or was_built_here(destination.holdings)
-    if is_believed and is_up_to_date(job, route, destination.holdings):
-        manifest = destination.holdings.require_manifest()
-        if not would_change_card(manifest, destination, job.name):
-            log.info("The last build is up to date")
-            return Delivered(manifest, manifest.verification, destination.leave_as_it_is())
-    if earlier := earlier_build(job, route, destination.earlier_builds(job.name)):
-        return deliver(earlier, destination, job.name)
-    return None
+def _write(
+    files: list[PlannedFile], folder: Path, disk: DiskPlan, destination: Destination, gate: Gate
+) -> tuple[dict[str, WrittenFile], StoredFiles]:
+    written, dropped = {}, {}
+    with step("Writing weights", sum(file.size for file in files)) as advance:
+        for file in files:
+            path = folder / file.name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            written[file.name] = file.write(path, advance)
+            if file.name in disk.dropped and file.read_back and gate.level != "none":
+                dropped[file.name] = file.read_back(path)
+            gate.raise_if_source_failed()  # then the rest need not be written
+            destination.put(file.name, written[file.name].record)
+    return written, StoredFiles(folder, dropped)
 
 
-def _write(output: Format, folder: Path, destination: Destination, gate: Gate) -> dict[str, FileRecord]:
-    files = {}
-    for name, record in output.write(folder):
-        files[name] = record
-        gate.raise_if_source_failed()  # then the rest need not be written
-        destination.put(name, record)
-    return files
+def _sources_read_by(files: list[PlannedFile]) -> set[str]:
+    return {source for file in files for tensor in file.tensors.values() for source in tensor.sources}
 
 
-def _require_scratch(output: Format, level: Level, folder: Path) -> None:
-    if size := output.scratch_size(level):
+def _needs(downloads: Downloads, disk: DiskPlan, output: Format, uploaded: list[PlannedFile]) -> Needs | None:
+    if downloads.limit is None:
+        return None
+    remote = downloads.sizes().remote
+    if streams := bool(disk.dropped or remote):
+        log.info(f"Sources and release do not fit together, so they are streamed through {format_size(disk.total)}")
+    reads = 1 if disk.cache_size == remote else output.most_source_reads
+    return Needs(
+        streams=streams,
+        disk=disk.total,
+        memory=_WORKING_BYTES + memory_to_verify(output.level, output.plan.truth),
+        download_at_least=downloads.downloaded + remote,
+        download_at_most=downloads.downloaded + remote * reads,
+        upload=sum(file.size for file in uploaded),
+    )
+
+
+def _require_scratch(output: Format, disk: DiskPlan, folder: Path) -> None:
+    if size := output.scratch_size():
         shares_disk = folder.stat().st_dev == output.scratch.stat().st_dev
-        require_disk(output.scratch, size + (output.size if shares_disk else 0), "This format, with its float32 copy,")
+        size += disk.folder_size if shares_disk else 0
+        require_disk(output.scratch, size, "This format, with its float32 copy,")
 
 
 def _say_what_is_left_out(plan: Plan) -> None:
     for rule in sorted(set(plan.skipped.values())):
         log.info(f"Leaving out ({rule}): {first_few((name for name, why in plan.skipped.items() if why == rule), 2)}")
+
+
+def _without_building(job: Job, route: Route, destination: Destination) -> BuildResult | None:
+    """Returns None unless the destination, or a folder that was built earlier, already holds this release."""
+    present = destination.listing
+    if (destination.has_trusted_manifest or _was_built_here(present)) and _is_up_to_date(job, route, present):
+        manifest = present.require_manifest()
+        card = NewCard(manifest.card or "", manifest.card, manifest.recipe, manifest.sources)
+        if destination.card_with_edits(card) == present.card_text():
+            log.info("The last build is up to date")
+            return BuildResult(manifest, manifest.loader, manifest.verification, destination.commit_nothing())
+    for folder in filter(is_release_folder, destination.earlier_builds):
+        if _was_built_here(earlier := list_folder(folder)) and _is_up_to_date(job, route, earlier):
+            log.info(f"Using {folder}, which is up to date")
+            return commit_finished(Release(folder, earlier.require_manifest()), destination)
+    return None
+
+
+def _is_up_to_date(job: Job, route: Route, listing: FileListing) -> bool:
+    """Whether it holds the release that this job makes. Every byte follows from what is compared."""
+    manifest = listing.manifest
+    if manifest is None or (manifest.hubtool, manifest.verification.level) != (__version__, job.options.verify):
+        return False
+    if manifest.recipe != job.recipe.stated() or bool(manifest.ran_source_code) != route.runs_source_code:
+        return False
+    sources = {role: source.model_dump() for role, source in pins_of(route).items()}
+    return sources == manifest.model_dump()["sources"] and listing.is_whole(manifest)
+
+
+def _was_built_here(listing: FileListing) -> bool:
+    """Anyone can write a manifest that says "verified", so a folder's counts only if this user's hubtool made it."""
+    return listing.manifest is not None and _receipt(listing.manifest).exists()
+
+
+def _receipt(manifest: Manifest) -> Path:
+    """Named for all that the manifest says, but for the card, which people may edit."""
+    files = {name: record for name, record in manifest.files.items() if name != CARD_NAME}
+    without_card = manifest.model_copy(update={"files": files, "card": None})
+    return cache_folder("built") / cache_key(without_card.to_bytes().decode())

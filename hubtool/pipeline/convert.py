@@ -1,14 +1,14 @@
 """`convert`: builds and verifies a release in a folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hubtool.destinations.base import DIST
+from hubtool.destinations.folder import folder_destination
+from hubtool.destinations.listing import Release
 from hubtool.pipeline.build import build
 from hubtool.pipeline.job import recipe_for, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options
-from hubtool.release.destination import DIST
-from hubtool.release.finished import Release
-from hubtool.release.folder import folder_destination
 from hubtool.release.verification import Verification
 
 
@@ -34,18 +34,19 @@ def convert(
 
 
 def convert_under(parent: Path, what: str | Path, out: str | Path | None, options: Options, force: bool) -> Converted:
-    with workspace(options) as fetcher:
+    with workspace(replace(options, max_disk=None)) as fetcher:
         job = resolve(recipe_for(what, options), options, fetcher)
         target = Path(out).expanduser() if out else parent / job.name
         with folder_destination(target, force=force) as destination:
-            delivered = build(job, destination, reuse=not force)
-            release = Release(destination.stage.target, delivered.manifest)
+            result = build(job, destination, reuse=not force)
+            assert result.manifest, "only a dry run has none"
+            release = Release(destination.stage.target, result.manifest)
             return Converted(
                 name=job.name,
                 path=release.folder,
-                built=delivered.built,
+                built=result.built,
                 files={name: record.sha256 for name, record in sorted(release.files.items())},
                 size=sum(record.size for record in release.files.values()),
-                verification=delivered.verification,
-                load=release.manifest.loader.line(target.as_posix()),
+                verification=result.verification,
+                load=destination.load_line(result.loader, result.commit),
             )

@@ -2,12 +2,14 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from hubtool.checkpoints.torch_pickle import save_as_pickle
 from hubtool.checkpoints.weights import is_loaded_as_weights, read_folder
+from hubtool.destinations.folder import refuse_to_overwrite
+from hubtool.destinations.listing import Release, is_release_folder, list_folder, raise_faults
 from hubtool.formats import layer_text
 from hubtool.hub.names import as_hub_id
 from hubtool.pipeline.build import build_in_scratch
@@ -15,9 +17,6 @@ from hubtool.pipeline.job import fetch, paths_of, recipe_file, recipe_for, requi
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.releases import find_release
 from hubtool.recipes.sources import Fetcher
-from hubtool.release.finished import Release, is_release_folder
-from hubtool.release.folder import refuse_to_overwrite
-from hubtool.release.holdings import of_folder, raise_faults
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
 from hubtool.routes.image.resnet_layers import text_files
 from hubtool.runtime import extras
@@ -57,8 +56,8 @@ def export(
         raise InputError("Use --format text, with or without --compact, or --format torch.")
     if format == "torch":
         extras.require("torch", ("torch",), "Writing pytorch_model.bin")
-    with workspace(options) as fetcher, staged(Path(out).expanduser()) as stage:
-        present = of_folder(stage.target)
+    with workspace(replace(options, max_disk=None)) as fetcher, staged(Path(out).expanduser()) as stage:
+        present = list_folder(stage.target)
         if MANIFEST_NAME in present.sizes:
             raise InputError(f"{out} is a release, which an export would spoil. Choose another folder.")
         if present.sizes and not force:
@@ -72,7 +71,7 @@ def export(
             _write_text(release, stage.folder, compact)
         else:
             _write_torch(release, stage.folder)
-        sizes = of_folder(stage.folder).sizes
+        sizes = list_folder(stage.folder).sizes
         stage.commit()
     return Exported(stage.target, format, sorted(sizes), sum(sizes.values()))
 
@@ -80,11 +79,11 @@ def export(
 def _release_of(what: str | Path, target: Path, options: Options, fetcher: Fetcher, *, needs_resnet: bool) -> Release:
     if not recipe_file(what) and (as_hub_id(what) or is_release_folder(Path(what).expanduser())):
         found = find_release(what, None, offline=options.offline)
-        if MANIFEST_NAME in found.holdings.sizes:
+        if MANIFEST_NAME in found.listing.sizes:
             if overrides_in(options):
                 raise InputError(f"{what} is a finished release, so build options cannot change it. Leave them out.")
-            manifest = found.holdings.require_manifest()
-            faults = {name: how for name, how in found.holdings.faults_in_copy(manifest).items() if name != CARD_NAME}
+            manifest = found.listing.require_manifest()
+            faults = {name: how for name, how in found.listing.faults_in_copy(manifest).items() if name != CARD_NAME}
             raise_faults(str(what), faults, "Build or pull the release again.")
             return Release(found.local_folder([MANIFEST_NAME, *manifest.files.keys() - {CARD_NAME}]), manifest)
     job = resolve(recipe_for(what, options), options, fetcher)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hubtool.destinations.listing import is_release_folder
 from hubtool.formats.base import Format
 from hubtool.formats.table import FORMATS
 from hubtool.hub.names import as_hub_id, exists_here, file_name, is_name
@@ -15,21 +16,33 @@ from hubtool.recipes.include import with_included_pinned
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher, Opened
-from hubtool.release.finished import is_release_folder
 from hubtool.routes.base import Request, Route
 from hubtool.routes.table import recognised_route, refuse_foreign_keys, stated_route
 from hubtool.runtime.cache import scratch_folder
 from hubtool.runtime.errors import InputError, did_you_mean
+from hubtool.runtime.text import parse_size
 from hubtool.runtime.workers import worker_scope
+from hubtool.streaming.downloads import Downloads
 
 _FILE_ENDINGS = re.compile(r"\.(zip|tar|tar\.gz|tgz|pth\.tar|pth|pt|bin|safetensors|ckpt.*)$")
 
 
 @contextmanager
-def workspace(options: Options, endpoint: str | None = None) -> Iterator[Fetcher]:
-    """Scratch space and workers for one command."""
-    with scratch_folder() as scratch, worker_scope():
-        yield Fetcher(scratch, options.offline, options.locked, endpoint)
+def workspace(options: Options, endpoint: str | None = None, *, limits_disk: bool = False) -> Iterator[Fetcher]:
+    """Gives one command its scratch folder, workers and downloads.
+
+    With `limits_disk` or `--max-disk`, weights that do not fit on the disk stay on the Hub.
+    """
+    try:
+        max_disk = None if options.max_disk is None else parse_size(str(options.max_disk))
+    except ValueError as error:
+        raise InputError(f"--max-disk: {error}.") from None
+    with (
+        scratch_folder() as scratch,
+        worker_scope(),
+        Downloads(scratch, is_limited=limits_disk or max_disk is not None, max_disk=max_disk) as downloads,
+    ):
+        yield Fetcher(scratch, downloads, options.offline, options.locked, endpoint)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +62,15 @@ class Job:
     def format(self) -> type[Format]:
         return FORMATS[self.recipe.format]
 
-    def for_repo(self, repo: str) -> "Job":
-        return replace(self, recipe=self.recipe.model_copy(update={"repo": repo}))
+    def for_repo(self, repo: str | None) -> "Job":
+        return replace(self, recipe=self.recipe.model_copy(update={"repo": repo or self.recipe.repo}))
 
 
-def resolve(recipe: Recipe, options: Options, fetcher: Fetcher) -> Job:
+def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_release: bool = True) -> Job:
+    """Returns the job with its route and its name. It lists the source's files if the recipe lacks either."""
+    format = FORMATS[recipe.format]
+    format.check_recipe(recipe)
+    fetcher = replace(fetcher, release_ratio=format.disk_ratio(recipe) if writes_release else 0)
     recipe = with_included_pinned(recipe, fetcher)
     route, name, source = stated_route(recipe), recipe.name, None
     has_default_name = name is None and recipe.repo is None
@@ -63,7 +80,7 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher) -> Job:
     refuse_foreign_keys(recipe, route)
     if options.base and "base" not in route.recipe_keys:
         raise InputError(f"--base does not apply to {route.description}. Leave it out.")
-    suffix = FORMATS[recipe.format].name_suffix
+    suffix = format.name_suffix
     if name is None:
         assert source
         own_name = route.release_name(_request(recipe, options, fetcher), source.tree)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from hubtool.cards.document import read_card_loosely
+from hubtool.cards.edits import SentCard, last_sent, remember_sent
+from hubtool.destinations.folder import FolderDestination, folder_destination
+from hubtool.destinations.listing import FileListing, raise_faults
 from hubtool.pipeline.releases import find_release
-from hubtool.release.card.sent import Sent, last_sent, remember
-from hubtool.release.folder import FolderDestination, folder_destination
-from hubtool.release.holdings import Holdings, raise_faults
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
 from hubtool.release.verification import Verification
 from hubtool.runtime.errors import InputError, first_few
@@ -35,40 +36,40 @@ def pull(
 ) -> Pulled:
     """Copies `NS/NAME[@REVISION]`, or a release folder, to `out`, by default `./NAME`."""
     found = find_release(release, endpoint, offline=offline)
-    holdings, manifest = found.holdings, found.holdings.require_manifest()
-    faults = holdings.faults_in_copy(manifest)
-    raise_faults(holdings.label, faults, "Nothing was written. Ask its publisher, or pull an earlier NAME@COMMIT.")
-    if card_edited := holdings.card_was_edited():
-        edited = f"The card of {holdings.label} was edited after the release was built"
-        if fault := holdings.card_fault(manifest):
+    listing, manifest = found.listing, found.listing.require_manifest()
+    faults = listing.faults_in_copy(manifest)
+    raise_faults(listing.label, faults, "Nothing was written. Ask its publisher, or pull an earlier NAME@COMMIT.")
+    if card := listing.edited_card():
+        edited = f"The card of {listing.label} was edited after the release was built"
+        if fault := card.fault(manifest):
             log.warning(f"{edited}: it {fault}.")
         else:
             log.info(edited)
-    if strays := holdings.strays(manifest.files):
+    if strays := listing.strays(manifest.files, manifest.loader.library):
         log.warning(f"Leaving out {first_few(strays)}, which is no part of the release, though loaders would read it.")
-    files = {name: holdings.record(name) for name in sorted([*manifest.files, MANIFEST_NAME])}
+    files = {name: listing.record(name) for name in sorted([*manifest.files, MANIFEST_NAME])}
     target = Path(out).expanduser() if out else Path(found.name)
     with folder_destination(target, force=force) as destination:
         if not force:
-            _refuse_to_lose_edits(destination, holdings)
-        destination.receive(files, holdings.path)
-    if card_edited:
-        remember(target, holdings.label, Sent(manifest.card, holdings.card_text()))
+            _refuse_to_lose_edits(destination, listing)
+        destination.receive(files, listing.path)
+    if card:
+        remember_sent(target, listing.label, SentCard(manifest.card, read_card_loosely(card.path)))
     return Pulled(
         path=destination.stage.target,
         commit=found.commit,
         files={name: record.sha256 for name, record in files.items()},
         size=sum(record.size for record in files.values()),
-        card_edited=card_edited,
+        card_edited=card is not None,
         verification=manifest.verification,
         load=manifest.loader.line(target.as_posix()),
     )
 
 
-def _refuse_to_lose_edits(destination: FolderDestination, source: Holdings) -> None:
+def _refuse_to_lose_edits(destination: FolderDestination, source: FileListing) -> None:
     """A pull is an exact copy, so cards are not merged."""
-    here = destination.holdings
-    if not here.card_was_edited() or CARD_NAME not in source.sizes or here.has(CARD_NAME, source.record(CARD_NAME)):
+    here = destination.listing
+    if not here.edited_card() or CARD_NAME not in source.sizes or here.has(CARD_NAME, source.record(CARD_NAME)):
         return
     sent = last_sent(destination.stage.target, source.label)
     if not sent or sent.edited != here.card_text():

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hubtool.formats.table import FORMATS
 from hubtool.hub.names import public_url
 from hubtool.pipeline.job import fetch, pins_of, recipe_file, resolve, workspace
 from hubtool.pipeline.options import Options
-from hubtool.pipeline.room import within_budget
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.table import stated_route
@@ -80,8 +80,8 @@ def _extras(recipe: Recipe) -> list[str]:
     extras = [route.extra]
     if "modules.json" in recipe.source.files | recipe.base.files:
         extras.append("sentence-transformers")
-    if recipe.format != "safetensors":
-        extras.append(recipe.format)
+    if extra := FORMATS[recipe.format].extra:
+        extras.append(extra)
     return extras
 
 
@@ -117,7 +117,7 @@ def lock(names: list[str], options: Options) -> Locked:
 def _current_pins(path: Path, options: Options) -> lockfile.Entry:
     """Weights that would not fit beside their release stay on the Hub, whose listing has their hashes."""
     try:
-        with workspace(options) as unbounded, within_budget(unbounded, options) as fetcher:
+        with workspace(options, limits_disk=True) as fetcher:
             job = resolve(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)
             return lockfile.entry_for(job.recipe, pins_of(fetch(job)))
     except InputError as error:

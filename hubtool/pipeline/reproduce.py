@@ -5,21 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hubtool.checkpoints.weights import is_loaded_as_weights, read_folder
+from hubtool.destinations.listing import FileListing, Release
 from hubtool.pipeline.build import build_in_scratch
 from hubtool.pipeline.diff import tensor_differences
 from hubtool.pipeline.job import resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options
-from hubtool.pipeline.releases import Found, find_release
-from hubtool.pipeline.room import within_budget
+from hubtool.pipeline.releases import OpenedRelease, find_release
 from hubtool.pipeline.verify import recipe_of
 from hubtool.recipes.schema import Recipe, Source
-from hubtool.recipes.streams import Streams
-from hubtool.release.finished import Release
-from hubtool.release.holdings import Holdings
 from hubtool.release.manifest import CARD_NAME
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
 from hubtool.runtime.version import __version__
+from hubtool.streaming.downloads import Downloads
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Reproduced:
 def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | None = None) -> Reproduced:
     """Differences are returned, not raised. The gate is not run: that is `verify`'s job."""
     found = find_release(release, endpoint, offline=options.offline)
-    holdings, manifest = found.holdings, found.holdings.require_manifest()
+    listing, manifest = found.listing, found.listing.require_manifest()
     if manifest.hubtool != __version__:
         log.warning(
             f"This release was made by hubtool {manifest.hubtool}, and this is {__version__}. "
@@ -45,46 +43,48 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
         )
     if not manifest.reproducible:
         log.warning("peft merged this release in memory, so its weights may differ in the last bits.")
-    files = holdings.faults(manifest)
+    files = listing.faults(manifest)
     options = replace(options, verify="none" if manifest.reproducible else "forward")
-    with workspace(options, endpoint) as fetcher, within_budget(fetcher, options) as fetcher:
+    with workspace(options, endpoint, limits_disk=True) as fetcher:
         recipe = _with_included(recipe_of(manifest, options), found, files)
         job = resolve(recipe, options, replace(fetcher, from_manifest=True))
         built = build_in_scratch(job, claimed=manifest.verification)
-        files = _differing_files(holdings, built, skip=files) | files
-        tensors = _differing_tensors(found, built, fetcher.streams) if any(map(is_loaded_as_weights, files)) else []
+        files = _differing_files(listing, built, skip=files) | files
+        tensors = _differing_tensors(found, built, fetcher.downloads) if any(map(is_loaded_as_weights, files)) else []
     return Reproduced(str(release), not files, manifest.hubtool, __version__, dict(sorted(files.items())), tensors)
 
 
-def _with_included(recipe: Recipe, found: Found, faults: dict[str, str]) -> Recipe:
+def _with_included(recipe: Recipe, found: OpenedRelease, faults: dict[str, str]) -> Recipe:
     """Included files are copied as they are, so the release's own copies serve as their source."""
-    manifest, pins = found.holdings.require_manifest(), recipe.included.files
+    manifest, pins = found.listing.require_manifest(), recipe.included.files
     whole = {name: pins[name] for name, record in manifest.files.items() if pins.get(name) == record.sha256}
     whole = {name: sha256 for name, sha256 in whole.items() if name not in faults}
     folder = found.local_folder(list(whole)) if whole else None
     return recipe.model_copy(update={"included": Source(path=folder, files=whole)})
 
 
-def _differing_files(holdings: Holdings, built: Release, *, skip: Collection[str]) -> dict[str, str]:
-    published, rebuilt, differing = holdings.require_manifest().files, built.files, {}
+def _differing_files(listing: FileListing, built: Release, *, skip: Collection[str]) -> dict[str, str]:
+    published, rebuilt, differing = listing.require_manifest().files, built.files, {}
     for name in (rebuilt.keys() | published.keys()) - set(skip):
         if name not in rebuilt:
             differing[name] = "is not in the rebuild"
         elif name == CARD_NAME:  # its author's part may have been edited since
             if rebuilt[name] != published.get(name):
                 differing[name] = "differs from the rebuild"
-        elif not holdings.has(name, rebuilt[name]):
-            differing[name] = "differs from the rebuild" if name in holdings.sizes else "is only in the rebuild"
+        elif not listing.has(name, rebuilt[name]):
+            differing[name] = "differs from the rebuild" if name in listing.sizes else "is only in the rebuild"
     return differing
 
 
-def _differing_tensors(found: Found, rebuilt: Release, streams: Streams | None) -> list[str]:
+def _differing_tensors(found: OpenedRelease, rebuilt: Release, downloads: Downloads) -> list[str]:
     if not all((rebuilt.folder / name).exists() for name in rebuilt.files):
         log.warning("The rebuild was streamed, so its files are compared, and not their tensors.")
         return []
     try:
-        weights = [name for name in found.holdings.sizes if is_loaded_as_weights(name)]
-        published = read_folder(found.local_folder(weights, streams)) if weights else {}
+        weights = [name for name in found.listing.sizes if is_loaded_as_weights(name)]
+        if found.snapshot:
+            downloads.reserve(found.snapshot, weights)
+        published = read_folder(found.local_folder(weights)) if weights else {}
     except InputError as error:
         log.warning(f"The tensors cannot be compared: {error}")
         return []

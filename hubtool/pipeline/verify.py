@@ -1,27 +1,29 @@
 """`verify`: checks a release's hashes and reruns the gate, or judges a folder or a GGUF file that another tool made."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hubtool.checkpoints.weights import is_loaded_as_weights, weight_names
-from hubtool.formats.gguf.format import require_llama_cpp
-from hubtool.formats.safetensors import Safetensors
+from hubtool.destinations.listing import raise_faults
+from hubtool.formats.base import StoredFiles
+from hubtool.formats.table import FORMATS
 from hubtool.gate.prove import open_gate
-from hubtool.pipeline.job import Job, fetch, recipe_for, require_tools, resolve, workspace
+from hubtool.gate.rounding import sampled_bytes
+from hubtool.pipeline.job import fetch, recipe_for, require_tools, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
-from hubtool.pipeline.releases import Found, find_release
-from hubtool.pipeline.room import expect_release, reading_only, within_budget
+from hubtool.pipeline.releases import OpenedRelease, find_release
 from hubtool.recipes.catalog import with_overrides
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher
-from hubtool.release.holdings import raise_faults
 from hubtool.release.manifest import MANIFEST_NAME, Manifest
 from hubtool.release.verification import Verification
 from hubtool.routes.image.catalog import architecture_in
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import step
-from hubtool.tensors.lazy import Tensors
+from hubtool.streaming.disk_plan import plan_disk
+from hubtool.streaming.downloads import Downloads
 
 _LARGEST_SIDE_FILE_BYTES = 100_000_000
 
@@ -36,59 +38,53 @@ class Verified:
 
 def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | None = None) -> Verified:
     """Raises CheckFailed unless `release` computes what its source does. `options.source` locates a local source."""
-    if str(release).lower().endswith(".gguf") and (path := Path(release).expanduser()).is_file():
-        return Verified(str(release), 0, _verify_gguf(path, options, endpoint))
-    found = find_release(release, endpoint, offline=options.offline)
-    with workspace(options, endpoint) as fetcher, within_budget(fetcher, options) as fetcher:
-        if MANIFEST_NAME in found.holdings.sizes or not options.source:
+    path = Path(release).expanduser()
+    with workspace(options, endpoint, limits_disk=True) as fetcher:
+        for name, format in FORMATS.items():
+            if path.suffix.lower() == format.single_file_suffix and path.is_file():
+                stored = StoredFiles(path.parent, is_foreign=True, file=path.name)
+                return Verified(
+                    str(release), 0, _verify_foreign(release, stored, replace(options, format=name), fetcher)
+                )
+        found = find_release(release, endpoint, offline=options.offline)
+        if MANIFEST_NAME in found.listing.sizes or not options.source:
             return Verified(str(release), *_verify_ours(found, options, replace(fetcher, from_manifest=True)))
-        if options.verify == "none":
-            raise InputError(f"{release} has no manifest, so --verify none would check nothing. Leave it out.")
-        folder, streamed = found.open(_foreign_files(found), fetcher.streams)
-        job = resolve(_foreign_recipe(folder, options), replace(options, source=None), fetcher)
-        return Verified(str(release), 0, _prove(job, folder, streamed, allow_gaps=True))
+        stored = replace(found.stored_files(_foreign_files(found), fetcher.downloads), is_foreign=True)
+        return Verified(str(release), 0, _verify_foreign(release, stored, _with_arch(stored.folder, options), fetcher))
 
 
-def _verify_ours(found: Found, options: Options, fetcher: Fetcher) -> tuple[int, Verification]:
-    manifest = found.holdings.require_manifest()
+def _verify_ours(found: OpenedRelease, options: Options, fetcher: Fetcher) -> tuple[int, Verification]:
+    """Returns how many hashes were checked, and the record."""
+    manifest = found.listing.require_manifest()
     with step("Checking hashes"):
-        raise_faults(found.holdings.label, found.holdings.faults(manifest), "Build or pull the release again.")
-    folder, streamed = found.open([MANIFEST_NAME, *manifest.files], fetcher.streams)
+        raise_faults(found.listing.label, found.listing.faults(manifest), "Build or pull the release again.")
+    stored = found.stored_files([MANIFEST_NAME, *manifest.files], fetcher.downloads)
     if options.verify == "none":
-        with reading_only(fetcher.streams):
+        with _reading(fetcher.downloads, {}):  # which checks the hashes of shards that stay on the Hub
             return len(manifest.files), Verification("none")
-    job = resolve(recipe_of(manifest, options), options, fetcher)
-    return len(manifest.files), _prove(job, folder, streamed, allow_gaps=False)
+    return len(manifest.files), _prove(recipe_of(manifest, options), stored, options, fetcher)
 
 
-def _verify_gguf(path: Path, options: Options, endpoint: str | None) -> Verification:
-    """Not through the format, which refuses architectures that hubtool does not write."""
+def _verify_foreign(label: str | Path, stored: StoredFiles, options: Options, fetcher: Fetcher) -> Verification:
     if not options.source:
-        raise InputError("A GGUF file does not say what it was made from. Name that with --source.")
+        raise InputError(f"{label} does not say what it was made from. Name that with --source.")
     if options.verify == "none":
-        raise InputError(f"{path} has no manifest, so --verify none would check nothing. Leave it out.")
-    require_llama_cpp()
-    from hubtool.formats.gguf.proof import prove_file
-
-    source, options = options.source, replace(options, source=None, format="gguf")
-    with workspace(options, endpoint) as fetcher:
-        job = resolve(recipe_for(source, options), options, fetcher)
-        job.route.require_extras(options.verify)
-        plan = fetch(job).plan()
-        gate = open_gate(options.verify, plan.truth, plan.tensors, plan.before)
-        return prove_file(path, plan, gate, fetcher.scratch, is_ours=False)
+        raise InputError(f"{label} has no manifest, so --verify none would check nothing. Leave it out.")
+    source, options = options.source, replace(options, source=None)
+    return _prove(recipe_for(source, options), stored, options, fetcher)
 
 
-def _prove(job: Job, folder: Path, streamed: dict[str, Tensors], *, allow_gaps: bool) -> Verification:
+def _prove(recipe: Recipe, stored: StoredFiles, options: Options, fetcher: Fetcher) -> Verification:
+    job = resolve(recipe, options, fetcher, writes_release=False)
     require_tools(job)
-    expect_release(job.fetcher, job.recipe, is_written=False)
     plan = fetch(job).plan()
-    output = job.format(plan, job.recipe, job.fetcher.scratch)
-    if isinstance(output, Safetensors):
-        output.streamed = streamed
-    with reading_only(job.fetcher.streams, plan):
-        gate = open_gate(job.options.verify, plan.truth, plan.tensors, plan.before)
-        return output.prove(gate, folder, allow_gaps=allow_gaps)
+    with _reading(fetcher.downloads, sampled_bytes(plan.before)):
+        gate = open_gate(options.verify, plan.truth, plan.tensors, plan.before)
+        return job.format(plan, job.recipe, options.verify, fetcher.scratch).prove(gate, stored)
+
+
+def _reading(downloads: Downloads, read_again: dict[str, int]) -> AbstractContextManager[None]:
+    return downloads.reading(plan_disk(downloads.sizes(), [], downloads.limit), read_again)
 
 
 def recipe_of(manifest: Manifest, options: Options) -> Recipe:
@@ -97,18 +93,17 @@ def recipe_of(manifest: Manifest, options: Options) -> Recipe:
     return with_overrides(recipe.stated() | pins, overrides_in(options), "The options")
 
 
-def _foreign_files(found: Found) -> list[str]:
+def _foreign_files(found: OpenedRelease) -> list[str]:
     try:
         weights = weight_names(found.tree)
     except InputError as error:
         raise CheckFailed(str(error)) from None
-    sizes = found.holdings.sizes.items()
+    sizes = found.listing.sizes.items()
     small = [name for name, size in sizes if size < _LARGEST_SIDE_FILE_BYTES and not is_loaded_as_weights(name)]
     return [*weights, *(name for name in small if "/" not in name)]
 
 
-def _foreign_recipe(folder: Path, options: Options) -> Recipe:
+def _with_arch(folder: Path, options: Options) -> Options:
     """A bare file of weights does not name its architecture, but the folder made from it may."""
     arch = architecture_in(read_json(folder / "config.json")) if (folder / "config.json").is_file() else None
-    stated = {"arch": arch, **options.set} if arch else options.set
-    return recipe_for(options.source or "", replace(options, source=None, set=stated))
+    return replace(options, set={"arch": arch, **options.set}) if arch else options

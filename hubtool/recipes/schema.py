@@ -180,8 +180,6 @@ class Recipe(Table):
     def _coherent(self) -> Self:
         if self.license == "other" and not self.license_name:
             raise ValueError("license 'other' needs license_name, and a LICENSE file or a license_link")
-        if self.quantize and self.format == "safetensors":
-            raise ValueError("quantize applies only to GGUF. Add --format gguf, or drop it")
         if self.std and min(self.std) <= 0:
             raise ValueError("std must be positive")
         return self

@@ -14,10 +14,10 @@ from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.checkpoints.weights import open_weights
 from hubtool.hub.names import file_name, hash_in_name, public_url
 from hubtool.recipes.schema import Source
-from hubtool.recipes.streams import Streams
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import Stamp, sha256_of, stamps_of
 from hubtool.runtime.progress import log
+from hubtool.streaming.downloads import Downloads
 from hubtool.tensors.lazy import Tensors
 
 if TYPE_CHECKING:
@@ -31,10 +31,10 @@ class Taken:
 
     origin: Source
     paths: dict[str, Path]
-    """Without the files in `streamed`."""
+    """Without the files in `remote`."""
     _hashes: Future[dict[str, str]]
     _stamps: dict[Path, Stamp]
-    streamed: dict[str, Tensors]
+    remote: dict[str, Tensors]
     """The tensors of each file that stays on the Hub."""
 
     @property
@@ -50,8 +50,8 @@ class Taken:
 
     def open_weights(self, names: Collection[str]) -> Checkpoint:
         """`names` are those that `take` was given as weights."""
-        here = [self.paths[name] for name in names if name not in self.streamed]
-        checkpoint = open_weights(here, {name: self.streamed[name] for name in names if name in self.streamed})
+        here = [self.paths[name] for name in names if name not in self.remote]
+        checkpoint = open_weights(here, {name: self.remote[name] for name in names if name in self.remote})
         if self.origin.hub and checkpoint.format == "safetensors":
             # The library reads only whole files, and a release's record must not depend on whether it was streamed.
             return replace(checkpoint, second_readings=[])
@@ -63,13 +63,14 @@ class Fetcher:
     """Opens sources for one command. The Hub client is loaded only if a source needs it."""
 
     scratch: Path
+    downloads: Downloads
     offline: bool = False
     locked: bool = False
     release_endpoint: str | None = None
     from_manifest: bool = False
     """Whether the pins are a release's own record, and so name exactly the files to use."""
-    streams: Streams | None = None
-    """Set for a command that keeps to a disk budget."""
+    release_ratio: int = 1
+    """About how many bytes of disk the command goes on to need for each byte of a source's weights."""
 
     @cached_property
     def hub(self) -> "Hub":
@@ -136,11 +137,11 @@ class Opened:
         """
         source, revision = self.source, self.source.revision
         snapshot = cast("Snapshot", self.tree) if source.hub and not self.is_copy else None
-        streamed: dict[str, Tensors] = {}
-        if snapshot and (streams := self.fetcher.streams):
-            streamed = streams.leave_on_hub(snapshot, [names[label] for label in weights])
-            streams.charge(snapshot, [name for name in names.values() if name not in streamed])
-        fetched = self.tree.fetch(name for name in names.values() if name not in streamed)
+        remote: dict[str, Tensors] = {}
+        if snapshot:
+            weight_files = [names[label] for label in weights]
+            remote = self.fetcher.downloads.reserve(snapshot, names.values(), weight_files, self.fetcher.release_ratio)
+        fetched = self.tree.fetch(name for name in names.values() if name not in remote)
         paths = {label: fetched[name] for label, name in sorted(names.items()) if name in fetched}
         stamps = stamps_of(paths.values()) | self.stamps
         hashes: Future[dict[str, str]] = Future()
@@ -156,7 +157,7 @@ class Opened:
         elif self.is_copy and source.url:
             self._match_url(source.url, hashes)
         url = public_url(source.url) if source.url else None
-        by_label = {label: streamed[name] for label, name in names.items() if name in streamed}
+        by_label = {label: remote[name] for label, name in names.items() if name in remote}
         return Taken(Source(url=url, hub=source.hub, revision=revision), paths, hashes, stamps, by_label)
 
     def _match_pins(self, hashes: dict[str, str]) -> None:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe, Sha256, Source, first_problem, parse_recipe
-from hubtool.release.strays import holds_weights
+from hubtool.release.file_kinds import holds_weights
 from hubtool.release.verification import Verification
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes, read_json, sha256_of, stays_inside
@@ -89,11 +89,11 @@ class Manifest(_Record):
         values["sources"] = {role: s.model_dump(mode="json", exclude_defaults=True) for role, s in self.sources.items()}
         return json_bytes(values)
 
-    def has_weights_of(self, other: "Manifest") -> bool:
-        """Whether both were made from the same files of weights."""
+    def has_weights_of(self, sources: Pins) -> bool:
+        """Returns whether the release was made from the same files of weights as these sources have."""
         ours, theirs = (
-            {sha for source in each.sources.values() for name, sha in source.files.items() if holds_weights(name)}
-            for each in (self, other)
+            {sha for source in pins.values() for name, sha in source.files.items() if holds_weights(name)}
+            for pins in (self.sources, sources)
         )
         return ours == theirs
 

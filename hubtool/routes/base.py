@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
+from hubtool.cards.facts import CardFacts
 from hubtool.checkpoints.tree import Tree
 from hubtool.gate.pieces import Loader, Truth
 from hubtool.gate.rounding import rounding_loss
@@ -13,7 +14,6 @@ from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revisi
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import Fetcher, Opened, Taken
-from hubtool.release.card.facts import CardFacts
 from hubtool.release.manifest import LoaderRecord
 from hubtool.release.verification import Level
 from hubtool.runtime.errors import InputError, first_few

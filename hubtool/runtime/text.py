@@ -25,3 +25,11 @@ def format_size(size: float) -> str:
 def natural_order(name: str) -> tuple[str, str]:
     """A sort key that puts layer 2 before layer 10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name
+
+
+def as_flag(size: float) -> str:
+    """Returns a size as one would type it, rounded down to three digits."""
+    digits = str(int(size))
+    rounded = int(digits[:3].ljust(len(digits), "0"))
+    power = min(3, (len(digits) - 1) // 3)
+    return f"{rounded / 1000**power:g}{('B', 'KB', 'MB', 'GB')[power]}"

@@ -53,11 +53,11 @@ class Pending(Future[T]):
     layers: tuple[int, int] | None = None
     """How many of a model's layers it has run, and how many there are."""
 
-    def watch(self, description: str, chores: Iterator[object] | None = None) -> T:
-        """Waits for the result, and shows the progress of the model's run. Meanwhile it takes steps of `chores`."""
+    def watch(self, description: str, meanwhile: Iterator[object] | None = None) -> T:
+        """Returns the result, showing the progress of the model's run. While it waits, it advances `meanwhile`."""
         with layers_step(description) as show:
             while not self.done():
-                if chores is None or next(chores, self) is self:
+                if meanwhile is None or next(meanwhile, self) is self:
                     wait([self], _SECONDS_BETWEEN_LOOKS)
                 if self.layers:
                     show(*self.layers)

@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, ModelCard, metadata_update
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hubtool.release.card.three_way import merge_texts
+from hubtool.cards.merge import merge_texts
 from tests.support.hubs import commits, put, remote_hashes, upload_folder
 from tests.support.plain import DATA, UNVERIFIED, hashes, write_adapter
 
@@ -288,4 +288,4 @@ def test_edits_to_different_paragraphs_all_survive(edits):
         return "\n\n".join(lines)
 
     merged = merge_texts(text(), text("theirs"), text("ours"))
-    assert (merged.text, merged.clashes) == (text("theirs", "ours"), [])
+    assert (merged.text, merged.conflicts) == (text("theirs", "ours"), [])

@@ -40,9 +40,11 @@ class Giving(Loader):
         return self.given
 
 
-def judged(source, given, stored=TENSORS, *, is_streamed=False, allow_gaps=False):
+def judged(source, given, stored=TENSORS, *, is_slow_to_read=False, allow_gaps=False):
     gate = open_gate("forward", Stated(source), TENSORS, {})
-    return prove(gate, Candidate(Path(), stored, is_streamed=is_streamed), [Giving(given)], allow_gaps=allow_gaps)
+    return prove(
+        gate, Candidate(Path(), stored, is_slow_to_read=is_slow_to_read), [Giving(given)], allow_gaps=allow_gaps
+    ).verification
 
 
 def test_a_run_with_all_that_the_truths_has_passes():
@@ -84,7 +86,7 @@ def test_fingerprints_reach_tensors_of_other_names():
 def test_streamed_weights_in_8_bits_fail_though_the_loader_runs_the_planned_ones(dtype):
     stored = {"embedding.weight": from_array(VALUES.astype(named(dtype)))}
     with pytest.raises(CheckFailed, match="not what the source calls for"):
-        judged(PLAIN, PLAIN, stored, is_streamed=True, allow_gaps=True)
+        judged(PLAIN, PLAIN, stored, is_slow_to_read=True, allow_gaps=True)
 
 
 @pytest.mark.parametrize("lowest", [-np.inf, np.finfo(np.float32).min])

@@ -8,9 +8,8 @@ from safetensors.numpy import load_file, save_file
 
 from hubtool import InputError
 from hubtool.checkpoints.weights import read_folder
-from hubtool.formats.safetensors import write_weights
 from hubtool.tensors.lazy import LazyTensor, Rows, from_array
-from tests.support.plain import UNVERIFIED, edit_json, fixed_values, hashes, read_json, write_adapter
+from tests.support.plain import UNVERIFIED, edit_json, fixed_values, hashes, read_json, write_adapter, write_weights
 
 ARRAYS = {
     "odd.bytes": np.arange(3, dtype=np.uint8),
@@ -27,7 +26,7 @@ def test_the_library_reads_what_is_written(max_shard_bytes, tmp_path, monkeypatc
     monkeypatch.setattr("hubtool.tensors.lazy.BLOCK_ELEMENTS", 64)
     counted = []
     digests = write_weights(tmp_path, {n: from_array(a) for n, a in ARRAYS.items()}, max_shard_bytes, counted.append)
-    assert digests == hashes(tmp_path) and sum(counted) == sum(array.nbytes for array in ARRAYS.values())
+    assert digests == hashes(tmp_path) and sum(counted) == sum(path.stat().st_size for path in tmp_path.iterdir())
     shards = {path.name: load_file(path) for path in tmp_path.glob("*.safetensors")}
     loaded = {name: array for shard in shards.values() for name, array in shard.items()}
     for tensors in (loaded, {name: tensor.whole() for name, tensor in read_folder(tmp_path).items()}):

@@ -1,11 +1,14 @@
 """Installed outside the checkout, with no extras."""
 
 import json
+import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support.hubs import commits
 from tests.support.plain import ROOT, UNVERIFIED, commit_everything
@@ -32,3 +35,16 @@ def test_core_install(origin, core_environment, adapter, hub, repo):
     assert f'pip install "hubtool[adapter] @ {place}' in hubtool("publish", adapter, "--to", repo)["error"]
     assert "hubtool[tf]" in hubtool("convert", "t5-pegasus-small", "--offline")["error"]
     assert hubtool("publish", adapter, "--to", repo, *UNVERIFIED)["changed"] and commits(hub, repo) == 1
+
+
+def test_the_core_job_of_ci_passes_in_a_core_install(core_environment, tmp_path):
+    """It collects every core test, and runs the quick ones. The others run in this environment."""
+    steps = yaml.safe_load((ROOT / ".github/workflows/ci.yml").read_bytes())["jobs"]["core"]["steps"]
+    # A copy of the core install's packages, which saves downloading them again.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "environment"], check=True)
+    shutil.copytree(core_environment / "lib", "environment/lib", dirs_exist_ok=True)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment["PATH"] = f"{tmp_path / 'environment' / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    environment["PYTEST_ADDOPTS"] = f"-m 'not slow' -p no:cacheprovider --basetemp {tmp_path / 'inner'}"
+    for command in [*(step["run"] for step in steps if "run" in step), "! python -c 'import torch'"]:
+        subprocess.run(command, shell=True, cwd=ROOT, env=environment, check=True)

@@ -28,7 +28,8 @@ def name(repo):
 def runner(name, cli, core_environment, tmp_path, monkeypatch):
     """In a checkout that holds one locked recipe."""
     monkeypatch.chdir(shutil.copytree(ROOT / ".github", tmp_path / "checkout" / ".github").parent)
-    cli("init", write_adapter(Path("sources")), "--set", f"name={name}")
+    Path(".notes").write_text("GitHub's artifacts leave out hidden files unless they are told not to.")
+    cli("init", write_adapter(Path("sources")), "--set", f"name={name}", "--set", "include=.notes")
     cli("lock")
     commit_everything(".", TAG)
     usual = {"inputs": {"recipes": name}, "vars": {"HF_NAMESPACE": "tester"}}
@@ -120,7 +121,7 @@ def test_sources_are_read_with_their_own_token(private_base, name, repo, hub):
 def test_tag_is_released_and_then_reproduced(runner, hub, repo):
     release = runner(github=TAGGED, secrets={"HF_TOKEN": hub.token})
     assert release.run_workflow("release.yml") == ["plan", "build", "publish"]
-    assert commits(hub, repo, TAG) == commits(hub, repo) == 1
+    assert commits(hub, repo, TAG) == commits(hub, repo) == 1 and ".notes" in remote_hashes(hub, repo)
     assert release.attested == [Path(HfApi().hf_hub_download(repo, "hubtool.json")).read_bytes()]
     assert f'repo = "{repo}"' in Path(HfApi().hf_hub_download(repo, "README.md")).read_text(encoding="utf-8")
     assert re.search(r"\| transformers logits \| \d\.\de-\d+ \| 0.001 \|", release.summary)

@@ -95,7 +95,8 @@ def test_what_the_converter_gets_wrong_is_rejected(cli):
 def test_a_damaged_file_is_rejected(cli, monkeypatch, fault):
     honest = CTranslate2.prove
 
-    def damaged(self, gate, folder):
+    def damaged(self, gate, stored):
+        folder = stored.folder
         if fault == "weight":
             content = bytearray((folder / "model.bin").read_bytes())
             content[content.index(b"decoder/position_encodings/encodings") + 10_000] ^= 0x10  # far past any input
@@ -104,7 +105,7 @@ def test_a_damaged_file_is_rejected(cli, monkeypatch, fault):
             edit(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
         else:
             edit(folder / "preprocessor_config.json", n_fft=512)
-        return honest(self, gate, folder)
+        return honest(self, gate, stored)
 
     monkeypatch.setattr(CTranslate2, "prove", damaged)
     error = cli("convert", *LORA, *CT2, "--out", "out", code=1).err

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.support.gguf_files import needs_llama_cpp
 from tests.support.plain import DATA, hashes, read_json
 
 RELEASES = {
@@ -12,10 +13,15 @@ RELEASES = {
     "made-by-0.1.0/bert": ("--source", DATA / "tf/bert"),
     "made-by-0.2.0/albert": ("--source", DATA / "tf/albert"),
     "made-by-0.2.0/full": ("--source", DATA / "zero/zero2/ckpt", "--base", DATA / "zero/zero2/base"),
+    "made-by-0.2.0/lora": ("--source", DATA / "chat/adapter"),
+    "made-by-0.2.0/gguf": ("--source", DATA / "chat/adapter"),
+    "made-by-0.2.0/ctranslate2": ("--source", DATA / "whisper/adapter"),
 }
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(
+    "release", [pytest.param(name, marks=[needs_llama_cpp] if "gguf" in name else []) for name in RELEASES]
+)
 def test_release_pulls_and_verifies(release, cli):
     cli("pull", DATA / release, "--out", "pulled")
     assert hashes("pulled") == hashes(DATA / release)

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
-from tests.core.test_readers import ZERO
+from tests.routes.test_readers import ZERO
 from tests.support import two_ranks
 from tests.support.hubs import remote_hashes
 from tests.support.peft_cases import BASES, lora, outputs

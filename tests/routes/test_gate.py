@@ -20,8 +20,8 @@ from hubtool.routes.adapter.merging import methods
 from hubtool.routes.tensorflow.t5 import table
 from hubtool.tensors.ops import same_values
 from tests.support.hubs import commits
-from tests.support.peft_cases import lora, make_case
-from tests.support.plain import DATA, edit_json, editing_tensors, flip_last_byte, hashes, read_json
+from tests.support.peft_cases import lora, make_case, save_base
+from tests.support.plain import DATA, edit_json, editing_tensors, flip_last_byte, hashes, read_json, write_json
 from tests.support.tokenizers import CHAT_TEMPLATE, word_tokenizer
 from tests.support.vision_cases import saved
 
@@ -201,6 +201,16 @@ FAULTS = {
 }
 
 
+# The files then agree with the plan, so the error can name only what the original model shows.
+BLAMED_IN_OUR_OWN_BUILD = {
+    "wrong epsilon in BERT": "first layer that differs is encoder.layer.0",
+    "wrong activation": "first layer that differs is encoder.block.0",
+    "wrong activation in BERT": "first layer that differs is encoder.layer.0",
+    "wrong number of heads": "first layer that differs is encoder.layer.0",
+    "16-bit with a wrong config": "first layer that differs is encoder.block.0",
+}
+
+
 def foreign_copy(release):
     return Path(shutil.copytree(release, "foreign", ignore=shutil.ignore_patterns("hubtool.json")))
 
@@ -218,10 +228,10 @@ def test_planted_fault_is_rejected(fault, right, cli, record_property):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_fault_planted_in_our_own_build_is_rejected(fault, right, cli, monkeypatch):
     """The plan itself is made wrong, so that only the truth can tell."""
-    kind, plant, _ = FAULTS[fault]
+    kind, plant, blamed = FAULTS[fault]
     source, release = right[kind]
     plant(folder := foreign_copy(release), source)
-    make_format, write = Safetensors.__init__, Safetensors.write
+    make_format, prove = Safetensors.__init__, Safetensors.prove
 
     def with_a_wrong_plan(output, plan, *others):
         files = {name: (folder / name).read_bytes() for name in plan.files}
@@ -230,17 +240,17 @@ def test_fault_planted_in_our_own_build_is_rejected(fault, right, cli, monkeypat
         tensors = {name: changed.get(name, plan.tensors[name]) for name in planted}
         make_format(output, replace(plan, tensors=tensors, files=files, source_tensors=(), before={}), *others)
 
-    def losing_a_shard(output, target):
-        yield from write(output, target)
-        min(target.glob("*.safetensors")).unlink()
+    def losing_a_shard(output, gate, stored):
+        min(stored.folder.glob("*.safetensors")).unlink()
+        return prove(output, gate, stored)
 
     if fault == "missing shard":
-        monkeypatch.setattr(Safetensors, "write", losing_a_shard)
+        monkeypatch.setattr(Safetensors, "prove", losing_a_shard)
     else:
         monkeypatch.setattr(Safetensors, "__init__", with_a_wrong_plan)
-    recipe = read_json(release / "hubtool.json")["recipe"]
-    cli("convert", source, "--out", "out", *(f"--set={key}={value}" for key, value in recipe.items()), code=1)
-    assert not Path("out").exists()
+    settings = [f"--set={key}={value}" for key, value in read_json(release / "hubtool.json")["recipe"].items()]
+    error = cli("convert", source, "--out", "out", *settings, code=1).err
+    assert BLAMED_IN_OUR_OWN_BUILD.get(fault, blamed) in error and not Path("out").exists()
 
 
 def test_the_same_folders_pass_with_no_fault(right, cli):
@@ -335,3 +345,23 @@ def test_inspect_and_diff_read_every_format(right, cli):
     assert cli("diff", source, release).out == "No differences\n"
     found = cli("diff", DATA / "tf" / "mt5", DATA / "tf" / "t5_1_1", "--json", code=1).json
     assert "encoder/rms_norm/scale" in found["removed"] and "shared/embedding" in [c["name"] for c in found["changed"]]
+
+
+@pytest.mark.parametrize(
+    ("processor", "trained", "released", "code"),
+    [
+        ("ViT", {"height": 8, "width": 16}, {"height": 16, "width": 8}, 1),
+        ("CLIP", {"shortest_edge": 8}, {"height": 8, "width": 8}, 1),
+        ("CLIP", {"shortest_edge": 8}, {"shortest_edge": 8, "longest_edge": 8}, 1),
+        ("CLIP", 8, {"height": 8, "width": 8}, 1),
+        ("CLIP", 8, {"shortest_edge": 8}, 0),
+        ("ViT", 8, {"height": 8, "width": 8}, 0),
+    ],
+)
+def test_picture_sizes_are_compared_side_by_side(processor, trained, released, code, cli):
+    save_base(Path("source"), "vit")
+    shutil.copytree("source", "foreign")
+    for folder, size in (("source", trained), ("foreign", released)):
+        stated = {"image_processor_type": f"{processor}ImageProcessor", "size": size}
+        write_json(Path(folder, "preprocessor_config.json"), **stated)
+    assert ("preprocessing: size" in cli("verify", "foreign", "--source", "source", code=code).err) == bool(code)

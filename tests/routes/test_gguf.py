@@ -15,6 +15,7 @@ from hubtool.formats.gguf.architectures import ARCHITECTURES
 from tests.support.chat_models import CHATML, DATED, DONE, END, VOCAB_SIZE, write_chat_model
 from tests.support.gguf_files import needs_llama_cpp, quantized, servers_of, settings_of, tensors_of
 from tests.support.hubs import commits, remote_hashes
+from tests.support.plain import DATA
 
 pytestmark = needs_llama_cpp
 
@@ -226,3 +227,15 @@ def test_room_for_the_float32_file_is_checked_first(cli, lora, monkeypatch):
     error = cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--out", "out", code=2).err
     assert "float32" in error and "Writing" not in error
     cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--out", "out", "--verify", "none")
+
+
+@pytest.mark.parametrize("name", ["other-Q4_0.gguf", "more/other.GGUF"])
+def test_another_gguf_file_is_neither_included_nor_called_verified(name, cli):
+    source = DATA / "chat" / "adapter"
+    shutil.copytree(DATA / "made-by-0.2.0" / "gguf", "release")
+    for folder in (Path(), Path("release")):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(b"another model")
+    assert name in cli("convert", source, *GGUF, "--set", f"include={name}", "--out", "out", code=2).err
+    assert name in cli("verify", "release", "--source", source, code=1).err
+    assert name in cli("pull", "release", "--out", "pulled").err and not Path("pulled", name).exists()

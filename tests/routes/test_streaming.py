@@ -1,19 +1,25 @@
 """Verified releases that are larger than the disk. The model is a 7B one at a thousandth of its size."""
 
+import re
 import shutil
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
 
+from hubtool.checkpoints.weights import read_tensor_file
 from hubtool.formats import safetensors
+from hubtool.formats.table import FORMATS
 from hubtool.routes.adapter.merging import arithmetic
 from hubtool.tensors.ops import scaled
+from tests.support.chat_models import write_chat_model
+from tests.support.gguf_files import needs_llama_cpp
 from tests.support.hubs import commits, remote_hashes, through, upload_folder
-from tests.support.plain import hashes
+from tests.support.plain import DATA, hashes, write_weights
 from tests.support.streams import bytes_under, downloaded, new_machine, watching_disk
 
 MAX_DISK = 10_000_000
@@ -110,3 +116,22 @@ def test_fault_in_a_late_shard_commits_nothing(fault, trained, disk, repo, hub, 
     assert result.code == 1 and "Verification failed" in result.err and "layers.9" in result.err, result.err
     assert len(hub.repos[repo].lfs) > 5 and commits(hub, repo) == 0
     assert bytes_under(disk) < 100_000
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("source", "flags"), [("chat", ("gguf", "--quantize", "q8_0")), ("whisper", ("ctranslate2",))])
+def test_every_format_streams_its_source(source, flags, disk, repo, hub, cli, monkeypatch):
+    if source == "chat":
+        write_chat_model(Path(), "llama", "smollm", hidden_size=128, num_hidden_layers=4)
+    else:
+        shutil.copytree(DATA / source, Path(), dirs_exist_ok=True)
+    Path("base/model.safetensors").rename(whole := Path("whole.safetensors"))
+    write_weights(Path("base"), read_tensor_file(whole), 100_000)
+    arguments = ("adapter", "--base", base := on_the_hub("base"), "--format", *flags)
+    refusal = cli("publish", *arguments, "--to", repo, "--max-disk", "120KB", code=2).err
+    least = re.search(r"--max-disk (\d[\d.]*\w+)", refusal)[1]
+    hub.log.clear()
+    needs = cli("publish", *arguments, "--to", repo, "--max-disk", least, "--json").json["needs"]
+    assert needs["streams"] and 1 < downloaded(hub, base)[1] <= FORMATS[flags[0]].most_source_reads
+    cli("convert", *arguments, "--set", f"repo={repo}", "--out", "ordinary")
+    assert remote_hashes(hub, repo) == hashes("ordinary")

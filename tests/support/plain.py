@@ -152,3 +152,11 @@ def commit_everything(folder, tag):
     who = ("-c", "user.name=tests", "-c", "user.email=tests@localhost", "-c", "commit.gpgsign=false")
     for arguments in (("init", "-q"), ("add", "-A"), ("commit", "-qm", "Everything"), ("tag", tag)):
         subprocess.run(["git", *who, *arguments], cwd=folder, check=True)
+
+
+def write_weights(folder, tensors, max_shard_bytes, advance=int):
+    """Writes lazy tensors as hubtool does. Returns each file's sha256."""
+    from hubtool.formats.safetensors import weight_files
+
+    files = weight_files(tensors, max_shard_bytes)
+    return {file.name: file.write(folder / file.name, advance).record.sha256 for file in files}

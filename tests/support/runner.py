@@ -82,7 +82,9 @@ class Runner:
 
     def _use(self, action, given):
         if action == "actions/upload-artifact":
-            self.artifacts[given["name"]] = given["path"]
+            hidden = None if given.get("include-hidden-files") == "True" else shutil.ignore_patterns(".*")
+            store = Path(tempfile.mkdtemp(dir=self.workspace.parent), "artifact")
+            self.artifacts[given["name"]] = shutil.copytree(given["path"], store, ignore=hidden)
         elif action == "actions/download-artifact":
             shutil.copytree(self.artifacts[given["name"]], given["path"])
         elif action == "actions/attest-build-provenance":

@@ -1,23 +1,23 @@
 """A release of one GGUF file. The modules that need the `gguf` extra are imported once it is known to be there."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from hubtool.cards.facts import CardFacts, weight_rows
 from hubtool.formats import derived
-from hubtool.formats.base import Format, Written, write_small_file
+from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile
 from hubtool.formats.gguf.pre_tokenizers import normalizers
 from hubtool.gate.prove import Gate
 from hubtool.loaders.llama_programs import LIBRARY, QUANTIZER, SERVER, require_program
 from hubtool.recipes.schema import Recipe
-from hubtool.release.card.facts import CardFacts
-from hubtool.release.manifest import LoaderRecord
+from hubtool.release.file_kinds import is_read_by_runtime
+from hubtool.release.manifest import FileRecord, LoaderRecord
 from hubtool.release.verification import Level, Verification
-from hubtool.routes.base import WITHOUT_THE_GATE, Plan
-from hubtool.runtime.errors import CheckFailed, InputError
+from hubtool.routes.base import WITHOUT_THE_GATE
+from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.extras import require
-from hubtool.runtime.progress import step
+from hubtool.runtime.progress import Advance, log
 from hubtool.tensors.lazy import main_dtype
 
 _FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -25,30 +25,14 @@ _QUANTIZED = ("q8_0", "q4_k_m")
 _BY_QUANTIZER = "Q4_K_M"
 
 
-def require_llama_cpp(alternative: str = "") -> None:
-    require("gguf", ("gguf",), "GGUF")
-    require_program(SERVER, "Verifying a GGUF file", alternative)
-
-
 class Gguf(Format):
     name_suffix = "-GGUF"
-
-    def __init__(self, plan: Plan, recipe: Recipe, scratch: Path) -> None:
-        from hubtool.formats.gguf.encodings import Encoding
-        from hubtool.formats.gguf.model import contents_of
-
-        super().__init__(plan, recipe, scratch)
-        self._dtype = main_dtype(plan.stored(recipe.dtype)).name
-        self._kind = recipe.quantize.upper() if recipe.quantize else _FLOATS.get(self._dtype, "F32")
-        name = re.sub(r"(?i)-GGUF$", "", recipe.repo.partition("/")[2] if recipe.repo else recipe.name or "model")
-        self._file = f"{name}-{self._kind}.gguf"
-        streamed = Encoding.F32 if self._kind == _BY_QUANTIZER else getattr(Encoding, self._kind)
-        self._contents = contents_of(plan.tensors, plan.files, name, streamed)
-        self._float32_bytes = 4 * sum(tensor.size for tensor in plan.tensors.values())
-        self._tools: dict[str, str] = {}
+    extra = "gguf"
+    single_file_suffix = ".gguf"
+    most_source_reads = 6
 
     @staticmethod
-    def require_tools(recipe: Recipe, level: Level) -> None:
+    def check_recipe(recipe: Recipe) -> None:
         if recipe.quantize not in (None, *_QUANTIZED):
             raise InputError(
                 f"hubtool does not quantize to '{recipe.quantize}'. Use --quantize {' or '.join(_QUANTIZED)}. "
@@ -56,50 +40,67 @@ class Gguf(Format):
             )
         if recipe.quantize and recipe.dtype:
             raise InputError("--quantize always starts from float32, so --dtype would do nothing. Leave one out.")
+
+    @staticmethod
+    def require_tools(recipe: Recipe, level: Level) -> None:
         require("gguf", ("gguf",), "GGUF")
         if (recipe.quantize or "").upper() == _BY_QUANTIZER:
             require_program(QUANTIZER, "--quantize q4_k_m", "Or use --quantize q8_0.")
         if level != "none":
-            require_llama_cpp(WITHOUT_THE_GATE)
+            require_program(SERVER, "Verifying a GGUF file", WITHOUT_THE_GATE)
 
-    @property
-    def size(self) -> int:
-        """Q4_K_M leaves rows of some lengths at 8 bits, so this is its upper bound."""
-        weights = self._float32_bytes * 9 // 32 if self._kind == _BY_QUANTIZER else self._contents.nbytes
-        return weights + sum(map(len, self.plan.files.values()))
+    @staticmethod
+    def disk_ratio(recipe: Recipe) -> int:
+        return 4
 
-    def scratch_size(self, level: Level) -> int:
-        if self._kind == _BY_QUANTIZER:
-            return self._float32_bytes + (self.size if level == "forward" else 0)
-        return self._float32_bytes if level == "forward" and self._kind != "F32" else 0
-
-    def write(self, folder: Path) -> Iterator[Written]:
+    def files(self) -> list[PlannedFile]:
+        from hubtool.formats.gguf.encodings import Encoding
         from hubtool.formats.gguf.file import write_gguf
+        from hubtool.formats.gguf.model import contents_of
         from hubtool.formats.gguf.weights import quantize
 
-        path = self.scratch / "to-quantize.gguf" if self._kind == _BY_QUANTIZER else folder / self._file
-        with step("Writing weights", self._contents.nbytes) as advance:
-            write_gguf(path, self._contents, advance)
-        if self._kind == _BY_QUANTIZER:
-            with step(f"Quantizing to {self._kind}"):
-                self._tools[QUANTIZER] = quantize(path, folder / self._file, self._kind)
-            path.unlink()
-        yield derived.finished(folder, self._file)
-        for name, content in derived.terms_of(self.plan).items():
-            yield write_small_file(folder, name, content)
+        encoding = Encoding.F32 if self._kind == _BY_QUANTIZER else getattr(Encoding, self._kind)
+        contents = contents_of(self.plan.tensors, self.plan.files, self._model_name, encoding)
+        size = self._quantized_size if self._kind == _BY_QUANTIZER else contents.nbytes + self._header_size
 
-    def prove(self, gate: Gate, folder: Path, *, allow_gaps: bool = False) -> Verification:
+        def write(path: Path, advance: Advance) -> WrittenFile:
+            if self._kind != _BY_QUANTIZER:
+                write_gguf(path, contents, advance)
+                return WrittenFile(FileRecord.of(path))
+            source = self.scratch / "to-quantize.gguf"
+            write_gguf(source, contents, lambda count: advance(count * size // contents.nbytes))
+            log.info(f"Quantizing to {self._kind}")
+            build = quantize(source, path, self._kind)
+            source.unlink()
+            return WrittenFile(FileRecord.of(path), {QUANTIZER: build})
+
+        can_drop = self.level == "none"  # llama.cpp must load the file itself
+        model = PlannedFile(name=self._file, size=size, can_drop=can_drop, write=write, tensors=self.plan.tensors)
+        return [model, *derived.license_files(self.plan)]
+
+    def scratch_size(self) -> int:
+        if self._kind == _BY_QUANTIZER:
+            return self._float32_size + (self._quantized_size if self.level == "forward" else 0)
+        return self._float32_size if self.level == "forward" and self._kind != "F32" else 0
+
+    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
         from hubtool.formats.gguf.proof import prove_file
 
-        if gate.level == "none":
-            return Verification("none")
-        if not (folder / self._file).is_file():
+        if stored.file:
+            return prove_file(stored.folder / stored.file, self.plan, gate, self.scratch, is_ours=False)
+        if not (path := stored.folder / self._file).is_file():
             raise CheckFailed(f"The release has no {self._file}. Build it again.")
-        result = prove_file(folder / self._file, self.plan, gate, self.scratch, is_ours=not allow_gaps)
+        if others := [name for name in self.recipe.included.files if is_read_by_runtime(name, LIBRARY)]:
+            raise CheckFailed(
+                f"llama.cpp may load {first_few(others)}, which was included unverified. Build the release without it."
+            )
+        result = prove_file(path, self.plan, gate, self.scratch, is_ours=not stored.is_foreign)
         return result if self.recipe.quantize else derived.with_rounding_loss(result, self.plan, self._dtype)
 
-    @property
     def card(self) -> CardFacts:
+        from hubtool.formats.gguf.vocabulary import chat_templates
+
+        files = self.plan.files
         facts = derived.card_of(
             self.plan,
             self.recipe,
@@ -108,15 +109,46 @@ class Gguf(Format):
             file=self._file,
             kind=self._kind,
             quantized=bool(self.recipe.quantize),
-            chats=self._contents.setting("tokenizer.chat_template") is not None,
-            composes_accents="NFC" in normalizers(derived.settings_in(self.plan.files, "tokenizer.json")),
+            chats=bool(chat_templates(files, derived.settings_in(files, "tokenizer_config.json")).get("default")),
+            composes_accents="NFC" in normalizers(derived.settings_in(files, "tokenizer.json")),
         )
         return replace(facts, metadata=facts.metadata | {"tags": [*facts.metadata.get("tags", []), "gguf", LIBRARY]})
 
-    @property
+    def weight_rows(self, size: int) -> dict[str, str]:
+        if self.recipe.quantize:  # what that loses is far more than rounding does, and depends on the machine
+            return weight_rows(self.plan.stored(None), size) | {"Type": self._kind}
+        return super().weight_rows(size)
+
     def loader_record(self) -> LoaderRecord:
         return LoaderRecord(library=LIBRARY, name=self._kind)
 
     @property
-    def tools(self) -> dict[str, str]:
-        return self._tools
+    def _dtype(self) -> str:
+        return main_dtype(self.plan.stored(self.recipe.dtype)).name
+
+    @property
+    def _kind(self) -> str:
+        return self.recipe.quantize.upper() if self.recipe.quantize else _FLOATS.get(self._dtype, "F32")
+
+    @property
+    def _model_name(self) -> str:
+        recipe = self.recipe
+        return re.sub(r"(?i)-GGUF$", "", recipe.repo.partition("/")[2] if recipe.repo else recipe.name or "model")
+
+    @property
+    def _file(self) -> str:
+        return f"{self._model_name}-{self._kind}.gguf"
+
+    @property
+    def _header_size(self) -> int:
+        """An upper bound, since the header holds less than the small files do."""
+        return sum(map(len, self.plan.files.values()))
+
+    @property
+    def _float32_size(self) -> int:
+        return 4 * sum(tensor.size for tensor in self.plan.tensors.values())
+
+    @property
+    def _quantized_size(self) -> int:
+        """An upper bound, since Q4_K_M leaves rows of some lengths at 8 bits."""
+        return self._float32_size * 9 // 32 + self._header_size

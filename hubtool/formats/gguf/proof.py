@@ -1,7 +1,7 @@
-"""Puts a GGUF file through the gate, whoever wrote it, as far as its type allows.
+"""Verifies a GGUF file, whoever wrote it, as far as its type allows.
 
-Only float32 logits tell a right file from a wrong one. So llama.cpp runs a twin of the file, with the same header and
-float32 tensors, and the file's own tensors are then held to the twin's.
+Only float32 logits tell a right file from a wrong one. So llama.cpp runs a float32 copy of the file, with the same
+header, and the file's own tensors are then compared with the copy's.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from hubtool.formats.gguf.file import Contents, read_gguf, write_gguf
 from hubtool.formats.gguf.model import as_file_type, tensors_in_gguf
 from hubtool.formats.gguf.refusal import Unsupported
 from hubtool.gate.pieces import TOLERANCE, Candidate
-from hubtool.gate.prove import Gate, prove
+from hubtool.gate.prove import Gate, Proof, prove
 from hubtool.loaders.llama_cpp import LlamaCpp, NextTokens, chosen_positions, continuations
 from hubtool.models.behaviour import STOP_TOKENS
 from hubtool.release.verification import Verification
@@ -62,7 +62,7 @@ def prove_file(path: Path, plan: Plan, gate: Gate, scratch: Path, *, is_ours: bo
     case = Case(path, contents, plan, gate, scratch, derived.side_files(plan, scratch))
     of_plan = derived.prove_plan(gate, plan, case.side_files)
     if gate.level != "forward":
-        return prove(gate, Candidate(path.parent, {}), [LlamaCpp(path, path)])
+        return prove(gate, Candidate(path.parent, {}), [LlamaCpp(path, path)]).verification
     if exact := _counterparts(case):
         return derived.joined(of_plan, _by_tensors(case, exact, is_ours=is_ours))
     if is_ours:
@@ -85,11 +85,11 @@ def _counterparts(case: Case) -> dict[str, LazyTensor]:
 
 def _by_tensors(case: Case, exact: Tensors, *, is_ours: bool) -> Verification:
     stored, before = case.contents.tensors, tensors_in_gguf(case.plan.before, case.plan.files)
-    with _twin(case, exact) as twin:
-        if twin != case.path:
-            exact = {name: tensor.content for name, tensor in read_gguf(twin).tensors.items()}
+    with _float32_copy(case, exact) as float32_copy:
+        if float32_copy != case.path:
+            exact = {name: tensor.content for name, tensor in read_gguf(float32_copy).tensors.items()}
         try:
-            differing = weights.not_to_the_byte(case.contents, exact, twin, case.scratch)
+            differing = weights.not_to_the_byte(case.contents, exact, float32_copy, case.scratch)
         except InputError:  # llama-quantize is missing, or this type needs an importance matrix
             if is_ours:
                 raise
@@ -102,21 +102,21 @@ def _by_tensors(case: Case, exact: Tensors, *, is_ours: bool) -> Verification:
         # Another tool's arithmetic differs in the last bits. The gate allows floats that much.
         floats = {name: stored[name].content for name in differing if stored[name].encoding in FLOATS}
         quantized = {name: stored[name] for name in differing if name not in floats}
-        result = _run(case, twin, floats, {name: exact[name] for name in floats}, before)
+        proof = _run(case, float32_copy, floats, {name: exact[name] for name in floats}, before)
         if quantized:
             weights.require_near(quantized, exact, before)
-        predictions = drift.on_prose(twin) if twin != case.path else None
-    if predictions:
-        result = replace(result, drift=drift.drift_of(case.path, predictions))
+        predictions = drift.on_prose(float32_copy) if float32_copy != case.path else None
+    result = replace(proof.verification, drift=drift.drift_of(case.path, predictions) if predictions else None)
     if quantized:
         return _in_part(
             result,
+            proof,
             f"The header is proven in float32. {len(quantized)} of {len(stored)} tensors are only near the source's: "
             "they were quantized in a way that hubtool cannot repeat, and a small fault could hide in that.",
         )
     if differing:
         return result
-    if twin == case.path:
+    if float32_copy == case.path:
         return _with_check(result, "Each tensor of the file is the source's, to the byte.")
     verb = "rounded" if case.encodings <= FLOATS.keys() else "quantized"
     return _with_check(
@@ -128,10 +128,13 @@ def _by_logits_alone(case: Case) -> Verification:
     bits = min(map(bits_per_weight, case.encodings))
     tolerance = next(error for least, error in _GROSS_ERRORS.items() if bits >= least)
     if case.encodings <= FLOATS.keys():  # widening loses nothing, and the source may have been 16-bit too
-        with _twin(case, {name: decoded(each, name) for name, each in case.contents.tensors.items()}) as twin:
-            result = _run(case, twin, {}, {}, {}, tolerance)
+        with _float32_copy(
+            case, {name: decoded(each, name) for name, each in case.contents.tensors.items()}
+        ) as float32_copy:
+            proof = _run(case, float32_copy, {}, {}, {}, tolerance)
     else:
-        result = _run(case, case.path, {}, {}, {}, tolerance)
+        proof = _run(case, case.path, {}, {}, {}, tolerance)
+    result = proof.verification
     if all(measure.error <= TOLERANCE for measure in result.measures):
         measures = [replace(measure, tolerance=TOLERANCE) for measure in result.measures]
         proven = replace(result, tolerance=TOLERANCE, measures=measures)
@@ -139,19 +142,20 @@ def _by_logits_alone(case: Case) -> Verification:
     predictions = drift.from_logits(continuations(case.gate.expected())[0])
     return _in_part(
         replace(result, drift=drift.drift_of(case.path, predictions)),
+        proof,
         "The weights and the architecture's settings are not proven: hubtool does not know this layout, and "
         "llama.cpp's logits are not the source's to float32's precision. Rounding can cause that, or a small fault.",
     )
 
 
 @contextmanager
-def _twin(case: Case, tensors: Tensors) -> Iterator[Path]:
+def _float32_copy(case: Case, tensors: Tensors) -> Iterator[Path]:
     if case.encodings == {Encoding.F32}:
         yield case.path
         return
     path = case.scratch / "float32.gguf"
-    widened = {name: encoded(tensor, Encoding.F32, name) for name, tensor in tensors.items()}
-    contents = Contents(as_file_type(case.contents.metadata, Encoding.F32), widened)
+    in_float32 = {name: encoded(tensor, Encoding.F32, name) for name, tensor in tensors.items()}
+    contents = Contents(as_file_type(case.contents.metadata, Encoding.F32), in_float32)
     require_disk(case.scratch, contents.nbytes, "The float32 file that llama.cpp runs for the check")
     try:
         with step("Writing a float32 file to check", contents.nbytes) as advance:
@@ -162,8 +166,8 @@ def _twin(case: Case, tensors: Tensors) -> Iterator[Path]:
 
 
 def _run(
-    case: Case, widened: Path, stored: Tensors, planned: Tensors, before: Tensors, tolerance: float = TOLERANCE
-) -> Verification:
+    case: Case, in_float32: Path, stored: Tensors, planned: Tensors, before: Tensors, tolerance: float = TOLERANCE
+) -> Proof:
     expected, tokens = case.gate.expected(), case.contents.setting(gguf.Keys.Tokenizer.LIST)
     truth = NextTokens(
         source_title=case.gate.truth.title,
@@ -175,13 +179,13 @@ def _run(
     )
     gate = derived.runtime_gate(case.gate, truth, planned, {name: before[name] for name in before if name in planned})
     with step("Running it in llama.cpp"):
-        return prove(gate, Candidate(case.path.parent, stored), [LlamaCpp(case.path, widened)], allow_gaps=True)
+        return prove(gate, Candidate(case.path.parent, stored), [LlamaCpp(case.path, in_float32)], allow_gaps=True)
 
 
 def _with_check(result: Verification, check: str) -> Verification:
     return replace(result, checks=[*result.checks, check])
 
 
-def _in_part(result: Verification, limit: str) -> Verification:
-    facts = [check for check in result.checks if check.startswith("These are")]
-    return replace(result, level="load", checks=[*facts, limit])
+def _in_part(result: Verification, proof: Proof, limit: str) -> Verification:
+    """Returns a record that claims the facts alone, such as token ids, and says what is not proven."""
+    return replace(result, level="load", checks=[*proof.on_facts, limit])

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from hubtool.cards.carried import carried_over
+from hubtool.cards.transformers import ReleasedModel, card_facts
 from hubtool.gate.stored import counterparts
 from hubtool.loaders.transformers import loader_for
 from hubtool.models.agreement import release_files
-from hubtool.models.card_facts import card_facts
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.settings import text_part
 from hubtool.models.untying import tied_head_scale, untied
@@ -37,7 +38,6 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
     config = untied(config) if merged.is_untied else config
     config, files = release_files(config, layout.class_name, request.recipe, sources.own_files, sources.base_files)
     loader, loader_record = loader_for(layout.stock, files)
-    beside = [key for file in sources.side_weights.values() for tensor in file.values() for key in tensor.sources]
 
     usual = main_dtype(sources.base)
     stored_as = {name: sources.base[old].dtype for name, old in counterparts(tensors, sources.base).items()}
@@ -45,24 +45,22 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
     added = range(old_size, layout.size_changes.get("vocab_size", 0)) if old_size else ()
     peft_type = sources.config.peft_type
     method = METHODS[peft_type].title(sources.config) if peft_type in METHODS else peft_type
+    model = ReleasedModel(
+        class_name=layout.class_name,
+        loader=loader_record,
+        config=config,
+        files=files,
+        has_class_of_base=layout.class_name == stated_class(sources.base_config),
+    )
+    carried = carried_over(sources.own_files, sources.base_files, sources.base_id)
     return Plan(
         family="adapter",
         tensors=tensors,
         dtypes={name: stored_as.get(name, usual if is_float(t.dtype) else t.dtype) for name, t in tensors.items()},
         files=files,
-        source_tensors=[*sources.base, *sources.own, *beside],
+        source_tensors=merged.source_tensors,
         skipped=merged.skipped,
-        card=card_facts(
-            method=method,
-            layout=layout,
-            config=config,
-            files=files,
-            own_files=sources.own_files,
-            base_files=sources.base_files,
-            base_id=sources.base_id,
-            same_class=layout.class_name == stated_class(sources.base_config),
-            untied=merged.is_untied,
-        ),
+        card=card_facts(model, carried, "transformers.md.jinja", method=method, untied=merged.is_untied),
         loader_record=loader_record,
         truth=UnmergedTruth(
             merged.trained,

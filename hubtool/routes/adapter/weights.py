@@ -37,6 +37,8 @@ class Merged:
     layout: Layout
     tensors: dict[str, LazyTensor]
     before: dict[str, LazyTensor]
+    source_tensors: list[str]
+    """Those that the plan must account for. The ones that peft reads are accounted for by `load_unmerged`."""
     skipped: dict[str, str]
     trained: Trained
     is_untied: bool
@@ -96,6 +98,7 @@ def streamed(request: Request, sources: Sources) -> Merged:
         layout=layout,
         tensors=tensors,
         before=before,
+        source_tensors=[*base, *sources.own, *_side_tensors(sources)],
         skipped=adapter.skipped | side.skipped | skipped_in_merge(tensors, layout, adapter),
         trained=_trained(request, sources, layout, side),
         is_untied=merge.untied,
@@ -118,16 +121,13 @@ def through_peft(request: Request, sources: Sources, reason: str) -> Merged:
         config_changes, is_untied = TORCH.call(merge_in_memory, trained, folder)
     tensors = read_folder(folder)
     pairs = counterparts(tensors, base)
-    # peft loads every tensor of the adapter, and every one of the base that the class has a place for, or it refuses.
-    loaded = {*sources.own, *base, *(key for tensor in side.trained.values() for key in tensor.sources)}
-    if first := next(iter(tensors), None):
-        tensors[first] = replace(tensors[first], sources=frozenset(loaded - set(layout.unused_on_disk)))
     unused = {name: base[name] for name in layout.unused_on_disk}
     is_new_class = layout.is_new_to(sources.base_config)
     return Merged(
         layout=layout,
         tensors=tensors if is_new_class else unused | tensors,
         before={name: base[old] for name, old in pairs.items() if base[old].shape == tensors[name].shape},
+        source_tensors=list(unused),
         skipped=side.skipped | dict.fromkeys(unused if is_new_class else (), "not a part of the adapter's class"),
         trained=trained,
         is_untied=is_untied,
@@ -162,3 +162,7 @@ def _trained(request: Request, sources: Sources, layout: Layout, side: SideWeigh
         is_resized="vocab_size" in layout.size_changes,
         switched_on=tuple(sources.config.switched_on()),
     )
+
+
+def _side_tensors(sources: Sources) -> list[str]:
+    return [key for file in sources.side_weights.values() for tensor in file.values() for key in tensor.sources]

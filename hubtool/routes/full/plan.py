@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hubtool.cards.carried import carried_over
+from hubtool.cards.transformers import ReleasedModel, card_facts
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.checkpoint import Checkpoint, SecondReading
 from hubtool.checkpoints.cross_check import cross_check
@@ -12,7 +14,6 @@ from hubtool.gate.pieces import Expected
 from hubtool.loaders.transformers import loader_for
 from hubtool.models.agreement import release_files
 from hubtool.models.as_trained import AsTrained, StockTruth
-from hubtool.models.card_facts import card_facts
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.sentences import is_module_file
 from hubtool.models.settings import release_config, stored_as, trained_config
@@ -84,23 +85,23 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         log.warning("The release has no tokenizer. To take the base model's, pass that with --base.")
 
     loader, loader_record = loader_for(layout.stock, files)
-    card = card_facts(
-        method="",
-        layout=layout,
+    released = ReleasedModel(
+        class_name=layout.class_name,
+        loader=loader_record,
         config=config,
         files=files,
-        own_files=sources.own_files,
-        base_files=sources.base_files,
-        base_id=sources.base_id,
-        same_class=layout.class_name == stated_class(base_config or trained),
-        untied=False,
+        has_class_of_base=layout.class_name == stated_class(base_config or trained),
     )
-    said = {
-        "is_averaged": unwrapped.is_averaged,
-        "inferred_class": layout.class_name if is_class_inferred else None,
-        "lacks_pooler": bool(layout.stock.may_lack),
-        "trained_apart": weights.is_untied,
-    }
+    card = card_facts(
+        released,
+        carried_over(sources.own_files, sources.base_files, sources.base_id),
+        "full.md.jinja",
+        method=None,
+        is_averaged=unwrapped.is_averaged,
+        inferred_class=layout.class_name if is_class_inferred else None,
+        lacks_pooler=bool(layout.stock.may_lack),
+        trained_apart=weights.is_untied,
+    )
     model = AsTrained(
         stock=layout.stock,
         tensors=naming.tensors,
@@ -116,7 +117,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         files=files,
         source_tensors=checkpoint.tensors,
         skipped=weights.naming.skipped,
-        card=replace(card, template="full.md.jinja", values={**card.values, **said}),
+        card=card,
         loader_record=loader_record,
         truth=CrossCheckedTruth(model, checkpoint.tensors, checkpoint.second_readings, found.unasked),
         loaders=(loader,),

@@ -1,8 +1,8 @@
 """The plan of an image model's release, in the library that its checkpoint belongs to."""
 
+from hubtool.cards.facts import CardFacts
 from hubtool.loaders.image_models import preprocessing_in
 from hubtool.recipes.schema import Recipe, Source
-from hubtool.release.card.facts import CardFacts
 from hubtool.routes.base import Plan
 from hubtool.routes.finite import refusing_nan
 from hubtool.routes.image.catalog import describe_architecture, libraries_with

@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hubtool.routes.tensorflow.source import TfSource
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log
@@ -33,7 +32,6 @@ _TOKENIZER_AS_BUILT: dict[str, tuple[object, ...]] = {
     "extra_special_tokens": ({}, []),
     "sp_model_kwargs": ({},),
 }
-_SPELLINGS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_new", "swish": "silu", "silu": "silu"}
 
 
 class Setting(NamedTuple):
@@ -91,12 +89,3 @@ def account_for(
 
 def _is_harmless(key: str, rules: Mapping[str, str]) -> bool:
     return any(fnmatchcase(key, pattern) for patterns in rules.values() for pattern in patterns.split())
-
-
-def known_activation(name: object, source: TfSource) -> str:
-    if not isinstance(name, str) or name.lower() not in _SPELLINGS:
-        raise InputError(
-            f"{source.config_file or source.gin_file or 'The recipe'} names the activation {name!r}. "
-            f"hubtool knows {', '.join(_SPELLINGS)}; correct the file if it means one of them."
-        )
-    return _SPELLINGS[name.lower()]

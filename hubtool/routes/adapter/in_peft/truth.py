@@ -43,7 +43,7 @@ class UnmergedTruth(Truth):
     def memory(self) -> int:
         return self.held_bytes
 
-    def rehearse(self) -> None:
+    def check_lazy_run(self) -> None:
         def start(whole: bool) -> None:
             model = load_unmerged(self.trained, whole=whole).get_base_model()
             run_first_block(model, inputs_for(model, self.reach))

@@ -72,6 +72,8 @@ def _resized(tensor: Any, shape: Shape, vocabulary: int | None) -> Any:
 
 
 def load_unmerged(trained: Trained, *, whole: bool) -> Any:
+    from hubtool.gate.lazy_weights import unwrapping_not_lazy
+
     base, absent = load_base(trained, whole=whole)
     state = {_peft_key(key): tensor for key, tensor in as_state(trained.tensors, whole=whole).items()}
     for key in [key for key in state if ".modules_to_save." in key]:
@@ -85,12 +87,10 @@ def load_unmerged(trained: Trained, *, whole: bool) -> Any:
     re._MAXCACHE = 1 << 16  # type: ignore[attr-defined]  # peft tries each pattern on each layer, and `re` keeps 512
     config = _peft_config(values | changes, trained)
     try:
-        with _as_older_peft_allowed():
+        with _as_older_peft_allowed(), unwrapping_not_lazy():
             model = peft.get_peft_model(base, config)
             report = peft.set_peft_model_state_dict(model, state)
     except (RuntimeError, ValueError, KeyError, TypeError) as error:
-        if not whole and "lazy" in str(error).lower():
-            raise
         raise InputError(f"peft cannot load the adapter onto its base ({summary_of(error)}). {WRONG_BASE}") from None
     # peft saves a copy of the trained tokens for a tied head, and then takes them from the embedding.
     spare = re.compile(r"\.ranknum|\.token_adapter\.")

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
+from hubtool.cards.facts import CardFacts
 from hubtool.gate.pieces import Loader
 from hubtool.loaders import bert4torch
-from hubtool.release.card.facts import CardFacts
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan
 from hubtool.routes.tensorflow.encoder import configs
 from hubtool.routes.tensorflow.encoder.configs import Served
-from hubtool.routes.tensorflow.encoder.family import Family
+from hubtool.routes.tensorflow.encoder.family import Family, rows
 from hubtool.routes.tensorflow.encoder.heads import are_named, tasks_for
 from hubtool.routes.tensorflow.encoder.loaders import bert4torch_loader, transformers_loaders
 from hubtool.routes.tensorflow.encoder.model import Encoder, identify

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from hubtool.routes.tensorflow.settings import KnownKeys, known_activation
-from hubtool.routes.tensorflow.source import TfSource
+from hubtool.routes.tensorflow.settings import KnownKeys
+from hubtool.routes.tensorflow.source import TfSource, known_activation
 from hubtool.routes.tensorflow.t5 import gin, table
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log

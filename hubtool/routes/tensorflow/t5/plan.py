@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from hubtool.release.card.facts import CardFacts
+from hubtool.cards.facts import CardFacts
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.base import Plan
 from hubtool.routes.tensorflow.shipped_code import packaged

@@ -1,0 +1,110 @@
+"""What a checkpoint's own README and training log, and its base's card, give the card of a release."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hubtool.cards.boilerplate import is_generated, prose_of
+from hubtool.cards.document import MAX_CARD_BYTES, OUR_KEYS, Card, parse_card, split_card, words
+from hubtool.cards.facts import Prose
+from hubtool.cards.markdown import closed, paragraphs
+from hubtool.cards.render import LICENSE_KEYS
+from hubtool.cards.results import entries_of, training_section
+from hubtool.hub.names import is_repo_id
+from hubtool.release.manifest import CARD_NAME
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import read_json, read_text
+from hubtool.runtime.progress import log
+
+STATE_NAME = "trainer_state.json"
+# A base that lists more is multilingual, and its fine-tune is most likely for only one of them.
+_MOST_LANGUAGES_INHERITED = 3
+_TRL_LEFTOVERS = ("model_name", "licence")
+
+
+@dataclass(frozen=True)
+class Carried:
+    metadata: dict[str, Any]
+    prose: Prose
+    base: str | None
+    """The Hub id of the model that this one was trained from."""
+    task_of_base: str | None
+
+
+def carried_over(own: Mapping[str, Path], of_base: Mapping[str, Path], base_id: str | None) -> Carried:
+    """`own` and `of_base` are the files that were taken from the checkpoint and from its base."""
+    readme, inherited = _readme(own), _readme(of_base)
+    base = base_id if base_id and is_repo_id(base_id) else _behind_release(inherited) or _named_base(readme)
+    left_out = (*OUR_KEYS, *LICENSE_KEYS, *_TRL_LEFTOVERS)
+    metadata = {key: value for key, value in readme.metadata.items() if key not in left_out}
+    metadata["tags"] = [tag for tag in words(metadata.get("tags")) if not re.match(r"peft$|base_model:", tag)]
+    try:
+        entries_of(metadata.get("model-index"))
+    except InputError as error:
+        log.warning(f"{own[CARD_NAME]}: {error} Until then it is left out of the card.")
+        del metadata["model-index"]
+    languages = words(inherited.metadata.get("language"))
+    if not metadata.get("language") and len(languages) <= _MOST_LANGUAGES_INHERITED:
+        metadata["language"] = languages
+    metadata |= _license(inherited, readme, has_file="LICENSE" in own or "LICENSE" in of_base)
+    if base:
+        metadata |= {"base_model": base, "base_model_relation": "finetune"}
+    task = next(iter(words(inherited.metadata.get("pipeline_tag"))), None)
+    return Carried(metadata, _with_training(readme, prose_of(readme, base), own), base, task)
+
+
+def _readme(files: Mapping[str, Path]) -> Card:
+    if CARD_NAME not in files:
+        return Card({}, "")
+    content = read_text(files[CARD_NAME], MAX_CARD_BYTES)
+    try:
+        return parse_card(content, str(files[CARD_NAME]))
+    except InputError as error:
+        log.warning(f"{error} Until then it is left out of the card.")
+        return Card({}, split_card(content)[1])
+
+
+def _behind_release(base: Card) -> str | None:
+    """For a base that is a hubtool release in a folder: its repo or, if it has none, its own base."""
+    if "hubtool" not in words(base.metadata.get("tags")):
+        return None
+    names = [*re.findall(r'^repo = "(.*)"$', base.text, re.M), *words(base.metadata.get("base_model"))]
+    return next(filter(is_repo_id, names), None)
+
+
+def _named_base(readme: Card) -> str | None:
+    """peft writes whatever the base was loaded from, and `output/base` looks like an id. The others check first."""
+    named = next(filter(is_repo_id, words(readme.metadata.get("base_model"))), None)
+    if readme.metadata.get("library_name") == "peft" and f"huggingface.co/{named})" not in readme.text:
+        return None
+    return named
+
+
+def _license(inherited: Card, own: Card, *, has_file: bool) -> dict[str, str]:
+    """When the two cards state different licences, which one holds is the publisher's call."""
+    of_base, of_own = (words(card.metadata.get("license")) for card in (inherited, own))
+    if of_base and of_own and of_base != of_own:
+        log.info(f"The base's card says {', '.join(of_base)}, and the checkpoint's says {', '.join(of_own)}.")
+        return {}
+    if len(of_base or of_own) != 1:
+        return {}
+    stated = inherited.metadata | own.metadata
+    license = {key: found[0] for key in LICENSE_KEYS if (found := words(stated.get(key)))}
+    is_complete = "license_name" in license and ("license_link" in license or has_file)
+    return license if license.get("license") != "other" or is_complete else {}
+
+
+def _with_training(readme: Card, prose: Prose, own: Mapping[str, Path]) -> Prose:
+    """peft's and trl's READMEs hold no figure of the run."""
+    text = prose.opening + prose.details
+    tells_enough = bool(text.strip()) and (not is_generated(readme) or "hyperparameters" in text.lower())
+    if STATE_NAME not in own or tells_enough:
+        return prose
+    try:
+        section = training_section(read_json(own[STATE_NAME]))
+    except InputError as error:
+        log.warning(f"{error} Until then the card says nothing of the training.")
+        return prose
+    return replace(prose, details=paragraphs(section, closed(prose.details)))

@@ -1,0 +1,100 @@
+"""A card as a file: YAML metadata, then Markdown, in which two comments mark hubtool's section."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hubtool.runtime.errors import InputError, summary_of
+
+MAX_CARD_BYTES = 2_000_000
+OUR_KEYS = ("library_name", "base_model", "base_model_relation")
+"""The metadata that is hubtool's, where hubtool gives it a value."""
+
+START = "<!-- hubtool:start (hubtool rewrites this section, and keeps your edits to the rest of the card) -->"
+END = "<!-- hubtool:end -->"
+SECTION = re.compile(r"^<!-- hubtool:start\b[^\n]*\n(.*?)^<!-- hubtool:end -->[ \t]*$", re.S | re.M)
+_MARKER = re.compile(r"^<!-- hubtool:(?:start|end)\b.*\n?", re.M)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.S | re.M)
+
+
+class _HubLoader(yaml.SafeLoader):
+    """Reads YAML as the Hub does, where Norwegian's `no` is not false."""
+
+    def construct_yaml_bool(self, node: Any) -> Any:
+        return {"true": True, "false": False}.get(node.value.lower(), node.value)
+
+
+_HubLoader.add_constructor("tag:yaml.org,2002:bool", _HubLoader.construct_yaml_bool)
+
+
+@dataclass(frozen=True)
+class Card:
+    metadata: dict[str, Any]
+    text: str
+    front_matter: str = ""
+    """The metadata as it was spelt, comments and all."""
+
+    @property
+    def sections(self) -> list[str]:
+        """What is between each pair of markers. Editors trim the ends of lines, so those do not count."""
+        return [re.sub(r"[ \t]+$", "", inside, flags=re.M).strip() for inside in SECTION.findall(self.text)]
+
+    def changed(self, metadata: dict[str, Any], text: str) -> "Card":
+        return Card(metadata, text, self.front_matter if metadata == self.metadata else "")
+
+    def __str__(self) -> str:
+        text = self.text.strip("\n")
+        return f"---\n{self.front_matter or as_yaml(self.metadata)}---\n\n{text}\n"
+
+
+def as_yaml(metadata: dict[str, Any]) -> str:
+    return yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=1 << 30, line_break="\n")
+
+
+def split_card(content: str) -> tuple[str, str]:
+    """The YAML and the Markdown."""
+    block = _FRONT_MATTER.match(content)
+    return (block[1], content[block.end() :]) if block else ("", content)
+
+
+def parse_card(content: str, label: str) -> Card:
+    front_matter, text = split_card(content)
+    try:
+        metadata = yaml.load(front_matter, _HubLoader) or {}
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"The metadata at the top of {label} is not valid YAML: {summary_of(error)}. Mend it."
+        ) from None
+    if not isinstance(metadata, dict):  # a card may open with a horizontal rule
+        return Card({}, content)
+    return Card({str(key): value for key, value in metadata.items()}, text, front_matter)
+
+
+def read_card_loosely(path: Path) -> str:
+    """Returns the text for comparing, even if the file is not UTF-8."""
+    return path.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def without_section(text: str) -> str:
+    """Only hubtool may say what it checked, so an author's text brings no marker into a card."""
+    return _MARKER.sub("", SECTION.sub("", text))
+
+
+def words(value: object) -> list[str]:
+    """A metadata value that may be one string or a list of them."""
+    return [word for word in (value if isinstance(value, list) else [value]) if isinstance(word, str) and word]
+
+
+def fault_in(card: Card, built: Card) -> str | None:
+    """How hubtool's part of `card` differs from that of the card that was built."""
+    if not card.sections:
+        return "has lost hubtool's marked section"
+    if card.sections != built.sections:
+        return "was edited inside hubtool's marked section"
+    for key in OUR_KEYS:
+        if key in built.metadata and words(card.metadata.get(key)) != words(built.metadata[key]):
+            return f"no longer has hubtool's value for {key}"
+    return None

@@ -1,0 +1,58 @@
+"""What a route and a format know about the model, for its card."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from hubtool.runtime.text import format_size
+from hubtool.tensors.dtypes import is_float
+from hubtool.tensors.lazy import Tensors
+
+
+@dataclass(frozen=True)
+class Prose:
+    """An author's Markdown, cut where the snippet and hubtool's section go."""
+
+    title: str = ""
+    """The whole heading line."""
+    opening: str = ""
+    details: str = ""
+    """Training, evaluation and citations."""
+
+
+@dataclass(frozen=True)
+class CardFacts:
+    template: str
+    title: str
+    """For a release that has no name."""
+    metadata: dict[str, Any]
+    """Hub metadata that the recipe's own keys override."""
+    values: dict[str, Any] = field(default_factory=dict)
+    prose: Prose = Prose()
+    table: dict[str, str] = field(default_factory=dict)
+    """Rows of the table in hubtool's section, as plain text."""
+
+
+def weight_rows(stored: Tensors, size: int) -> dict[str, str]:
+    """`size` is that of their files."""
+    counts: Counter[str] = Counter()
+    for tensor in stored.values():
+        if is_float(tensor.dtype):
+            counts[str(tensor.dtype)] += tensor.size
+    return {
+        "Size": f"{_rounded(counts.total())} parameters, {format_size(size)}",
+        "Type": " and ".join(name for name, _ in counts.most_common()),
+    }
+
+
+def rounding_row(share: float | None) -> dict[str, str]:
+    if share is None:
+        return {}
+    amount = "Under 0.1%" if share < 0.001 else f"{share:.1%}"
+    return {"Lost to rounding": f"{amount} of the adapter's change"}
+
+
+def _rounded(count: int) -> str:
+    if count >= 999_500_000:
+        return f"{count / 1e9:.3g} billion"
+    return f"{count / 1e6:.3g} million" if count >= 1e6 else f"{count:,}"

@@ -1,0 +1,163 @@
+"""Puts a new release's card and the edits made to the last one together."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from typing import Any
+
+from merge3 import Merge3
+
+from hubtool.cards.document import OUR_KEYS, SECTION, START, Card, as_yaml, words
+
+_SETS = ("tags", "language", "datasets", "metrics")
+_SIMILAR = 0.6
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """One place that both sides changed, in different ways."""
+
+    theirs: str
+    ours: str
+
+
+@dataclass
+class MergedText:
+    text: str = ""
+    conflicts: list[Conflict] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """Our changes to lines that they had deleted."""
+
+
+@dataclass(frozen=True)
+class MergedCard:
+    card: Card
+    """With our side of each conflict."""
+    conflicts: list[Conflict]
+    warnings: list[str]
+
+
+def merge_cards(ancestor: Card, theirs: Card, ours: Card) -> MergedCard:
+    """Both `theirs` and `ours` started as `ancestor`."""
+    metadata, conflicts = merge_metadata(ancestor.metadata, theirs.metadata, ours.metadata)
+    if theirs.sections not in (ancestor.sections, ours.sections):
+        conflicts.append(Conflict("\n".join(theirs.sections), "\n".join(ancestor.sections)))
+    # hubtool's section is one line here, so that it stays wherever they moved it.
+    merged = merge_texts(*(SECTION.sub(START, card.text) for card in (ancestor, theirs, ours)))
+    first_lines = [text.partition("\n")[0] for text in merged.left_out]
+    warnings = [f"This part of the card was deleted by hand, so it stays out: {line}" for line in first_lines[:3]]
+    card = theirs.changed(metadata, with_section(merged.text, ours))
+    return MergedCard(card, conflicts + merged.conflicts, warnings)
+
+
+def with_section(text: str, ours: Card) -> str:
+    """Puts our section at the text's start marker, or else at its end."""
+    before, _, after = text.partition(START)
+    section = "\n\n".join(match[0] for match in SECTION.finditer(ours.text))
+    return "\n\n".join(part.strip("\n") for part in (before, section, after.replace(START, "")) if part.strip())
+
+
+def merge_metadata(
+    ancestor: dict[str, Any], theirs: dict[str, Any], ours: dict[str, Any]
+) -> tuple[dict[str, Any], list[Conflict]]:
+    merged, conflicts = {}, []
+    for key in theirs | ours:
+        old, their_value, our_value = (_comparable(key, values.get(key)) for values in (ancestor, theirs, ours))
+        if their_value == our_value or (our_value == old and not (key in OUR_KEYS and key in ours)):
+            value = theirs.get(key)
+        elif their_value == old:
+            value = ours.get(key)
+        elif key in _SETS:
+            gone = [word for word in old if word not in their_value or word not in our_value]
+            value = [word for word in dict.fromkeys(their_value + our_value) if word not in gone]
+        else:
+            value = ours.get(key)
+            conflicts.append(Conflict(*(as_yaml({key: values.get(key)}).strip() for values in (theirs, ours))))
+        if value is not None:
+            merged[key] = value
+    return merged, conflicts
+
+
+def _comparable(key: str, value: Any) -> Any:
+    """The Hub's metadata editor turns a single value into a list."""
+    return words(value) if key in (*_SETS, *OUR_KEYS) else value
+
+
+def merge_texts(ancestor: str, theirs: str, ours: str) -> MergedText:
+    """Merges two edited copies of a text line by line, and takes our side where both changed the same lines."""
+    merged = MergedText()
+    base, their_lines, our_lines = _lines(ancestor), _lines(theirs), _lines(ours)
+    merger = Merge3(_stripped(base), _stripped(their_lines), _stripped(our_lines))
+    done = (0, 0, 0)
+    for start, end, their_start, their_end, our_start, our_end in merger.find_sync_regions():
+        changed = base[done[0] : start], their_lines[done[1] : their_start], our_lines[done[2] : our_start]
+        for old, their_part, our_part in _line_by_line(*changed):
+            _resolve(merged, old, their_part, our_part)
+        same = zip(base[start:end], their_lines[their_start:their_end], our_lines[our_start:our_end], strict=True)
+        # These differ at most in the space around them.
+        merged.text += "".join(our_line if their_line == old else their_line for old, their_line, our_line in same)
+        done = end, their_end, our_end
+    merged.text = merged.text.strip("\n")
+    return merged
+
+
+def _lines(text: str) -> list[str]:
+    """Each line takes the blank lines before it along. Alone they are all alike, and would be matched wrongly."""
+    return re.findall(r"\s*\S[^\n]*", "\n\n" + text.strip("\n").rstrip())
+
+
+def _line_by_line(old: list[str], theirs: list[str], ours: list[str]) -> Iterator[tuple[str, str, str]]:
+    """Splits off the lines that one side left alone at either end, so that edits to neighbours do not conflict."""
+    last_lines = []
+    for end in (0, -1):
+        while old and theirs and ours and _takes_one_side(old, theirs, ours, end):
+            lines = old.pop(end), theirs.pop(end), ours.pop(end)
+            if end:
+                last_lines.append(lines)
+            else:
+                yield lines
+    yield "".join(old), "".join(theirs), "".join(ours)
+    yield from reversed(last_lines)
+
+
+def _takes_one_side(old: list[str], theirs: list[str], ours: list[str], end: int) -> bool:
+    """Returns whether one side kept the line at this end, and the other put exactly one line in its place."""
+    neighbour = slice(-2, -1) if end else slice(1, 2)
+    for kept, other in ((theirs, ours), (ours, theirs)):
+        is_one_for_one = len(other) == len(old) or _stripped(other[neighbour]) == _stripped(old[neighbour])
+        if kept[end].strip() == old[end].strip() and is_one_for_one:
+            return True
+    return False
+
+
+def _resolve(merged: MergedText, old: str, theirs: str, ours: str) -> None:
+    if _same_lines(ours, old):
+        merged.text += theirs
+    elif _same_lines(theirs, old):
+        merged.text += ours
+    elif theirs == ours or _contains(theirs, ours):
+        merged.text += theirs
+    elif _contains(ours, theirs):
+        merged.text += ours
+    elif not old and SequenceMatcher(None, theirs.split(), ours.split()).ratio() < _SIMILAR:
+        # A new heading goes last, or it would take the other side's lines into its section.
+        merged.text += ours + theirs if theirs.lstrip().startswith("#") else theirs + ours
+    elif not theirs:
+        merged.left_out.append(ours.strip())
+    else:
+        merged.text += ours
+        merged.conflicts.append(Conflict(theirs.strip(), ours.strip()))
+
+
+def _stripped(lines: list[str]) -> list[str]:
+    return [line.strip() for line in lines]
+
+
+def _same_lines(first: str, second: str) -> bool:
+    return _stripped(_lines(first)) == _stripped(_lines(second))
+
+
+def _contains(whole: str, part: str) -> bool:
+    remaining = (line.strip() for line in _lines(whole))
+    return bool(part) and all(line.strip() in remaining for line in _lines(part))

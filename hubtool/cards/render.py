@@ -1,0 +1,122 @@
+"""Renders the card of a new release. Authors' text is only ever a value, never part of a template."""
+
+from dataclasses import replace
+from typing import Any
+
+import model_cards
+from hubtool.cards.document import END, OUR_KEYS, SECTION, START, Card, parse_card, without_section, words
+from hubtool.cards.facts import CardFacts, Prose
+from hubtool.cards.markdown import (
+    as_text,
+    chapters_of,
+    closed,
+    fenced,
+    one_line,
+    paragraphs,
+    python_string,
+    split_title,
+)
+from hubtool.cards.results import model_index, results_section
+from hubtool.recipes.lockfile import Pins
+from hubtool.recipes.schema import Recipe
+from hubtool.release.verification import Verification
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.version import __version__
+
+LICENSE_KEYS = ("license", "license_name", "license_link")
+
+
+def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: Verification, reproducible: bool) -> str:
+    metadata, body, stated = card_metadata(facts, recipe), body_of(recipe).text, recipe.card
+    prose = _under_body(facts.prose, without_section(body))
+    name = f"# {as_text(stated.title or release_name(facts, recipe))}"
+    citation = paragraphs("## Citation", fenced(stated.citation, "bibtex")) if stated.citation else ""
+    page = {
+        "title": name if stated.title else prose.title or name,
+        "introduced": bool(stated.summary) or _introduces(prose.opening),
+        "opening": _theirs(stated.summary or "", prose.opening),
+        "results": results_section(recipe.results),
+        "limits": _theirs(stated.limits or ""),
+        "details": _theirs(prose.details, citation),
+        "table": facts.table,
+        "start": START,
+        "end": END,
+    }
+    values = {
+        "page": page,
+        "repo": recipe.repo,
+        "card": stated,
+        "sources": dict(sorted(sources.items(), reverse=True)),
+        "verification": verification,
+        "has_license": "license" in metadata,
+        "includes_adapter": recipe.include_adapter,
+        "reproducible": reproducible,
+        "version": __version__,
+    }
+    text = _fill(facts.template, facts.values | values)
+    if (place := SECTION.search(body)) and (section := SECTION.search(text)):  # the body is a whole card
+        text = paragraphs(_theirs(body[: place.start()]), section[0], _theirs(body[place.end() :]))
+    return str(Card(metadata, text))
+
+
+def _under_body(readme: Prose, body: str) -> Prose:
+    """The recipe's body comes first and whole. Of the README, the sections with other headings follow."""
+    if not body.strip():
+        return readme
+    title, text = split_title(body)
+    taken = {chapter.name.casefold() for chapter in chapters_of(text)}
+    opening, *chapters = chapters_of(paragraphs(readme.opening, readme.details))
+    rest = "".join(str(chapter) for chapter in chapters if chapter.name.casefold() not in taken)
+    about = paragraphs("## About the checkpoint", opening.body) if opening.body.strip() else ""
+    return replace(readme, title=title or readme.title, opening=text, details=paragraphs(about, rest))
+
+
+def _introduces(opening: str) -> bool:
+    """When a trainer does not know the base, what is left of its opening does not say what the model is."""
+    return bool(opening.strip()) and not opening.lstrip().startswith(("#", "It achieves", "It was", "It has been"))
+
+
+def _theirs(*texts: str) -> str:
+    return paragraphs(*(closed(without_section(text)) for text in texts))
+
+
+def _fill(template: str, values: dict[str, Any]) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(model_cards.FOLDER),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"text": as_text, "python": python_string}
+    return environment.get_template(template).render(values)
+
+
+def body_of(recipe: Recipe) -> Card:
+    return parse_card(recipe.card.text or "", "card.body")
+
+
+def release_name(facts: CardFacts, recipe: Recipe) -> str:
+    return recipe.repo.partition("/")[2] if recipe.repo else recipe.name or facts.title
+
+
+def card_metadata(facts: CardFacts, recipe: Recipe) -> dict[str, Any]:
+    in_body = body_of(recipe).metadata
+    ours = {key: facts.metadata[key] for key in OUR_KEYS if facts.metadata.get(key)}
+    metadata = facts.metadata | (dict.fromkeys(LICENSE_KEYS) if "license" in in_body else {}) | in_body | ours
+    if recipe.license:
+        metadata |= {key: getattr(recipe, key) for key in LICENSE_KEYS}
+    if len(licenses := words(metadata.get("license"))) > 1:
+        raise InputError(f"card.body states {len(licenses)} licences. State one, and name the others in its text.")
+    metadata["license"] = next(iter(licenses), None)
+    if metadata.get("license") == "other" and not metadata.get("license_link"):
+        metadata["license_link"] = "LICENSE"
+    for key, stated in (("language", recipe.language), ("datasets", recipe.datasets)):
+        metadata[key] = [one_line(word) for word in stated or words(metadata.get(key))]
+    tags = [*words(facts.metadata.get("tags")), *words(in_body.get("tags")), *recipe.tags, "hubtool"]
+    metadata["tags"] = list(dict.fromkeys(map(one_line, tags)))
+    metadata["pipeline_tag"] = task = recipe.pipeline_tag or metadata.get("pipeline_tag")
+    name = one_line(recipe.card.title or release_name(facts, recipe))
+    metadata["model-index"] = model_index(name, metadata.get("model-index"), recipe.results, task)
+    return {key: value for key, value in sorted(metadata.items()) if value not in (None, "", [])}

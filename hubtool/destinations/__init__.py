@@ -1,0 +1,1 @@
+"""Where a release goes, a folder or a Hub repo, and what is there now."""

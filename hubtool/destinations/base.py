@@ -1,0 +1,137 @@
+"""What every destination does: `begin` gives a folder, `put` takes each file, and one `commit` makes the release."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hubtool.cards.edits import NewCard, SentCard, card_of_release, remember_sent, with_converted_edits, with_edits_of
+from hubtool.destinations.listing import Change, FileListing, Release, is_release_folder, list_folder
+from hubtool.release.manifest import CARD_NAME, FileRecord, LoaderRecord
+from hubtool.release.verification import Verification
+from hubtool.runtime.cache import scratch_folder
+from hubtool.runtime.files import read_text
+from hubtool.runtime.progress import log
+from hubtool.runtime.resources import require_disk
+from hubtool.streaming.disk_plan import DiskPlan
+
+DIST = Path("dist")
+"""Where `convert` builds by default."""
+
+
+@dataclass(frozen=True)
+class CommitResult:
+    changes: list[Change] = field(default_factory=list)
+    is_new: bool = False
+    """False when the destination, or an open pull request, already held the release, and for a dry run."""
+    commit: str | None = None
+    pull_request: str | None = None
+
+
+class Destination(ABC):
+    """Opening one takes its lock. Until `commit`, it is unchanged."""
+
+    listing: FileListing
+    """What it holds now."""
+    name: str
+    """The repo's id, or the folder."""
+    url: str
+    repo: str | None = None
+    """The repo that the card's snippets should name."""
+    dry_run = False
+    can_stream = False
+    """Whether it can take a file, and delete it, before the release is whole."""
+    may_overwrite = False
+    """Whether the user asked to replace other people's work, or only proposes to."""
+    has_trusted_manifest = False
+    """Whether only the release's owners can have written its manifest. A folder may have come from anywhere."""
+    earlier_builds: tuple[Path, ...] = ()
+    """Folders that may hold this release from an earlier run, which never sent it."""
+    converted: Path | None = None
+    """The folder in which `convert` would have built this release. Edits to its card go with the release."""
+
+    def refuse_to_lose_work(self) -> None:  # noqa: B027
+        """Raises if any release would replace somebody's work. It is called before a source is fetched."""
+
+    def refuse_to_replace(self, sources: list[Path]) -> None:  # noqa: B027
+        """Raises if a commit would replace one of these files."""
+
+    def check_card(self, card: NewCard) -> None:
+        """Raises, before any weight is written, if the commit would refuse this card."""
+        self.card_with_edits(card)
+
+    @abstractmethod
+    def begin(self, disk: DiskPlan) -> AbstractContextManager[Path]:
+        """Gives an empty folder to write the release in."""
+
+    def put(self, name: str, record: FileRecord) -> None:  # noqa: B027
+        """Takes a finished file in that folder. One that the disk plan drops is deleted."""
+
+    def commit(self, release: Release, verification: Verification) -> CommitResult:
+        """Makes this the release, with people's edits to its card. It may also be a finished one from elsewhere."""
+        if CARD_NAME not in release.manifest.files:
+            return self._commit(release, verification)
+        self.refuse_to_lose_work()  # a folder may have been edited during the build
+        sent = self._with_converted_edits(card_of_release(release.manifest, release.path(CARD_NAME)))
+        merged = with_edits_of(self.listing.edited_card(), sent, force=self.may_overwrite)
+        for warning in merged.warnings:
+            log.warning(warning)
+        if merged.text != sent.text:
+            log.info(f"Keeping what was written by hand in the card of {self.name}")
+        with scratch_folder() as scratch:
+            if merged.text != read_text(release.path(CARD_NAME)):
+                (scratch / CARD_NAME).write_bytes(merged.text.encode())
+                release = replace(release, edited_card=scratch / CARD_NAME)
+            result = self._commit(release, verification)
+        is_there = (result.is_new or not result.changes) and not result.pull_request
+        if is_there and sent.edited_in:
+            remember_sent(sent.edited_in, self.name, SentCard(sent.built, sent.text))
+        return result
+
+    def commit_nothing(self) -> CommitResult:
+        """Takes the place of `commit` where the destination already holds the release."""
+        return CommitResult()
+
+    def card_with_edits(self, card: NewCard) -> str:
+        """Returns the text that a commit would give the card. Raises if it conflicts with an edit."""
+        sent = self._with_converted_edits(card)
+        return with_edits_of(self.listing.edited_card(), sent, force=self.may_overwrite).text
+
+    def load_line(self, loader: LoaderRecord, result: CommitResult) -> str:
+        """Returns the line of Python that loads the release from here."""
+        return loader.line(self.name)
+
+    @abstractmethod
+    def _commit(self, release: Release, verification: Verification) -> CommitResult: ...
+
+    def _with_converted_edits(self, card: NewCard) -> NewCard:
+        if not self.converted or not is_release_folder(self.converted):
+            return card
+        edited = list_folder(self.converted).edited_card()
+        return with_converted_edits(edited, card, self.repo, force=self.may_overwrite)
+
+
+class ScratchDestination(Destination):
+    """For a build that is only read. A file that the disk plan drops is deleted, and only its hash is kept."""
+
+    can_stream = True
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self.folder, self.listing = folder, list_folder(folder)
+        self.name, self.url = str(folder), folder.as_uri()
+        self._dropped: frozenset[str] = frozenset()
+
+    @contextmanager
+    def begin(self, disk: DiskPlan) -> Iterator[Path]:
+        require_disk(self.folder, disk.folder_size, "The release")
+        self._dropped = disk.dropped
+        yield self.folder
+
+    def put(self, name: str, record: FileRecord) -> None:
+        if name in self._dropped:
+            (self.folder / name).unlink()
+
+    def _commit(self, release: Release, verification: Verification) -> CommitResult:
+        return CommitResult()

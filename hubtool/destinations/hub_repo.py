@@ -1,0 +1,269 @@
+"""A Hub repo as the destination of a release: what it holds, what must not be overwritten, and its branch and tag."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from huggingface_hub import constants
+
+from hubtool.cards.edits import NewCard
+from hubtool.destinations.base import DIST, CommitResult, Destination
+from hubtool.destinations.hub_commit import BackgroundUploader, HubCommit, PendingCommit
+from hubtool.destinations.listing import Change, Release, is_release_folder, list_snapshot
+from hubtool.hub.client import Hub, Refused, RepoNotFound, RevisionNotFound, connect
+from hubtool.hub.client_internals import validate_card
+from hubtool.hub.names import is_name
+from hubtool.hub.refs import Refs
+from hubtool.hub.snapshot import Snapshot, list_commit
+from hubtool.hub.upload import Uploader
+from hubtool.release.manifest import CARD_NAME, FileRecord, LoaderRecord
+from hubtool.release.verification import Verification
+from hubtool.runtime.cache import cache_folder, cache_key, exclusive, scratch_folder
+from hubtool.runtime.errors import HubError, InputError
+from hubtool.runtime.files import read_text
+from hubtool.runtime.progress import log
+from hubtool.runtime.resources import require_disk
+from hubtool.streaming.disk_plan import DiskPlan
+
+if TYPE_CHECKING:
+    from hubtool.destinations.target import Target
+
+_COMMIT_ATTEMPTS = 3
+
+
+@contextmanager
+def hub_destination(target: "Target", name: str, repo: str | None, *, is_finished: bool) -> Iterator["HubDestination"]:
+    """With no `repo`, the release goes to the user's own account under `name`."""
+    hub = _logged_in(target)
+    repo = repo or _own_repo(name, hub)
+    # A build stays here until it is committed, so that a run after a failed upload need not make it again.
+    kept = cache_folder("builds") / cache_key(f"{hub.endpoint}/{repo}")
+    with exclusive(str(kept)):
+        _drop_if_unfinished(kept)
+        try:
+            yield HubDestination(hub, repo, target, kept, converted=None if is_finished else DIST / name)
+        finally:
+            _drop_if_unfinished(kept)
+        if not target.dry_run:
+            shutil.rmtree(kept, ignore_errors=True)
+
+
+def _logged_in(target: "Target") -> Hub:
+    hub = connect(target.endpoint, offline=target.offline, to_write=True)
+    if hub.offline:
+        raise InputError(
+            "Publishing to the Hub needs the network. Drop --offline and HF_HUB_OFFLINE, or use --to ./folder."
+        )
+    if not hub.has_token():
+        raise HubError(
+            f"There is no token for {hub.endpoint}. Run `hf auth login` or set HF_TOKEN, or publish without an "
+            "account: --to ./folder" + (". An --endpoint gets only HF_TOKEN." if target.endpoint else "")
+        )
+    return hub
+
+
+def _own_repo(name: str, hub: Hub) -> str:
+    if not is_name(name):
+        raise InputError(f"The Hub does not take '{name}' as a name. Choose one with --to NAMESPACE/NAME.")
+    return f"{hub.call('check the token', hub.api.whoami)['name']}/{name}"
+
+
+def _drop_if_unfinished(build: Path) -> None:
+    if not is_release_folder(build):
+        shutil.rmtree(build, ignore_errors=True)
+
+
+class HubDestination(Destination):
+    repo: str
+    can_stream = has_trusted_manifest = True
+
+    def __init__(self, hub: Hub, repo: str, target: "Target", kept: Path, converted: Path | None) -> None:
+        self.hub, self.target, self.repo, self.refs = hub, target, repo, Refs(hub, repo)
+        self.branch = target.revision or constants.DEFAULT_REVISION
+        self.name, self.url = repo, f"{hub.endpoint}/{repo}"
+        self.may_overwrite, self.dry_run = target.force or target.create_pr, target.dry_run
+        self.converted, self.earlier_builds = converted, (converted, kept) if converted else ()
+        self._kept = kept
+        self._dropped: frozenset[str] = frozenset()
+        self._uploader: BackgroundUploader | None = None
+        self._read_head()
+        self._require_write_access()
+
+    def refuse_to_lose_work(self) -> None:
+        self._refuse_conflicts(None)
+
+    def check_card(self, card: NewCard) -> None:
+        self._validate_card(self.card_with_edits(card))
+
+    @contextmanager
+    def begin(self, disk: DiskPlan) -> Iterator[Path]:
+        self.check_tag(will_commit=True)
+        shutil.rmtree(self._kept, ignore_errors=True)
+        require_disk(self._kept, disk.folder_size, "The release")
+        if not disk.dropped:
+            self._kept.mkdir()
+            yield self._kept
+            return
+        if not self.head.commit:
+            self._create()  # the Hub takes files only for a repo that exists
+        branch = self.branch if self._branch_exists else constants.DEFAULT_REVISION
+        uploader = Uploader(self.hub, self.repo, branch, self.target.create_pr)
+        self._dropped = disk.dropped
+        with (
+            scratch_folder() as folder,
+            BackgroundUploader(uploader, folder, overlapping=disk.sends_while_writing) as self._uploader,
+        ):
+            yield folder
+
+    def put(self, name: str, record: FileRecord) -> None:
+        if self._uploader and name in self._dropped:
+            self._uploader.send_and_delete(name, record, is_there=self.listing.has(name, record))
+
+    def load_line(self, loader: LoaderRecord, result: CommitResult) -> str:
+        proposed = f"refs/pr/{result.pull_request.rpartition('/')[2]}" if result.pull_request else None
+        return loader.line(self.repo, proposed or self.target.revision)
+
+    def _commit(self, release: Release, verification: Verification) -> CommitResult:
+        if (named := release.manifest.recipe.get("repo")) != self.repo:
+            log.warning(f"The card's snippets name {named or 'no repo'}. To mend that, use --set repo={self.repo}.")
+        if (changes := self.changes(release)) and CARD_NAME in release.files:
+            self._validate_card(read_text(release.path(CARD_NAME)))
+        if self.dry_run:
+            return CommitResult(changes)
+        title = f"Publish {self.repo.partition('/')[2]} with hubtool {release.manifest.hubtool}"
+        landed = self.publish(release, title, _description(verification))
+        return CommitResult(changes, landed.is_new, landed.commit, landed.pull_request)
+
+    def commit_nothing(self) -> CommitResult:
+        return CommitResult(commit=self._unchanged().commit)
+
+    def _read_head(self) -> None:
+        """Reads the head of the branch, or of the default branch if the branch is still to be made."""
+        api, self._branch_exists = self.hub.api, True
+        try:
+            try:
+                info = self.hub.call(f"read {self.repo}", lambda: api.model_info(self.repo, revision=self.branch))
+            except RevisionNotFound:
+                info = self.hub.call(f"read {self.repo}", lambda: api.model_info(self.repo))
+                self._branch_exists = False
+        except RepoNotFound:
+            self._set_head(Snapshot(self.hub, self.repo, "", {}))
+            return
+        if self.target.private and not info.private:
+            raise InputError(f"{self.repo} is public, and --private cannot change that. Make it private on the Hub.")
+        if not info.sha:
+            raise HubError(f"{self.repo} has no commit to build on. Add a .gitattributes file to it on the Hub.")
+        self._set_head(list_commit(self.hub, self.repo, info.sha))
+        if self.target.revision and self._branch_exists and not self.refs.is_branch(self.branch):
+            raise InputError(f"--revision {self.branch} is a tag or a commit. Name a branch to publish to.")
+
+    def _set_head(self, head: Snapshot) -> None:
+        self.head = head
+        self.listing = list_snapshot(head)
+
+    def _require_write_access(self) -> None:
+        api = self.hub.api
+        if os.environ.get("HF_OIDC_RESOURCE") == self.repo:
+            return  # trusted publishing gave a token for this very repo
+        if not self.head.commit:
+            account = self.hub.call("check the token", api.whoami)
+            if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+                raise HubError(f"This token may only read. Get one that may write, and {self.hub.how_to_log_in}.")
+            namespace = self.repo.partition("/")[0]
+            if namespace.lower() not in [owner["name"].lower() for owner in (account, *account.get("orgs", []))]:
+                log.warning(f"{account['name']} is not known as a member of {namespace}, so the Hub may refuse.")
+        elif not (self.target.create_pr and self._branch_exists):
+            self.hub.call(f"get write access to {self.repo}", lambda: api.auth_check(self.repo, write=True))
+
+    def _refuse_conflicts(self, release: Release | None) -> None:
+        if not self.may_overwrite:
+            self.listing.refuse_to_lose_work(release.files if release else {}, "--force or --create-pr")
+
+    def changes(self, release: Release) -> list[Change]:
+        self._refuse_conflicts(release)
+        changes = self.listing.changes(release.files)
+        self.check_tag(will_commit=bool(changes))
+        return changes
+
+    def _validate_card(self, card: str) -> None:
+        """The commit would check it too, but only after the repo is made and the weights are sent."""
+        self.hub.call("check the card's metadata", lambda: validate_card(self.hub.api, card))
+
+    def check_tag(self, *, will_commit: bool) -> None:
+        tagged = self.refs.tagged(self.target.tag) if self.target.tag and self.head.commit else None
+        if tagged and (will_commit or tagged != self.head.commit) and not self.target.force:
+            raise InputError(
+                f"The tag {self.target.tag} of {self.repo} already marks commit {tagged[:8]}. "
+                "Choose another tag, or move it with --force."
+            )
+
+    def _unchanged(self) -> HubCommit:
+        self.check_tag(will_commit=False)
+        landed = HubCommit(self.head.commit, is_new=False)
+        return landed if self.dry_run else self._finish(landed)
+
+    def publish(self, release: Release, title: str, description: str) -> HubCommit:
+        if not self.head.commit:
+            self._create()
+        sent = self._uploader.sent() if self._uploader else {}
+        for _ in range(_COMMIT_ATTEMPTS):
+            if not (changes := self.changes(release)):
+                return self._unchanged()
+            if any(change.path in self._dropped and change.path not in sent for change in changes):
+                break  # the other writer replaced a shard that the repo had, and ours is gone
+            commit = PendingCommit(self.refs, release, self.branch, self.head.commit, self.target.create_pr)
+            if self.target.create_pr and (opened := commit.find()):
+                return replace(opened, is_new=False)
+            self._make_branch()
+            try:
+                return self._finish(commit.send(changes, sent, title, description))
+            except Refused as refusal:
+                if refusal.status != 412:
+                    raise
+            if landed := commit.find():
+                return self._finish(landed)
+            if not self.target.force:
+                break
+            self._read_head()
+        raise HubError(
+            f"Someone else wrote to {self.repo} during this run, so nothing was published. Look at their commit, "
+            "then run the command again, or use --force or --create-pr."
+        )
+
+    def _create(self) -> None:
+        """`exist_ok` makes this safe to repeat, but hides a refusal, so the repo is looked at afterwards."""
+        api, private = self.hub.api, self.target.private or None
+        self.hub.call(f"create {self.repo}", lambda: api.create_repo(self.repo, private=private, exist_ok=True))
+        self._read_head()
+        if not self.head.commit:
+            raise HubError(f"{self.repo} could not be created. Check that the token may write to its namespace.")
+
+    def _make_branch(self) -> None:
+        if not self._branch_exists:
+            self.refs.make_branch(self.branch, self.head.commit)
+            self._branch_exists = True
+
+    def _finish(self, landed: HubCommit) -> HubCommit:
+        """Gives the commit its branch and tag, which a run that was cut short may have left undone."""
+        self._make_branch()
+        if not (tag := self.target.tag) or (tagged := self.refs.tagged(tag)) == landed.commit:
+            return landed
+        if tagged and self.target.force:
+            log.warning(f"Moving the tag {tag} from commit {tagged[:8]}.")
+            self.refs.delete_tag(tag)
+        self.refs.make_tag(tag, landed.commit)
+        if self.refs.tagged(tag) != landed.commit:
+            raise HubError(f"The release is in {self.repo}, but someone else took the tag {tag}. Choose another.")
+        return landed
+
+
+def _description(verification: Verification) -> str:
+    lines = [f"Verification: {verification.level}"]
+    lines += [f"{m.name}: error {m.error:.2e}, tolerance {m.tolerance:g}" for m in verification.measures]
+    if verification.delta_lost is not None:
+        lines.append(f"Rounding lost {verification.delta_lost:.1%} of the adapter's change")
+    return "\n".join(lines)

@@ -1,0 +1,231 @@
+"""The files that a folder or a repo holds now, their faults, and what putting a release there would change."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from hubtool.cards.document import read_card_loosely
+from hubtool.cards.edits import EditedCard
+from hubtool.checkpoints.weights import is_loaded_as_weights
+from hubtool.release.file_kinds import holds_weights, is_loaded, is_loaded_as_settings
+from hubtool.release.manifest import (
+    CARD_NAME,
+    MANIFEST_NAME,
+    MAX_MANIFEST_BYTES,
+    FileRecord,
+    LaterFormat,
+    Manifest,
+    read_manifest,
+)
+from hubtool.runtime.errors import CheckFailed, InputError, first_few
+from hubtool.runtime.files import sha256_of
+from hubtool.runtime.progress import log, step
+
+if TYPE_CHECKING:
+    from hubtool.hub.snapshot import Snapshot
+
+Files = Mapping[str, FileRecord]
+
+GENERATED_FILES = (".gitattributes", ".DS_Store", "Thumbs.db")
+
+
+@dataclass(frozen=True)
+class Change:
+    action: Literal["add", "change", "delete"]
+    path: str
+    size: int
+
+
+@dataclass(frozen=True)
+class FileListing:
+    label: str
+    sizes: dict[str, int]
+    sha256: Callable[[str], str]
+    path: Callable[[str], Path]
+
+    def require_manifest(self) -> Manifest:
+        if MANIFEST_NAME not in self.sizes:
+            raise InputError(
+                f"{self.label} has no manifest ({MANIFEST_NAME}), so hubtool did not make it and cannot check it. "
+                "`hf download` fetches any repo, and `hubtool verify --source` judges any folder."
+            )
+        if self.sizes[MANIFEST_NAME] > MAX_MANIFEST_BYTES:
+            raise InputError(f"{MANIFEST_NAME} of {self.label} is over the limit of 20 MB. It is not hubtool's.")
+        return read_manifest(self.path(MANIFEST_NAME))
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        try:
+            return self.require_manifest()
+        except LaterFormat:
+            raise
+        except InputError:
+            return None
+
+    def record(self, name: str) -> FileRecord:
+        return FileRecord(size=self.sizes[name], sha256=self.sha256(name))
+
+    def has(self, name: str, record: FileRecord) -> bool:
+        return self.sizes.get(name) == record.size and self.sha256(name) == record.sha256
+
+    def faults(self, manifest: Manifest) -> dict[str, str]:
+        """Each file that is not as the manifest says, and how. Of the card, only hubtool's part counts."""
+        faults = {
+            name: "does not match the manifest" if name in self.sizes else "is missing"
+            for name, record in manifest.files.items()
+            if not self.has(name, record)
+        }
+        if CARD_NAME in faults and CARD_NAME in self.sizes:
+            del faults[CARD_NAME]
+            if (card := self.edited_card()) and (fault := card.fault(manifest)):
+                faults[CARD_NAME] = fault
+        strays = self.strays(manifest.files, manifest.loader.library)
+        return faults | dict.fromkeys(strays, "is not in the manifest, and loaders read it")
+
+    def faults_in_copy(self, manifest: Manifest) -> dict[str, str]:
+        """The faults that matter when the manifest's files are copied elsewhere, but for the card's edits."""
+        harmless = [
+            name for name in self.strays(manifest.files, manifest.loader.library) if not is_loaded_as_weights(name)
+        ]
+        if CARD_NAME in self.sizes:
+            harmless.append(CARD_NAME)
+        return {name: how for name, how in self.faults(manifest).items() if name not in harmless}
+
+    def is_whole(self, manifest: Manifest) -> bool:
+        """Whether the release is all here, whatever people added to it or to its card."""
+        return not self.faults(manifest).keys() & manifest.files.keys()
+
+    def strays(self, files: Files, library: str = "") -> list[str]:
+        """Files that are not among `files`, and that loaders read all the same."""
+        return [name for name in self.sizes if name not in files and is_loaded(name, library)]
+
+    def stray_weights(self, files: Files) -> list[str]:
+        return [name for name in self.strays(files) if not is_loaded_as_settings(name)]
+
+    def card_text(self) -> str | None:
+        return read_card_loosely(self.path(CARD_NAME)) if CARD_NAME in self.sizes else None
+
+    def edited_card(self) -> EditedCard | None:
+        """Returns the card, unless there is none or it is as hubtool built it."""
+        built = self.manifest.files.get(CARD_NAME) if self.manifest else None
+        if CARD_NAME not in self.sizes or (built and self.has(CARD_NAME, built)):
+            return None
+        return EditedCard(self.label, self.path(CARD_NAME), self.manifest)
+
+    def refuse_to_lose_work(self, incoming: Files, ways_out: str) -> None:
+        """Raises if writing `incoming` would replace something that hubtool did not write. Cards are merged instead."""
+        if self.manifest is None:
+            theirs = [name for name in self.sizes if name not in (*GENERATED_FILES, CARD_NAME)]
+            if any(name not in incoming or not self.has(name, incoming[name]) for name in theirs):
+                doomed = first_few(self.strays(incoming) if incoming else self.stray_weights({}), 8)
+                raise InputError(
+                    f"{self.label} holds files that are not a hubtool release ({first_few(theirs)}). "
+                    f"Choose another place, or use {ways_out}." + (f" That would remove {doomed}." if doomed else "")
+                )
+            return
+        ours = self.manifest.files
+        edited = [
+            name
+            for name in self.sizes
+            if name not in (MANIFEST_NAME, CARD_NAME) and (name in ours or name in incoming)
+            if not any(name in files and self.has(name, files[name]) for files in (ours, incoming))
+        ]
+        if edited:
+            raise InputError(
+                f"{first_few(edited)} in {self.label} was edited or added since hubtool wrote the release. "
+                f"Save the edit, then use {ways_out}."
+            )
+
+    def changes_by_name(self, sizes: Mapping[str, int]) -> list[Change]:
+        """Returns the changes for files whose hashes are not known, taking each to differ from what is here."""
+        return [Change("change" if name in self.sizes else "add", name, sizes[name]) for name in sorted(sizes)]
+
+    def changes(self, incoming: Files) -> list[Change]:
+        """Files that people added stay. In a place that was not ours, those that loaders would mix in go."""
+        changes = [
+            Change("change" if name in self.sizes else "add", name, record.size)
+            for name, record in sorted(incoming.items())
+            if not self.has(name, record)
+        ]
+        outgoing = self.manifest.files if self.manifest else self.strays(incoming)
+        gone = sorted(name for name in outgoing if name in self.sizes and name not in incoming)
+        if gone and not self.manifest:
+            log.warning(f"The release takes the place of {first_few(gone, 8)} in {self.label}.")
+        if kept := [name for name in self.strays(incoming) if name not in gone]:
+            log.warning(f"{self.label} also holds {first_few(kept)}, which loaders may read in place of the release.")
+        changes += [Change("delete", name, self.sizes[name]) for name in gone]
+        if self.manifest and any(holds_weights(change.path) for change in changes):
+            accounted = {*incoming, *gone, *kept}
+            if stale := [name for name in self.sizes if holds_weights(name) and name not in accounted]:
+                log.warning(
+                    f"The weights change, so what was added to {self.label} beside the old ones is stale: "
+                    f"{first_few(stale)}. Make it again, or delete it."
+                )
+        return changes
+
+
+def raise_faults(label: str, faults: dict[str, str], remedy: str) -> None:
+    if faults:
+        raise CheckFailed(f"In {label}, {first_few(f'{name} {how}' for name, how in faults.items())}. {remedy}")
+
+
+def list_folder(folder: Path) -> FileListing:
+    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    paths = {name: path for name, path in paths.items() if not name.startswith(".git/")}
+    # A link could make a stranger's release publish a private file. The Hub cache's links stay inside its repo.
+    home = folder.resolve()
+    home = home.parents[2] if home.parent.name == "snapshots" and home.parents[1].name.startswith("models--") else home
+
+    def path(name: str) -> Path:
+        if not paths[name].resolve().is_relative_to(home):
+            raise InputError(f"{paths[name]} is a link to a file outside the release. Put the file itself there.")
+        return paths[name]
+
+    sizes = {name: file.stat().st_size for name, file in paths.items()}
+    return FileListing(str(folder), sizes, cache(lambda name: sha256_of(path(name))), path)
+
+
+def list_snapshot(snapshot: "Snapshot") -> FileListing:
+    sizes = {name: file.size for name, file in snapshot.files.items()}
+    return FileListing(snapshot.repo, sizes, snapshot.sha256, lambda name: snapshot.fetch([name])[name])
+
+
+@dataclass(frozen=True)
+class Release:
+    folder: Path
+    manifest: Manifest
+    edited_card: Path | None = None
+    """The card to send in place of the folder's."""
+
+    def path(self, name: str) -> Path:
+        return self.edited_card if name == CARD_NAME and self.edited_card else self.folder / name
+
+    @cached_property
+    def files(self) -> dict[str, FileRecord]:
+        """The manifest's files, with the card as it is now, and the manifest."""
+        names = (CARD_NAME, MANIFEST_NAME) if CARD_NAME in self.manifest.files else (MANIFEST_NAME,)
+        return self.manifest.files | {name: FileRecord.of(self.path(name)) for name in names}
+
+
+def is_release_folder(path: Path) -> bool:
+    return (path / MANIFEST_NAME).is_file()
+
+
+def open_checked(folder: Path) -> Release:
+    listing = list_folder(folder)
+    manifest = listing.require_manifest()
+    with step(f"Checking the hashes of {folder}"):
+        faults = listing.faults_in_copy(manifest)
+    raise_faults(str(folder), faults, "Build or pull the release again.")
+    card = listing.edited_card()
+    if card and not card.has_lost_section(manifest) and (fault := card.fault(manifest)):  # a lost one is put back
+        raise_faults(str(folder), {CARD_NAME: fault}, "Undo that edit, or convert again with --force.")
+    own = (*manifest.files, MANIFEST_NAME, *GENERATED_FILES)
+    if added := [name for name in listing.sizes if name not in own and not name.startswith(".")]:
+        log.warning(
+            f"{first_few(added)} in {folder} is no part of the release, and is not published. "
+            "To publish a file, name it in the recipe's `include` and convert again."
+        )
+    return Release(folder, manifest)

@@ -1,0 +1,57 @@
+"""Where the user asked a release to go, and how. Opening it gives the destination."""
+
+import re
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from hubtool.destinations.base import Destination
+from hubtool.destinations.folder import folder_destination
+from hubtool.hub.names import is_repo_id, spelled_as_path
+from hubtool.runtime.errors import InputError
+
+_BAD_REF = re.compile(r"[\s~^:?*\[\\\x00-\x1f]|\.\.|@\{|//|^[-./]|[./]$|\.lock$|^$")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    to: str | Path | None
+    revision: str | None = None
+    tag: str | None = None
+    private: bool = False
+    create_pr: bool = False
+    force: bool = False
+    dry_run: bool = False
+    endpoint: str | None = None
+    offline: bool = False
+
+    def __post_init__(self) -> None:
+        for flag, name in (("--tag", self.tag), ("--revision", self.revision)):
+            if name is not None and _BAD_REF.search(name):
+                raise InputError(f"{flag} {name!r} is not a valid git name. Use letters, digits, '.', '-' and '/'.")
+        if self.tag and self.create_pr:
+            raise InputError("--tag and --create-pr do not go together. Tag the release once it is merged.")
+        if self._folder and (self.private or self.tag or self.revision or self.create_pr):
+            raise InputError("--private, --tag, --revision and --create-pr apply to the Hub, not to a folder.")
+        if not self._folder and self.to is not None and not is_repo_id(str(self.to)):
+            raise InputError(
+                f"--to {self.to} is not a repo. Write NAMESPACE/NAME for the Hub, or ./{self.to} for a folder."
+            )
+
+    @property
+    def builds_in_cache(self) -> bool:
+        """Whether the release is written in hubtool's cache, and so shares the free disk with the downloads."""
+        return self._folder is None
+
+    def open(self, name: str, default_repo: str | None, *, is_finished: bool) -> AbstractContextManager[Destination]:
+        """`is_finished` says that the release exists already, so that no earlier build of it matters."""
+        if self._folder:
+            return folder_destination(self._folder, force=self.force, dry_run=self.dry_run)
+        from hubtool.destinations.hub_repo import hub_destination
+
+        return hub_destination(self, name, str(self.to) if self.to else default_repo, is_finished=is_finished)
+
+    @property
+    def _folder(self) -> Path | None:
+        is_path = isinstance(self.to, Path) or (self.to is not None and spelled_as_path(self.to))
+        return Path(str(self.to)).expanduser() if is_path else None

@@ -1,0 +1,38 @@
+"""Tells, by its name, whether a file holds weights and whether a loader would read it."""
+
+import re
+
+from hubtool.checkpoints.weights import is_loaded_as_weights
+
+_SETTINGS = re.compile(
+    r"""(generation_|tokenizer_|\w*processor_|bert4torch_|quantize_|hf_quant_|sentence_\w+_)?config\.json
+    |config_sentence_transformers\.json|modules\.json
+    |chat_template\.(jinja|json)|additional_chat_templates/[^/]+
+    |(tokenizer|special_tokens_map|added_tokens|normalizer|tekken|vocab|vocabulary)\.json
+    |(vocab|vocabulary|merges)\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model""",
+    re.X,
+)
+_RUNTIME_WEIGHTS = {"llama.cpp": r".*\.gguf", "faster-whisper": r"model\.bin"}
+_OTHER_WEIGHTS = re.compile(
+    r".*\.(gguf|ggml|llamafile|onnx|onnx_data|ort|safetensors|bin|pt|pth|ckpt|h5|keras|msgpack|ot|tflite|mlmodel|engine|distcp|tar|data-\d+-of-\d+)"
+)
+
+
+def is_loaded_as_settings(name: str) -> bool:
+    """Whether a stock loader reads this file as a config, a tokenizer or a template, perhaps in place of ours."""
+    return bool(_SETTINGS.fullmatch(name))
+
+
+def is_read_by_runtime(name: str, library: str) -> bool:
+    """Returns whether this library may take the file for the model. llama.cpp and Ollama look in every folder."""
+    return library in _RUNTIME_WEIGHTS and bool(re.fullmatch(_RUNTIME_WEIGHTS[library], name.lower()))
+
+
+def is_loaded(name: str, library: str = "") -> bool:
+    """`library` is the release's main loader."""
+    return is_loaded_as_weights(name) or is_loaded_as_settings(name) or is_read_by_runtime(name, library)
+
+
+def holds_weights(name: str) -> bool:
+    """In any format, and in any folder."""
+    return bool(_OTHER_WEIGHTS.fullmatch(name.lower())) and not name.endswith("training_args.bin")

@@ -1,0 +1,103 @@
+"""Decides what may be on the disk at once, from sizes alone. Nothing here reads or writes a file."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.text import as_flag, format_size
+
+# For what is not counted file by file: Xet's record of what it has sent, locks, and the file system's rounding.
+_UNCOUNTED_SHARE = 0.02
+_CARD_AND_MANIFEST_BYTES = 50_000
+
+
+@dataclass(frozen=True)
+class DiskLimit:
+    size: int
+    is_stated: bool
+    """False if the limit is what the disk has free, and not `--max-disk`."""
+
+    @property
+    def usable(self) -> int:
+        return int(self.size * (1 - _UNCOUNTED_SHARE))
+
+    def require(self, size: int, purpose: str, other_remedy: str = "") -> None:
+        """Raises if `size` bytes do not fit, naming a limit under which they would."""
+        if size > self.usable:
+            needed = as_flag(size / (1 - _UNCOUNTED_SHARE) * 1.01 + 1000)
+            has = "--max-disk allows" if self.is_stated else "the disk has free"
+            remedy = f"Allow that with --max-disk {needed}" if self.is_stated else "Free some space"
+            raise InputError(
+                f"{purpose} needs {needed} of disk, and {has} {format_size(self.size)}. {remedy}"
+                + (f", or {other_remedy}." if other_remedy else ".")
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSizes:
+    on_disk: int = 0
+    """What this command has downloaded whole or unpacked."""
+    remote: int = 0
+    """The weights that stay on the Hub, and are read through a range cache."""
+    min_cache: int = 0
+    """The smallest cache through which those can be read."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizedFile:
+    name: str
+    size: int
+    """Exact, or an upper bound."""
+    can_drop: bool = False
+    """Whether it may be deleted once it has been sent, before the release is verified."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiskPlan:
+    dropped: frozenset[str] = frozenset()
+    """The files that the destination must send and delete one by one."""
+    sends_while_writing: bool = False
+    """Whether two of those fit at once, so that one can be sent while the next is written."""
+    folder_size: int
+    """The most that the release's folder holds at once."""
+    cache_size: int
+    """What the range caches may hold."""
+    total: int
+
+
+def plan_disk(
+    sources: SourceSizes,
+    files: Sequence[SizedFile],
+    limit: DiskLimit | None,
+    *,
+    can_stream: bool = False,
+    scratch: int = 0,
+    advise_smaller_files: Callable[[int], str] = lambda largest: "",
+) -> DiskPlan:
+    """Returns a plan that keeps every file if all fit, and else one that drops what it can. Raises if neither fits.
+
+    `scratch` is what the format needs beside its files. `advise_smaller_files` says how to keep each file under a size.
+    """
+    whole = sum(file.size for file in files) + (_CARD_AND_MANIFEST_BYTES if files else 0)
+    fixed = sources.on_disk + scratch
+    if limit is None or fixed + whole + sources.remote <= limit.usable:
+        return DiskPlan(folder_size=whole, cache_size=sources.remote, total=fixed + whole + sources.remote)
+
+    dropped = {file.name: file.size for file in files if file.can_drop and can_stream}
+    kept, largest = whole - sum(dropped.values()), max(dropped.values(), default=0)
+    spare = limit.usable - fixed - sources.min_cache - kept
+    needed = fixed + sources.min_cache + kept + largest
+    if dropped and largest > spare:
+        limit.require(needed, "Streaming this release", advise_smaller_files(spare))
+    limit.require(needed, "This build" if files else "Streaming these weights, one shard at a time,")
+
+    sends_while_writing = len(dropped) > 1 and 2 * largest <= spare
+    folder_size = kept + (2 * largest if sends_while_writing else largest)
+    cache_size = min(limit.usable - fixed - folder_size, sources.remote)
+    return DiskPlan(
+        dropped=frozenset(dropped),
+        sends_while_writing=sends_while_writing,
+        folder_size=folder_size,
+        cache_size=cache_size,
+        total=fixed + folder_size + cache_size,
+    )
