@@ -25,7 +25,7 @@ _TRL_LEFTOVERS = ("model_name", "licence")
 
 
 @dataclass(frozen=True)
-class Carried:
+class InheritedCard:
     metadata: dict[str, Any]
     prose: Prose
     base: str | None
@@ -33,7 +33,7 @@ class Carried:
     task_of_base: str | None
 
 
-def carried_over(own: Mapping[str, Path], of_base: Mapping[str, Path], base_id: str | None) -> Carried:
+def inherited_card(own: Mapping[str, Path], of_base: Mapping[str, Path], base_id: str | None) -> InheritedCard:
     """`own` and `of_base` are the files that were taken from the checkpoint and from its base."""
     readme, inherited = _readme(own), _readme(of_base)
     base = base_id if base_id and is_repo_id(base_id) else _behind_release(inherited) or _named_base(readme)
@@ -52,7 +52,7 @@ def carried_over(own: Mapping[str, Path], of_base: Mapping[str, Path], base_id: 
     if base:
         metadata |= {"base_model": base, "base_model_relation": "finetune"}
     task = next(iter(words(inherited.metadata.get("pipeline_tag"))), None)
-    return Carried(metadata, _with_training(readme, prose_of(readme, base), own), base, task)
+    return InheritedCard(metadata, _with_training(readme, prose_of(readme, base), own), base, task)
 
 
 def _readme(files: Mapping[str, Path]) -> Card:

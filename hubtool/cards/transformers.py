@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hubtool.cards.carried import Carried
+from hubtool.cards.carried import InheritedCard
 from hubtool.cards.document import words
 from hubtool.cards.examples import sentence_example, transformers_example
 from hubtool.cards.facts import CardFacts
@@ -49,7 +49,7 @@ class ReleasedModel:
     has_class_of_base: bool
 
 
-def card_facts(model: ReleasedModel, carried: Carried, template: str, **values: object) -> CardFacts:
+def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **values: object) -> CardFacts:
     """`values` are the route's own, for its template."""
     config, files, task = model.config, model.files, _task(model.class_name, model.config)
     rows = {"Architecture": model.class_name} | _table(task, model)

@@ -9,7 +9,7 @@ from hubtool.cards.facts import CardFacts, rounding_row, weight_rows
 from hubtool.checkpoints.safetensors_reader import InFile
 from hubtool.formats import derived
 from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile, small_file
-from hubtool.gate.pieces import Candidate
+from hubtool.gate.base import Candidate
 from hubtool.gate.prove import Gate, prove
 from hubtool.loaders.faster_whisper import LIBRARY, FasterWhisper, StockWhisper
 from hubtool.recipes.schema import Recipe

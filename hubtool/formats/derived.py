@@ -13,7 +13,7 @@ from typing import Any
 
 from hubtool.cards.facts import CardFacts
 from hubtool.formats.base import PlannedFile, small_file
-from hubtool.gate.pieces import Candidate, Truth
+from hubtool.gate.base import Candidate, Truth
 from hubtool.gate.prove import Gate, Proof, prove
 from hubtool.gate.rounding import advise_on_rounding
 from hubtool.recipes.schema import Recipe

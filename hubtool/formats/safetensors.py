@@ -17,7 +17,7 @@ from hubtool.checkpoints.safetensors_reader import read_safetensors
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.checkpoints.weights import open_weights, weight_names
 from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile, small_file
-from hubtool.gate.pieces import Candidate
+from hubtool.gate.base import Candidate
 from hubtool.gate.prove import Gate, prove
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import FileRecord

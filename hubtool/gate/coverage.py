@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hubtool.gate.pieces import Expected, Loader, Run
+from hubtool.gate.base import Expected, Loader, Run
 from hubtool.gate.stored import Compared, counterparts, with_fault
 from hubtool.runtime.errors import first_few
 from hubtool.tensors.dtypes import is_half
@@ -11,7 +11,7 @@ from hubtool.tensors.lazy import Tensors
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reached:
+class ComparedParts:
     """What of the truth's run one loader's had too. It holds only names, so that the run's arrays can be freed."""
 
     loader_title: str
@@ -23,9 +23,9 @@ class Reached:
     weights: bool
 
 
-def reached_by(loader: Loader, run: Run, expected: Expected) -> Reached:
+def compared_parts(loader: Loader, run: Run, expected: Expected) -> ComparedParts:
     looked_for = [name for name in expected.run.facts if name in run.facts]
-    return Reached(
+    return ComparedParts(
         loader_title=loader.title,
         outputs=[name for name in expected.run.outputs if name in run.outputs],
         facts=[name for name in looked_for if run.facts[name] is not None],
@@ -38,7 +38,7 @@ def reached_by(loader: Loader, run: Run, expected: Expected) -> Reached:
 @dataclass(frozen=True)
 class Coverage:
     expected: Expected
-    by_loader: Sequence[Reached]
+    by_loader: Sequence[ComparedParts]
     planned: Tensors
     compared: Mapping[str, Compared]
 

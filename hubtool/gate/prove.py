@@ -6,9 +6,9 @@ from functools import partial
 from typing import TypeVar
 
 from hubtool.gate import stored
-from hubtool.gate.coverage import Coverage, reached_by
-from hubtool.gate.judge import LAYERS_ALONE, faults_in, measures_of
-from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.gate.base import Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.gate.compare import LAYERS_ALONE, faults_in, measures_of
+from hubtool.gate.coverage import Coverage, compared_parts
 from hubtool.gate.rounding import advise_on_rounding, rounding_loss
 from hubtool.release.verification import Level, Measure, Verification
 from hubtool.runtime.errors import CheckFailed, InputError
@@ -108,7 +108,7 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
             compared[name].findings = found
         expected, own_measures = _measured(gate.truth, expected, loader.library, run)
         measures += own_measures
-        reached.append(reached_by(loader, run, expected))
+        reached.append(compared_parts(loader, run, expected))
         if faults := list(faults_in(own_measures, expected, run)):
             break
     _compare_tensors(compared)

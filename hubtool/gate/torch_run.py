@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.gate.judge import sample
+from hubtool.gate.compare import sample
 from hubtool.gate.weight_values import probe_for, sketch
 from hubtool.runtime.frameworks import torch
 from hubtool.runtime.progress import layers_step

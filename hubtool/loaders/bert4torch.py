@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.gate.pieces import Candidate, Loader, Run, Trial
+from hubtool.gate.base import Candidate, Loader, Run, Trial
 from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, WITHOUT_RUNNING
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.files import read_json

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.gate.judge import norm
-from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.gate.base import Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.gate.compare import norm
 from hubtool.models import behaviour
 from hubtool.models.running import as_state, lazily_or_whole, load, run_model
 from hubtool.models.stock import StockClass, read_config

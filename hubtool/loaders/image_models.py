@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.gate.pieces import Candidate, Run
+from hubtool.gate.base import Candidate, Run
 from hubtool.gate.torch_run import sampling_blocks
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.files import read_json

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from hubtool.gate.pieces import TOLERANCE, Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.gate.base import TOLERANCE, Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.loaders.llama_programs import LIBRARY
 from hubtool.loaders.llama_server import Refused, Server, serving
 from hubtool.loaders.llama_tokenizer import TEMPLATE_VARIABLES, SourceTokenizer

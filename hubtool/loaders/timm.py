@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from hubtool.gate.pieces import Candidate, Loader, Run, Trial
+from hubtool.gate.base import Candidate, Loader, Run, Trial
 from hubtool.loaders.image_models import BATCH_COUNTER, config_of, pixels_through, require_shapes, run_on, shapes_of
 from hubtool.models.behaviour import LABELS, PREPROCESSING
 from hubtool.models.running import as_state

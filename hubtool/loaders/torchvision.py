@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hubtool.gate.pieces import Candidate, Loader, Run, Trial
+from hubtool.gate.base import Candidate, Loader, Run, Trial
 from hubtool.loaders.image_models import (
     Preprocessing,
     config_of,

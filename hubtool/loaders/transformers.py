@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hubtool.checkpoints.tree import LocalTree
-from hubtool.gate.pieces import Candidate, Loader, Run, Trial
+from hubtool.gate.base import Candidate, Loader, Run, Trial
 from hubtool.gate.torch_run import fingerprints, run_layer, watch_weights
 from hubtool.models import behaviour, sentences
+from hubtool.models.meta_model import check_keys
 from hubtool.models.running import as_state, lazily_or_whole, load, run_model
-from hubtool.models.skeleton import check_keys
 from hubtool.models.stock import StockClass, read_config
 from hubtool.release.manifest import LoaderRecord
 from hubtool.runtime.errors import CheckFailed, first_few

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hubtool.gate.pieces import Expected, Run, Trial, Truth
+from hubtool.gate.base import Expected, Run, Trial, Truth
 from hubtool.gate.torch_run import fingerprints, watch_weights
 from hubtool.models import behaviour, sentences
 from hubtool.models.inputs import inputs_for, what_inputs_cover

@@ -36,7 +36,7 @@ def inputs_for(model: Any, reach: Sequence[int]) -> dict[str, Array]:
     elif shape := _audio_shape(kind, config):
         inputs[kind] = noise(shape)
     else:
-        raise undrivable(model, f"its input, {kind}, is not text, audio or an image of a shape that hubtool knows")
+        raise cannot_run(model, f"its input, {kind}, is not text, audio or an image of a shape that hubtool knows")
 
     decoder_config = config.get_text_config(decoder=True)
     if type(model).__name__.endswith("ForSequenceClassification") and kind == "input_ids":
@@ -73,7 +73,7 @@ def what_inputs_cover(model: Any, inputs: Mapping[str, Array]) -> list[str]:
     return ["The inputs were text alone. The parts for pictures or sound were compared tensor by tensor, and not run."]
 
 
-def undrivable(model: Any, cause: str) -> InputError:
+def cannot_run(model: Any, cause: str) -> InputError:
     return InputError(
         f"hubtool cannot run {type(model).__name__} to compare outputs: {cause}. "
         "--verify load checks names and shapes only, and marks the release as unverified."

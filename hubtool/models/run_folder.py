@@ -10,7 +10,7 @@ from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.checkpoints.weights import ADAPTER_FILES, MODEL_FILES
 from hubtool.models.side_files import VOCABULARIES
-from hubtool.recipes.sources import Opened
+from hubtool.recipes.sources import OpenedSource
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log
@@ -39,7 +39,7 @@ class _InRun(LocalTree):
         return {name: self._above.get(name, self.root / name) for name in names}
 
 
-def with_run_files(source: Opened, ignore: Sequence[str]) -> Opened:
+def with_run_files(source: OpenedSource, ignore: Sequence[str]) -> OpenedSource:
     """They are pinned by their plain names, so a copy that has them all in one folder gives the same release."""
     tree, stated = source.tree, source.source
     if not isinstance(tree, LocalTree) or (tree.chosen and tree.chosen not in _MAIN_FILES):

@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 from unittest import mock
 
-from hubtool.gate.pieces import Run
+from hubtool.gate.base import Run
 from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, WITHOUT_RUNNING
 from hubtool.gate.torch_run import blocks_of, sampling_blocks
 from hubtool.models.inputs import is_whisper
-from hubtool.models.skeleton import Skeleton
+from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, config_for
 from hubtool.runtime.errors import HubtoolError, summary_of
 from hubtool.runtime.frameworks import torch
@@ -51,7 +51,7 @@ def load(stock: StockClass, config: Any, state: dict[str, Any], **options: Any) 
     from hubtool.gate.lazy_weights import adopt
 
     # An auto class takes no state, so it only chooses the class.
-    model_class = type(Skeleton(config, stock).model) if stock.is_auto else stock.resolve()
+    model_class = type(MetaModel(config, stock).model) if stock.is_auto else stock.resolve()
     torch.manual_seed(0)
     model, report = model_class.from_pretrained(
         None,

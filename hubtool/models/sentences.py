@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 from hubtool.checkpoints.tree import Tree, fetch_one
-from hubtool.gate.pieces import Run
+from hubtool.gate.base import Run
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json, read_text

@@ -9,7 +9,7 @@ from hubtool.checkpoints.tree import Tree
 from hubtool.checkpoints.weights import read_tensor_file
 from hubtool.models import sentences
 from hubtool.models.vocabulary import read_vocabulary, spelling
-from hubtool.recipes.sources import Opened, Taken
+from hubtool.recipes.sources import FetchedSource, OpenedSource
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_bytes, read_json, read_text, refuse_lfs_pointer
 from hubtool.runtime.progress import log
@@ -78,7 +78,9 @@ def _code_in(tree: Tree) -> list[str]:
     return code if any("auto_map" in read_json(path) for path in tree.fetch(configs).values()) else []
 
 
-def take(opened: Opened, needed: list[str], side_files: list[str], weights: Collection[str] = ()) -> Taken:
+def take(
+    opened: OpenedSource, needed: list[str], side_files: list[str], weights: Collection[str] = ()
+) -> FetchedSource:
     """`weights` are those of the needed files that may stay on the Hub."""
     pinned = opened.source.files
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from hubtool.models.inputs import inputs_for
+from hubtool.models.meta_model import MetaModel
 from hubtool.models.running import as_state, lazily_or_whole, load, run_model
-from hubtool.models.skeleton import Skeleton
 from hubtool.models.stock import StockClass, read_config
 from hubtool.tensors.dtypes import FLOAT32
 from hubtool.tensors.lazy import Array, LazyTensor, Rows
@@ -39,9 +39,11 @@ class _Ramp(Rows):
 def tied_head_scale(folder: Path, stock: StockClass, config: dict[str, Any]) -> float | None:
     """In a worker: the tied model's logits over the untied one's, with made-up weights. None if that is no scale."""
     as_tied, as_untied = (read_config(folder, stock, values) for values in (config, untied(config)))
-    skeleton = Skeleton(as_untied, stock)
-    tensors = {name: LazyTensor(shape, FLOAT32, _Ramp(math.prod(shape[1:]))) for name, shape in skeleton.shapes.items()}
-    tensors = {name: tensors[name] for name, _ in skeleton.model.named_parameters(remove_duplicate=False)}
+    meta_model = MetaModel(as_untied, stock)
+    tensors = {
+        name: LazyTensor(shape, FLOAT32, _Ramp(math.prod(shape[1:]))) for name, shape in meta_model.shapes.items()
+    }
+    tensors = {name: tensors[name] for name, _ in meta_model.model.named_parameters(remove_duplicate=False)}
 
     def logits(built_from: Any) -> Array:
         def run(whole: bool) -> Array:
@@ -52,5 +54,5 @@ def tied_head_scale(folder: Path, stock: StockClass, config: dict[str, Any]) -> 
 
     with_tie, without = logits(as_tied), logits(as_untied)
     # The measured ratio has this machine's rounding in it, so the factor is the exact one that it comes to.
-    scales = (1.0, 1 / math.sqrt(skeleton.shapes[skeleton.head() or ""][-1]))
+    scales = (1.0, 1 / math.sqrt(meta_model.shapes[meta_model.head() or ""][-1]))
     return next((scale for scale in scales if np.allclose(with_tie, scale * without, rtol=1e-3, atol=0)), None)

@@ -39,7 +39,7 @@ def further_files(job: Job, route: Route, built: Collection[str], library: str) 
 
 
 def _adapter_files(route: Route) -> list[PlannedFile]:
-    source, base = route.taken["source"], route.taken["base"].origin
+    source, base = route.fetched["source"], route.fetched["base"].origin
     # peft names the base by wherever it lay.
     config = read_json(source.paths[_ADAPTER_CONFIG]) | {"base_model_name_or_path": base.hub, "revision": base.revision}
     names = [name for name in source.paths if name not in (CARD_NAME, STATE_NAME, _ADAPTER_CONFIG)]

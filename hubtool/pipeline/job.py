@@ -15,7 +15,7 @@ from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.include import with_included_pinned
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
-from hubtool.recipes.sources import Fetcher, Opened
+from hubtool.recipes.sources import Fetcher, OpenedSource
 from hubtool.routes.base import Request, Route
 from hubtool.routes.table import recognised_route, refuse_foreign_keys, stated_route
 from hubtool.runtime.cache import scratch_folder
@@ -54,7 +54,7 @@ class Job:
     route: type[Route]
     options: Options
     fetcher: Fetcher
-    source: Opened | None
+    source: OpenedSource | None
     """Set where the source had to be looked at, to tell the name or the route."""
     has_default_name: bool = False
 
@@ -114,11 +114,11 @@ def fetch(job: Job) -> Route:
 
 
 def pins_of(route: Route) -> Pins:
-    return {role: taken.record for role, taken in route.taken.items()}
+    return {role: taken.record for role, taken in route.fetched.items()}
 
 
 def paths_of(route: Route) -> list[Path]:
-    return [path for taken in route.taken.values() for path in taken.paths.values()]
+    return [path for taken in route.fetched.values() for path in taken.paths.values()]
 
 
 def _request(recipe: Recipe, options: Options, fetcher: Fetcher) -> Request:
@@ -126,7 +126,7 @@ def _request(recipe: Recipe, options: Options, fetcher: Fetcher) -> Request:
     return Request(recipe, fetcher, options.verify, base, options.trust_remote_code)
 
 
-def _open_source(recipe: Recipe, options: Options, fetcher: Fetcher) -> Opened:
+def _open_source(recipe: Recipe, options: Options, fetcher: Fetcher) -> OpenedSource:
     source, route = recipe.source, stated_route(recipe)
     if route and not source.place and not source.files:
         route.require_extras("none")
@@ -134,7 +134,7 @@ def _open_source(recipe: Recipe, options: Options, fetcher: Fetcher) -> Opened:
     return fetcher.open("source", source, Path(options.source) if options.source else None)
 
 
-def _name_of(recipe: Recipe, opened: Opened) -> tuple[str, bool]:
+def _name_of(recipe: Recipe, opened: OpenedSource) -> tuple[str, bool]:
     source = recipe.source
     name = source.hub or (file_name(source.url) if source.url else Path(opened.tree.label).resolve().name)
     return _FILE_ENDINGS.sub("", name.rpartition("/")[2]), bool(source.hub or source.url)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Taken:
+class FetchedSource:
     """The files of one source that a build uses, under the names that pins and manifests give them."""
 
     origin: Source
@@ -78,7 +78,7 @@ class Fetcher:
 
         return connect_for_sources(self.release_endpoint, offline=self.offline)
 
-    def open(self, role: str, source: Source, local_copy: Path | None = None) -> "Opened":
+    def open(self, role: str, source: Source, local_copy: Path | None = None) -> "OpenedSource":
         if self.locked and not source.is_pinned:
             raise InputError(
                 f"--locked: the {role} ({source.place or local_copy}) is not pinned. Run `hubtool lock` on its recipe; "
@@ -86,11 +86,13 @@ class Fetcher:
             )
         if path := local_copy or source.path:
             tree = self.local_tree(path.expanduser(), role)
-            return Opened(self, role, source, tree, is_copy=True, stamps=stamps_of(tree.fetch(tree.names).values()))
+            return OpenedSource(
+                self, role, source, tree, is_copy=True, stamps=stamps_of(tree.fetch(tree.names).values())
+            )
         if source.hub:
-            return Opened(self, role, source, self.snapshot(source), is_copy=False)
+            return OpenedSource(self, role, source, self.snapshot(source), is_copy=False)
         if source.url:
-            return Opened(self, role, source, self._downloaded(source.url, source.sha256, role), is_copy=False)
+            return OpenedSource(self, role, source, self._downloaded(source.url, source.sha256, role), is_copy=False)
         if self.from_manifest:
             raise InputError(
                 f"This release's {role} was a file or folder on its publisher's machine. Pass a copy with "
@@ -119,7 +121,7 @@ class Fetcher:
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedSource:
     """A source whose files can be listed, before it is known which of them are needed."""
 
     fetcher: Fetcher
@@ -130,10 +132,10 @@ class Opened:
     stamps: dict[Path, Stamp] = field(default_factory=dict)
     """From before anything was read."""
 
-    def take(self, names: Mapping[str, str], weights: Collection[str] = ()) -> Taken:
+    def take(self, names: Mapping[str, str], weights: Collection[str] = ()) -> FetchedSource:
         """`names` maps the name to record to the file's name in the tree.
 
-        `weights` are those that will be read only through `Taken.open_weights`, and so need not be on this machine.
+        `weights` are those that will be read only through `FetchedSource.open_weights`, and so need not be on this machine.
         """
         source, revision = self.source, self.source.revision
         snapshot = cast("Snapshot", self.tree) if source.hub and not self.is_copy else None
@@ -158,7 +160,7 @@ class Opened:
             self._match_url(source.url, hashes)
         url = public_url(source.url) if source.url else None
         by_label = {label: remote[name] for label, name in names.items() if name in remote}
-        return Taken(Source(url=url, hub=source.hub, revision=revision), paths, hashes, stamps, by_label)
+        return FetchedSource(Source(url=url, hub=source.hub, revision=revision), paths, hashes, stamps, by_label)
 
     def _match_pins(self, hashes: dict[str, str]) -> None:
         faults = pin_faults(self.source.files, hashes)

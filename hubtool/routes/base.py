@@ -8,12 +8,12 @@ from typing import ClassVar
 
 from hubtool.cards.facts import CardFacts
 from hubtool.checkpoints.tree import Tree
-from hubtool.gate.pieces import Loader, Truth
+from hubtool.gate.base import Loader, Truth
 from hubtool.gate.rounding import rounding_loss
 from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revision
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe, Source
-from hubtool.recipes.sources import Fetcher, Opened, Taken
+from hubtool.recipes.sources import FetchedSource, Fetcher, OpenedSource
 from hubtool.release.manifest import LoaderRecord
 from hubtool.release.verification import Level
 from hubtool.runtime.errors import InputError, first_few
@@ -86,12 +86,12 @@ class Route(ABC):
     recipe_keys: ClassVar[frozenset[str]]
     """The keys that only this route reads."""
 
-    taken: dict[Role, Taken]
+    fetched: dict[Role, FetchedSource]
     runs_source_code = False
     """Whether `--trust-remote-code` changes what is built."""
 
     @abstractmethod
-    def __init__(self, request: Request, source: Opened) -> None: ...
+    def __init__(self, request: Request, source: OpenedSource) -> None: ...
 
     @staticmethod
     @abstractmethod

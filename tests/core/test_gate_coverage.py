@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hubtool.gate.judge import error_of, norm
-from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.gate.base import Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.gate.compare import error_of, norm
 from hubtool.gate.prove import open_gate, prove
 from hubtool.runtime.errors import CheckFailed
 from hubtool.tensors.dtypes import named

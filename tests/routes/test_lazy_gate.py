@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hubtool.gate import lazy_weights
-from hubtool.gate.judge import error_of
+from hubtool.gate.compare import error_of
 from hubtool.gate.lazy_weights import LazyWeight, NotLazy, as_weight
 from hubtool.runtime.workers import TORCH
 from hubtool.tensors.lazy import LazyTensor, Rows, from_array
@@ -60,7 +60,7 @@ class Counted(Rows):
 @pytest.mark.parametrize("base", ["llama", "mixtral"])
 def test_a_run_with_its_fingerprints_reads_each_weight_once(base, monkeypatch):
     from hubtool.checkpoints.weights import read_folder
-    from hubtool.gate.pieces import Candidate, Trial
+    from hubtool.gate.base import Candidate, Trial
     from hubtool.loaders.transformers import TransformersLoader
     from hubtool.models.stock import StockClass
 

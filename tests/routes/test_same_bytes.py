@@ -11,11 +11,11 @@ from tests.support.plain import DATA, fixed_values
 GOLDEN = {
     "tensorflow": {
         "model.safetensors": "8598fb5817ef0155a7e28e34cc4c57a00796690f3647e278b214d16ee99a2bab",
-        "hubtool.json": "60f5e2bc53c9835bf269f8855c8c7bddcb5663ea331c258def97d1507cb32206",
+        "hubtool.json": "9009329702e772f72293c75329ebdb5e366f17ea1d133a52103194cfb88ed82c",
     },
     "torchvision": {
         "model.safetensors": "87385d24f10162929d4d17e3f5f6ccc36513920c8b4e04d49b016d2ed7b7fe35",
-        "hubtool.json": "146a62b9030067fdf047be11ef29966da898d028b8006ca18516a1d948ebd190",
+        "hubtool.json": "c15205e106be3c12c44c8b025fffc9e5a86e8d0735b0cd6c6d1034d7046f4c60",
     },
 }
 

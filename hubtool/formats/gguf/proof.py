@@ -18,7 +18,7 @@ from hubtool.formats.gguf.encodings import FLOATS, Encoding, bits_per_weight, de
 from hubtool.formats.gguf.file import Contents, read_gguf, write_gguf
 from hubtool.formats.gguf.model import as_file_type, tensors_in_gguf
 from hubtool.formats.gguf.refusal import Unsupported
-from hubtool.gate.pieces import TOLERANCE, Candidate
+from hubtool.gate.base import TOLERANCE, Candidate
 from hubtool.gate.prove import Gate, Proof, prove
 from hubtool.loaders.llama_cpp import LlamaCpp, NextTokens, chosen_positions, continuations
 from hubtool.models.behaviour import STOP_TOKENS

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from hubtool.models.ask_model import Question, layout_from_model
 from hubtool.models.layout import Layout, stated_class
+from hubtool.models.layout_query import LayoutQuery, layout_from_model
 from hubtool.models.settings import text_part
 from hubtool.models.stock import StockClass
 from hubtool.routes.adapter.merging import experts
@@ -32,7 +32,7 @@ def find_layout(request: Request, sources: Sources) -> Layout:
         return layout_from_files(sources.config, sources.adapter, sources.base_config, shapes)
     except NeedsTheModel as reason:
         extras.require("adapter", ("torch", "transformers"), f"{reason}. Asking transformers about that")
-    layout = ask_model(request, sources, sources.adapter)
+    layout = layout_from_transformers(request, sources, sources.adapter)
     # Older versions of transformers kept apart what today's fuses, so their adapters fit the files as they are.
     as_stored = {name for name, current in layout.renamed.items() if current in layout.fused and name in sources.base}
     return replace(
@@ -56,7 +56,7 @@ def _label_count(config: dict[str, Any]) -> int:
     return len(config.get("id2label") or ()) or 2  # transformers' default
 
 
-def ask_model(request: Request, sources: Sources, adapter: AdapterTensors) -> Layout:
+def layout_from_transformers(request: Request, sources: Sources, adapter: AdapterTensors) -> Layout:
     config, base_config = sources.config, sources.base_config
     trust = request.trust_remote_code and "auto_map" in base_config
     task_class = TASKS.get(config.task_type or "", (None,))[0]
@@ -64,7 +64,7 @@ def ask_model(request: Request, sources: Sources, adapter: AdapterTensors) -> La
         names = [task_class, *sorted((name for name in base_config["auto_map"] if "Model" in name), reverse=True)]
     else:
         names = [config.base_class, task_class, stated_class(base_config)]
-    question = Question(
+    question = LayoutQuery(
         folder=sources.base_folder,
         config=sources.trained_config,
         candidates=[StockClass(str(name), trust) for name in dict.fromkeys(names) if name],

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from hubtool.cards.carried import carried_over
+from hubtool.cards.carried import inherited_card
 from hubtool.cards.transformers import ReleasedModel, card_facts
 from hubtool.gate.stored import counterparts
 from hubtool.loaders.transformers import loader_for
-from hubtool.models.agreement import release_files
 from hubtool.models.layout import Layout, stated_class
+from hubtool.models.release_files import release_files
 from hubtool.models.settings import text_part
 from hubtool.models.untying import tied_head_scale, untied
 from hubtool.routes.adapter.in_peft.truth import UnmergedTruth
@@ -52,7 +52,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         files=files,
         has_class_of_base=layout.class_name == stated_class(sources.base_config),
     )
-    carried = carried_over(sources.own_files, sources.base_files, sources.base_id)
+    carried = inherited_card(sources.own_files, sources.base_files, sources.base_id)
     return Plan(
         family="adapter",
         tensors=tensors,

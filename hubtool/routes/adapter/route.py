@@ -5,7 +5,7 @@ from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.checkpoints.weights import ADAPTER_FILES, TENSOR_SUFFIXES, weight_names
 from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
-from hubtool.recipes.sources import Opened
+from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.plan import plan_merge
@@ -39,7 +39,7 @@ class AdapterRoute(Route):
     extra = "adapter"
     recipe_keys = frozenset({"base", "labels", "config", "generation", "include_adapter"})
 
-    def __init__(self, request: Request, source: Opened) -> None:
+    def __init__(self, request: Request, source: OpenedSource) -> None:
         source = with_run_files(source, request.recipe.ignore)
         self._request, tree, ignore = request, source.tree, request.recipe.ignore
         self._weights = adapter_weights(tree)
@@ -70,7 +70,7 @@ class AdapterRoute(Route):
         inherited = side_files.of_base(base.tree, with_modules=is_bare and sentences.MODULES not in own)
         if sentences.MODULES in (*own, *inherited) and request.level != "none":
             sentences.require_library()
-        self.taken = {
+        self.fetched = {
             "source": side_files.take(source, [CONFIG_NAME, self._weights, *self._side_weights], own),
             "base": side_files.take(base, self._base_weights, inherited, weights=self._base_weights),
         }
@@ -94,7 +94,7 @@ class AdapterRoute(Route):
         sources = open_sources(
             self._request.recipe,
             self._config,
-            self.taken,
+            self.fetched,
             weights=self._weights,
             side_weights=self._side_weights,
             base_weights=self._base_weights,
@@ -106,7 +106,7 @@ def _read_config(tree: Tree) -> AdapterConfig:
     return read_adapter_config(fetch_one(tree, CONFIG_NAME))
 
 
-def _open_base(request: Request, config: AdapterConfig, adapter: Tree) -> Opened:
+def _open_base(request: Request, config: AdapterConfig, adapter: Tree) -> OpenedSource:
     try:
         source, copy = locate_base(request, config, adapter)
         warn_of_another_base(request, config, short_name(source, copy))

@@ -9,8 +9,8 @@ from hubtool.models.as_trained import AsTrained
 from hubtool.models.layout import Layout
 from hubtool.models.settings import release_config
 from hubtool.routes.adapter.in_peft.peft_merge import merge_in_memory
-from hubtool.routes.adapter.in_peft.unmerged import Trained
-from hubtool.routes.adapter.layouts import ask_model, find_layout
+from hubtool.routes.adapter.in_peft.unmerged import TrainedAdapter
+from hubtool.routes.adapter.layouts import find_layout, layout_from_transformers
 from hubtool.routes.adapter.merging import experts
 from hubtool.routes.adapter.merging.layout import untrained_names
 from hubtool.routes.adapter.merging.merge import Merger, in_the_base_files_names, skipped_in_merge
@@ -40,7 +40,7 @@ class Merged:
     source_tensors: list[str]
     """Those that the plan must account for. The ones that peft reads are accounted for by `load_unmerged`."""
     skipped: dict[str, str]
-    trained: Trained
+    trained: TrainedAdapter
     is_untied: bool
     untied_head: str | None
     is_streamed: bool
@@ -114,7 +114,7 @@ def through_peft(request: Request, sources: Sources, reason: str) -> Merged:
     require_memory(need, f"peft merges this adapter ({reason}) with the whole model in memory. That", KEEP_AS_ADAPTER)
     log.warning(f"peft merges this adapter ({reason}) in memory: neither bounded in memory nor byte-reproducible.")
     whole = {name: t for name, t in (saved.saved | saved.in_place).items() if name.endswith((".weight", ".bias"))}
-    layout = ask_model(request, sources, AdapterTensors(saved.parts, in_place=whole))
+    layout = layout_from_transformers(request, sources, AdapterTensors(saved.parts, in_place=whole))
     side = take_side_weights(sources.side_weights, saved, layout, base)
     trained, folder = _trained(request, sources, layout, side), request.fetcher.scratch / "merged"
     with step("Merging with peft"):
@@ -145,7 +145,7 @@ def _refuse_stray_modules(adapter: AdapterTensors, config: AdapterConfig) -> Non
         )
 
 
-def _trained(request: Request, sources: Sources, layout: Layout, side: SideWeights) -> Trained:
+def _trained(request: Request, sources: Sources, layout: Layout, side: SideWeights) -> TrainedAdapter:
     model = AsTrained(
         stock=layout.stock,
         tensors=sources.base,
@@ -154,7 +154,7 @@ def _trained(request: Request, sources: Sources, layout: Layout, side: SideWeigh
         base_files=sources.base_files,
         recipe=request.recipe,
     )
-    return Trained(
+    return TrainedAdapter(
         model=model,
         config_file=sources.own_files[CONFIG_NAME],
         tensors=sources.own,

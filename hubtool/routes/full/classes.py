@@ -8,9 +8,9 @@ from typing import Any
 
 from hubtool.checkpoints.accounting import advice_to_ignore
 from hubtool.checkpoints.wrappers import trainers_rule_for
-from hubtool.models.ask_model import Question, layout_from_model
 from hubtool.models.layout import Layout, stated_class
-from hubtool.models.skeleton import Skeleton
+from hubtool.models.layout_query import LayoutQuery, layout_from_model
+from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, read_config
 from hubtool.runtime.errors import InputError, first_few, summary_of
 from hubtool.runtime.frameworks import transformers
@@ -27,7 +27,7 @@ _EVERY_LAYER_HAS = ("self_attn.o_proj.weight", "mlp.down_proj.weight", "post_att
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search:
+class ClassSearch:
     label: str
     folder: Path
     """Holds a config.json of the right type, and any code."""
@@ -55,7 +55,7 @@ class _Fit:
         return len(self.missing) + len(self.unused)
 
 
-def find_class(search: Search) -> tuple[int, Layout]:
+def find_class(search: ClassSearch) -> tuple[int, Layout]:
     """The index of the naming to use, and the layout under it."""
     try:
         config = read_config(search.folder, StockClass("AutoModel", search.trust_remote_code), search.config)
@@ -66,7 +66,7 @@ def find_class(search: Search) -> tuple[int, Layout]:
         ) from None
     fit = _choose(search, config)
     shapes = search.namings[fit.depth]
-    question = Question(
+    question = LayoutQuery(
         folder=search.folder,
         config=search.config,
         candidates=[fit.stock],
@@ -87,7 +87,7 @@ def find_class(search: Search) -> tuple[int, Layout]:
     return fit.depth, replace(layout, stock=replace(layout.stock, may_lack=fit.stock.may_lack))
 
 
-def _choose(search: Search, config: Any) -> _Fit:
+def _choose(search: ClassSearch, config: Any) -> _Fit:
     stock = _stated(search)
     stated = _fit(search, config, stock) if stock else None
     if stated and search.is_class_known:
@@ -110,7 +110,7 @@ def _choose(search: Search, config: Any) -> _Fit:
     return perfect[0] if perfect else _unless_faulty(search, min(fits, key=lambda fit: fit.faults))
 
 
-def _stated(search: Search) -> StockClass | None:
+def _stated(search: ClassSearch) -> StockClass | None:
     name = stated_class(search.config) or ""
     if search.trust_remote_code:
         own = [auto for auto, code in search.config["auto_map"].items() if str(code).endswith(f".{name}")]
@@ -119,7 +119,7 @@ def _stated(search: Search) -> StockClass | None:
     return StockClass(name) if hasattr(getattr(transformers, name, None), "config_class") else None
 
 
-def _candidates(search: Search, config: Any) -> list[StockClass]:
+def _candidates(search: ClassSearch, config: Any) -> list[StockClass]:
     if search.trust_remote_code:
         autos = {code: auto for auto, code in sorted(search.config["auto_map"].items()) if auto.startswith("AutoModel")}
         if autos:
@@ -140,25 +140,25 @@ def _is_usual(class_name: str, config: Any) -> bool:
     return not class_name.endswith(("ForMultipleChoice", "Backbone"))
 
 
-def _fit(search: Search, config: Any, stock: StockClass) -> _Fit | None:
+def _fit(search: ClassSearch, config: Any, stock: StockClass) -> _Fit | None:
     try:
-        skeleton = Skeleton(config, stock)
+        meta_model = MetaModel(config, stock)
     except (ValueError, AttributeError, TypeError, ImportError):  # this config does not suit the class
         return None
     fits = []
     for depth, shapes in enumerate(search.namings):
-        unused = [name for name in shapes if skeleton.name_on_load(name)[0] not in skeleton.shapes]
+        unused = [name for name in shapes if meta_model.name_on_load(name)[0] not in meta_model.shapes]
         unused = [name for name in unused if not rule_for(name)]
-        strange = [name for name in unused if not (is_from_pretraining(name) or skeleton.passes_over(name))]
-        missing = skeleton.unfilled(shapes, is_untied=search.config.get("tie_word_embeddings") is False)
+        strange = [name for name in unused if not (is_from_pretraining(name) or meta_model.passes_over(name))]
+        missing = meta_model.unfilled(shapes, is_untied=search.config.get("tie_word_embeddings") is False)
         lacks_pooler = any(name.startswith(_POOLER) for name in missing)  # a bare encoder is often saved without it
         own = StockClass(stock.name, stock.trust_remote_code, (_POOLER,) if lacks_pooler else ())
         missing = [name for name in missing if not name.startswith(_POOLER)]
-        fits.append(_Fit(own, depth, missing, unused, strange, len(shapes.keys() & skeleton.shapes.keys())))
+        fits.append(_Fit(own, depth, missing, unused, strange, len(shapes.keys() & meta_model.shapes.keys())))
     return min(fits, key=lambda fit: (fit.faults, 0 if search.is_class_known else -fit.exact))
 
 
-def _unless_faulty(search: Search, fit: _Fit) -> _Fit:
+def _unless_faulty(search: ClassSearch, fit: _Fit) -> _Fit:
     if fit.missing:
         also = f", and has {first_few(fit.strange, 3)}" if fit.strange else ""
         raise InputError(

@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hubtool.cards.carried import carried_over
+from hubtool.cards.carried import inherited_card
 from hubtool.cards.transformers import ReleasedModel, card_facts
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.checkpoint import Checkpoint, SecondReading
 from hubtool.checkpoints.cross_check import cross_check
 from hubtool.checkpoints.wrappers import Unwrapped, unwrap
-from hubtool.gate.pieces import Expected
+from hubtool.gate.base import Expected
 from hubtool.loaders.transformers import loader_for
-from hubtool.models.agreement import release_files
 from hubtool.models.as_trained import AsTrained, StockTruth
 from hubtool.models.layout import Layout, stated_class
+from hubtool.models.release_files import release_files
 from hubtool.models.sentences import is_module_file
 from hubtool.models.settings import release_config, stored_as, trained_config
 from hubtool.models.side_files import sets_tokenizer
@@ -22,7 +22,7 @@ from hubtool.models.untying import untied
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.base import Plan
 from hubtool.routes.finite import refusing_nan
-from hubtool.routes.full.classes import Search, find_class, plain_decoder
+from hubtool.routes.full.classes import ClassSearch, find_class, plain_decoder
 from hubtool.routes.full.weights import refuse_what_is_not_a_plain_model, stored_types, weights_to_store
 from hubtool.routes.labels import agreed_labels
 from hubtool.runtime import extras
@@ -50,7 +50,7 @@ class _Found(NamedTuple):
     depth: int
     """Which naming is the model's."""
     layout: Layout
-    unasked: Search | None = None
+    unasked: ClassSearch | None = None
     """What transformers is yet to be asked."""
 
 
@@ -94,7 +94,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     )
     card = card_facts(
         released,
-        carried_over(sources.own_files, sources.base_files, sources.base_id),
+        inherited_card(sources.own_files, sources.base_files, sources.base_id),
         "full.md.jinja",
         method=None,
         is_averaged=unwrapped.is_averaged,
@@ -164,7 +164,7 @@ def _refuse_lightnings_own_layers(label: str, checkpoint: Checkpoint, layout: La
         )
 
 
-def _search(sources: Sources, unwrapped: Unwrapped, config: dict[str, Any], recipe: Recipe) -> Search:
+def _search(sources: Sources, unwrapped: Unwrapped, config: dict[str, Any], recipe: Recipe) -> ClassSearch:
     namings = [{name: tensor.shape for name, tensor in naming.tensors.items()} for naming in unwrapped.namings]
     if not any(all(shape) for shape in namings[0].values() if len(shape) > 1):
         raise InputError(
@@ -172,7 +172,7 @@ def _search(sources: Sources, unwrapped: Unwrapped, config: dict[str, Any], reci
             "gathering it. Pass the trainer's own checkpoint folder, with every rank's files."
         )
     is_own = sources.is_saved_by_transformers and "config.json" in sources.own_files
-    return Search(
+    return ClassSearch(
         label=sources.label,
         folder=(sources.base_files or sources.own_files)["config.json"].parent,
         config=config,
@@ -182,7 +182,7 @@ def _search(sources: Sources, unwrapped: Unwrapped, config: dict[str, Any], reci
     )
 
 
-def _find_layout(search: Search) -> _Found:
+def _find_layout(search: ClassSearch) -> _Found:
     for depth, shapes in enumerate(search.namings):
         if layout := plain_decoder(search.config, shapes):
             return _Found(depth, layout, replace(search, namings=[shapes], is_class_known=True))
@@ -197,7 +197,7 @@ class CrossCheckedTruth(StockTruth):
 
     saved: Tensors
     second_readings: list[SecondReading]
-    unasked: Search | None
+    unasked: ClassSearch | None
     """Set where the layout came from the files alone. The class would silently pass over a tensor that it lacks."""
 
     def run(self) -> Expected:

@@ -11,7 +11,7 @@ from hubtool.checkpoints.tree import LocalTree, Tree, config_in
 from hubtool.checkpoints.weights import MODEL_FILES, TENSOR_SUFFIXES
 from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
-from hubtool.recipes.sources import Opened
+from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route, given_base
 from hubtool.routes.full.plan import FRAMEWORKS, Sources, plan_full
@@ -36,7 +36,7 @@ class FullRoute(Route):
     extra = "transformers"
     recipe_keys = frozenset({"base", "labels", "config", "generation", "ema"})
 
-    def __init__(self, request: Request, source: Opened) -> None:
+    def __init__(self, request: Request, source: OpenedSource) -> None:
         source = with_run_files(source, request.recipe.ignore)
         self._request, self._label, tree, ignore = request, source.tree.label, source.tree, request.recipe.ignore
         self._located = located = _locate(tree)
@@ -61,13 +61,13 @@ class FullRoute(Route):
         self.runs_source_code = side_files.runs_own_code(config, trusted=request.trust_remote_code)
 
         if located.reader is readers.LONE_FILE:
-            self.taken = {"source": source.take({_LONE: located.names[0]} | {name: name for name in own})}
+            self.fetched = {"source": source.take({_LONE: located.names[0]} | {name: name for name in own})}
         else:
             streamable = located.names if located.reader is readers.MODEL_FOLDER else ()
-            self.taken = {"source": side_files.take(source, located.names, own, streamable)}
+            self.fetched = {"source": side_files.take(source, located.names, own, streamable)}
         if base:
             inherited = side_files.of_base(base.tree, with_modules=sentences.MODULES not in own)
-            self.taken["base"] = side_files.take(base, [], inherited)
+            self.fetched["base"] = side_files.take(base, [], inherited)
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -90,7 +90,7 @@ class FullRoute(Route):
         return None
 
     def plan(self) -> Plan:
-        own, base = self.taken["source"], self.taken.get("base")
+        own, base = self.fetched["source"], self.fetched.get("base")
         weights = {_LONE, *self._located.names}
         sources = Sources(
             label=self._label,
@@ -107,7 +107,7 @@ class FullRoute(Route):
         return plan
 
     def _read(self) -> Checkpoint:
-        taken, reader, names = self.taken["source"], self._located.reader, self._located.names
+        taken, reader, names = self.fetched["source"], self._located.reader, self._located.names
         if reader is readers.MODEL_FOLDER:
             return taken.open_weights(names)
         return reader.read({name: taken.paths[name] for name in ([_LONE] if reader is readers.LONE_FILE else names)})
@@ -139,7 +139,7 @@ def _refuse_two_saves(tree: Tree, ignore: list[str]) -> None:
         )
 
 
-def _open_base(request: Request) -> Opened | None:
+def _open_base(request: Request) -> OpenedSource | None:
     stated = request.recipe.base
     place = given_base(request, {}) or ((stated, None) if stated.files else None)
     base = request.fetcher.open("base", *place) if place else None

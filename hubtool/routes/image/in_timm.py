@@ -4,11 +4,11 @@ import json
 from typing import Any
 
 from hubtool.checkpoints.stand_ins import fields_of
-from hubtool.gate.pieces import Loader
+from hubtool.gate.base import Loader
 from hubtool.loaders.timm import TimmInTransformers, TimmLoader
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import LoaderRecord
-from hubtool.routes.image.placed import Placed, fits_one_file, named_or_numbered, original_of
+from hubtool.routes.image.model import ImageModel, fits_one_file, named_or_numbered, original_of
 from hubtool.routes.image.source import ImageSource, fit, misfit, overrides_in
 from hubtool.routes.image.timm_catalog import TimmRecipe, describe_timm
 from hubtool.routes.image.truth import TimmTruth
@@ -23,7 +23,7 @@ _DATA_ARGUMENTS = ("in_chans", "input_size", "img_size", "interpolation", "mean"
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir", "features_only", "device")
 
 
-def in_timm(recipe: Recipe, source: ImageSource, arch: str, otherwise: InputError | None = None) -> Placed:
+def in_timm(recipe: Recipe, source: ImageSource, arch: str, otherwise: InputError | None = None) -> ImageModel:
     """`otherwise` is the error for weights that do not fit."""
     if foreign := [key for key in ("weights", "transform_input") if getattr(recipe, key) is not None]:
         raise InputError(f"{first_few(foreign)} applies to torchvision's models, and this is timm's. Remove it.")
@@ -49,7 +49,7 @@ def in_timm(recipe: Recipe, source: ImageSource, arch: str, otherwise: InputErro
     loaders: list[Loader] = [TimmLoader()]
     if model.classes and steps["input_size"][0] == 3:
         loaders.append(TimmInTransformers())
-    return Placed(
+    return ImageModel(
         family="timm",
         arch=config["architecture"],
         fitted=fitted,

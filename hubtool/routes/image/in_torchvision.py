@@ -9,7 +9,7 @@ from hubtool.loaders.torchvision import TorchvisionLoader
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.image.catalog import Architecture, release_config, weights_url
-from hubtool.routes.image.placed import Placed, fits_one_file, named_or_numbered, original_of
+from hubtool.routes.image.model import ImageModel, fits_one_file, named_or_numbered, original_of
 from hubtool.routes.image.source import ImageSource, fit, overrides_in
 from hubtool.routes.image.truth import TorchvisionTruth
 from hubtool.routes.labels import labels_for
@@ -29,7 +29,7 @@ def script_preprocessing(source: ImageSource) -> dict[str, Any]:
     return sizes | {"interpolation": arguments["interpolation"]}
 
 
-def in_torchvision(recipe: Recipe, source: ImageSource, architecture: Architecture, origin: Source) -> Placed:
+def in_torchvision(recipe: Recipe, source: ImageSource, architecture: Architecture, origin: Source) -> ImageModel:
     arch, arguments = architecture.name, architecture.arguments
     if recipe.weights and origin.url and origin.url.startswith(_OFFICIAL):
         official = TORCH.call(weights_url, arch, recipe.weights)
@@ -58,7 +58,7 @@ def in_torchvision(recipe: Recipe, source: ImageSource, architecture: Architectu
         library = "timm" if fits_one_file(recipe, fitted) else "transformers"
         record = LoaderRecord(library="transformers", name="AutoModelForImageClassification")
     original = original_of(source, fitted, labels)
-    return Placed(
+    return ImageModel(
         family="torchvision",
         arch=arch,
         fitted=fitted,

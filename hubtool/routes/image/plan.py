@@ -8,7 +8,7 @@ from hubtool.routes.finite import refusing_nan
 from hubtool.routes.image.catalog import describe_architecture, libraries_with
 from hubtool.routes.image.in_timm import in_timm
 from hubtool.routes.image.in_torchvision import in_torchvision, script_preprocessing
-from hubtool.routes.image.placed import Placed
+from hubtool.routes.image.model import ImageModel
 from hubtool.routes.image.source import ImageSource, fit, misfit
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes
@@ -54,7 +54,7 @@ def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> Pla
     )
 
 
-def _place(recipe: Recipe, source: ImageSource, origin: Source) -> Placed:
+def _place(recipe: Recipe, source: ImageSource, origin: Source) -> ImageModel:
     """In torchvision wherever it has the same model, since timm and transformers may then load the release too."""
     arch = recipe.arch or source.arch
     if not arch:

@@ -7,7 +7,7 @@ from hubtool.checkpoints.accounting import refuse_unaccounted, unaccounted
 from hubtool.checkpoints.tree import Tree, config_in, fetch_one
 from hubtool.checkpoints.weights import open_tensor_file
 from hubtool.recipes.schema import Recipe, Source
-from hubtool.recipes.sources import Opened
+from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
 from hubtool.routes.base import Plan, Request, Route
 from hubtool.routes.image.catalog import weights_url
@@ -29,7 +29,7 @@ class ImageRoute(Route):
     extra = "vision"
     recipe_keys = frozenset({"arch", "weights", "labels", "transform_input", "ema", *STEPS})
 
-    def __init__(self, request: Request, source: Opened) -> None:
+    def __init__(self, request: Request, source: OpenedSource) -> None:
         self._recipe, tree = request.recipe, source.tree
         weights = _weights_file(tree)
         if weights is None:
@@ -42,7 +42,7 @@ class ImageRoute(Route):
             others = [name for name in tree.names if name.endswith(".pth.tar") and weights == _BEST_OF_A_RUN]
             used = [weights, *_USUAL_NAMES, "config.json", *others]
             refuse_unaccounted(tree, unaccounted(tree, used, request.recipe.ignore))
-        self.taken = {"source": source.take(names)}
+        self.fetched = {"source": source.take(names)}
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -67,7 +67,7 @@ class ImageRoute(Route):
         return None
 
     def plan(self) -> Plan:
-        taken = self.taken["source"]
+        taken = self.fetched["source"]
         source = open_source(self._recipe, taken.paths["weights"], taken.paths.get("config.json"))
         return plan_image_model(self._recipe, source, taken.origin)
 

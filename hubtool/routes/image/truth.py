@@ -6,7 +6,7 @@ from typing import Any
 
 from hubtool.checkpoints.checkpoint import SecondReading
 from hubtool.checkpoints.cross_check import cross_check
-from hubtool.gate.pieces import Expected, Trial, Truth
+from hubtool.gate.base import Expected, Trial, Truth
 from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD
 from hubtool.loaders.image_models import Preprocessing, pixels_through, run_on, with_weights
 from hubtool.loaders.torchvision import transforms_for

@@ -9,7 +9,7 @@ from hubtool.checkpoints import tf_checkpoint
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
 from hubtool.checkpoints.tree import Tree
 from hubtool.models.stock import preload
-from hubtool.recipes.sources import Opened
+from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
 from hubtool.routes.tensorflow.encoder.families import ENCODERS, REFUSED
@@ -40,7 +40,7 @@ class TensorFlowRoute(Route):
     extra = "tf"
     recipe_keys = frozenset({"shapes", "trained_with", "lowercase", "cut_words", "labels", "config"})
 
-    def __init__(self, request: Request, source: Opened) -> None:
+    def __init__(self, request: Request, source: OpenedSource) -> None:
         self._request = request
         chosen, pins = choose_files(source.tree, request.recipe.ignore), source.source.files
         if not request.fetcher.from_manifest:  # whose pins say what the publisher chose
@@ -50,10 +50,10 @@ class TensorFlowRoute(Route):
             chosen = replace(chosen, further_configs=[name for name in chosen.further_configs if name not in unpinned])
             log.warning(f"{first_few(unpinned)} is not pinned, so its settings are not read. `hubtool lock` pins it.")
         self._chosen = chosen
-        self.taken = {"source": source.take({posixpath.basename(name): name for name in chosen.names})}
+        self.fetched = {"source": source.take({posixpath.basename(name): name for name in chosen.names})}
 
     def _path(self, name: str) -> Path:
-        return self.taken["source"].paths[posixpath.basename(name)]
+        return self.fetched["source"].paths[posixpath.basename(name)]
 
     @staticmethod
     def recognises(tree: Tree) -> bool:

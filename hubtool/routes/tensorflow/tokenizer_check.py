@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from hubtool.gate.pieces import Candidate
+from hubtool.gate.base import Candidate
 from hubtool.loaders.transformers import TransformersLoader
 from hubtool.models import behaviour
 from hubtool.models.behaviour import AWKWARD_TEXTS, SPECIAL_TOKENS, TOKEN_IDS, VOCABULARY

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from hubtool.routes.adapter.in_peft.unmerged import Trained, load_unmerged
+from hubtool.routes.adapter.in_peft.unmerged import TrainedAdapter, load_unmerged
 from hubtool.routes.adapter.saved.config import KEEP_AS_ADAPTER
 from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.frameworks import torch
@@ -12,7 +12,7 @@ from hubtool.runtime.frameworks import torch
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "layer_types")
 
 
-def merge_in_memory(trained: Trained, folder: Path) -> tuple[dict[str, Any], bool]:
+def merge_in_memory(trained: TrainedAdapter, folder: Path) -> tuple[dict[str, Any], bool]:
     """Saves the merged model in float32. Returns changes to the base's config, and whether weights came untied."""
     model = load_unmerged(trained, whole=True)
     ties = dict(model.get_base_model().all_tied_weights_keys)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 from unittest import mock
 
-from hubtool.gate.judge import in_play, norm
-from hubtool.gate.pieces import Expected, Truth
+from hubtool.gate.base import Expected, Truth
+from hubtool.gate.compare import norm, without_masked
 from hubtool.gate.torch_run import fingerprint, fingerprints, input_for, run_layer
 from hubtool.gate.weight_values import probe_for, sketch
 from hubtool.models.inputs import inputs_for
 from hubtool.models.running import lazily_or_whole, run_first_block, run_model
-from hubtool.routes.adapter.in_peft.unmerged import Trained, load_base, load_unmerged
+from hubtool.routes.adapter.in_peft.unmerged import TrainedAdapter, load_base, load_unmerged
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.frameworks import peft
 from hubtool.tensors.lazy import Array
@@ -28,7 +28,7 @@ _NO_EFFECT = 1e-7
 class UnmergedTruth(Truth):
     tolerance: ClassVar[float] = 1e-3
 
-    trained: Trained
+    trained: TrainedAdapter
     reach: tuple[int, ...]
     """Tokens that the adapter added or trained."""
     changes_base: bool
@@ -96,7 +96,7 @@ class UnmergedTruth(Truth):
         def effects_over(model: Any) -> dict[str, float]:
             without = run_model(model, expected.trial.inputs).outputs
             return {
-                name: norm(in_play(values) - in_play(without[name])) if name in without else 0.0
+                name: norm(without_masked(values) - without_masked(without[name])) if name in without else 0.0
                 for name, values in expected.run.outputs.items()
             }
 

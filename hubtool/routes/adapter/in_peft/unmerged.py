@@ -10,8 +10,8 @@ from typing import Any
 from unittest import mock
 
 from hubtool.models.as_trained import AsTrained
+from hubtool.models.meta_model import MetaModel
 from hubtool.models.running import as_state, load
-from hubtool.models.skeleton import Skeleton
 from hubtool.models.stock import StockClass
 from hubtool.routes.adapter.merging.merge import WRONG_BASE, unsaved_weights
 from hubtool.routes.adapter.saved.config import unknown_option
@@ -25,7 +25,7 @@ _KEY = re.compile(rf"{re.escape(PEFT_PREFIX)}(?P<module>.+?)(?P<rest>(\.base_lay
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained:
+class TrainedAdapter:
     """What it takes to load the model as it was trained."""
 
     model: AsTrained
@@ -39,26 +39,28 @@ class Trained:
     switched_on: tuple[str, ...]
 
 
-def load_base(trained: Trained, *, whole: bool) -> tuple[Any, list[str]]:
+def load_base(trained: TrainedAdapter, *, whole: bool) -> tuple[Any, list[str]]:
     """Also returns the weights that the base's files lack."""
     base = trained.model
     config, state = base.read_config(), as_state(base.tensors, whole=whole)
     if trained.beside or trained.is_resized:
-        _change_as_training_did(state, Skeleton(config, base.stock), trained, whole=whole)
+        _change_as_training_did(state, MetaModel(config, base.stock), trained, whole=whole)
     return load(base.stock, config, state, ignore_mismatched_sizes=True)
 
 
-def _change_as_training_did(state: dict[str, Any], skeleton: Skeleton, trained: Trained, *, whole: bool) -> None:
-    vocabulary = getattr(skeleton.model.config.get_text_config(), "vocab_size", None)
-    stored_as = {skeleton.name_on_load(name)[0]: name for name in state}
+def _change_as_training_did(
+    state: dict[str, Any], meta_model: MetaModel, trained: TrainedAdapter, *, whole: bool
+) -> None:
+    vocabulary = getattr(meta_model.model.config.get_text_config(), "vocab_size", None)
+    stored_as = {meta_model.name_on_load(name)[0]: name for name in state}
     for name, stored in stored_as.items():
-        state[stored] = _resized(state[stored], skeleton.shapes.get(name, ()), vocabulary)
+        state[stored] = _resized(state[stored], meta_model.shapes.get(name, ()), vocabulary)
     for tensors in trained.beside:  # as training scripts do: `load_state_dict(..., strict=False)` on the base
         for key, tensor in as_state(tensors, whole=whole).items():
             plain = re.sub(r"\.(base_layer|original_module|modules_to_save\.default)(?=\.)", "", bare_key(key))
-            name = skeleton.name_on_load(plain)[0]
-            group = next((group for group in skeleton.ties() if name in group), [name])
-            if name in skeleton.shapes and ".original_module." not in key:
+            name = meta_model.name_on_load(plain)[0]
+            group = next((group for group in meta_model.ties() if name in group), [name])
+            if name in meta_model.shapes and ".original_module." not in key:
                 state |= {stored_as.get(each, each): tensor for each in group if each in stored_as or each == name}
 
 
@@ -71,7 +73,7 @@ def _resized(tensor: Any, shape: Shape, vocabulary: int | None) -> Any:
     return tensor
 
 
-def load_unmerged(trained: Trained, *, whole: bool) -> Any:
+def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
     from hubtool.gate.lazy_weights import unwrapping_not_lazy
 
     base, absent = load_base(trained, whole=whole)
@@ -131,7 +133,7 @@ def _peft_key(key: str) -> str:
     return PEFT_PREFIX + name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 
 
-def _peft_config(values: dict[str, Any], trained: Trained) -> Any:
+def _peft_config(values: dict[str, Any], trained: TrainedAdapter) -> Any:
     config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(values["peft_type"])
     if config_class is None:
         raise InputError(f"peft {peft.__version__} has no method {values['peft_type']}. Upgrade peft.")
@@ -156,8 +158,8 @@ def in_current_names(
     keys = {key: match for key in state if (match := _KEY.fullmatch(key))}
     if not (unknown := {match["module"] for match in keys.values()} - modules.keys()):
         return state, {}
-    skeleton = Skeleton(model.config, stock)
-    loaded = {old: skeleton.name_on_load(f"{old}.weight") for old in unknown}
+    meta_model = MetaModel(model.config, stock)
+    loaded = {old: meta_model.name_on_load(f"{old}.weight") for old in unknown}
     renamed = {old: name.removesuffix(".weight") for old, (name, fused) in loaded.items() if not fused}
     adapted = {match["module"] for match in keys.values() if ".lora_" in match["rest"]}
     if not adapted & unknown or not all(

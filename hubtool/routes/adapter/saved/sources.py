@@ -9,7 +9,7 @@ from hubtool.checkpoints.weights import read_tensor_file
 from hubtool.models.settings import trained_config
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe
-from hubtool.recipes.sources import Taken
+from hubtool.recipes.sources import FetchedSource
 from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.adapter.saved.keys import AdapterTensors, sort_tensors
 from hubtool.routes.adapter.saved.locate import refuse_quantized
@@ -43,7 +43,7 @@ class Sources:
 def open_sources(
     recipe: Recipe,
     config: AdapterConfig,
-    taken: dict[Role, Taken],
+    taken: dict[Role, FetchedSource],
     *,
     weights: str,
     side_weights: list[str],

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.gate.pieces import Candidate, Loader, Run, Trial
+from hubtool.gate.base import Candidate, Loader, Run, Trial
 from hubtool.loaders.bert4torch import CONFIG, Bert4torchLoader
 from hubtool.models.behaviour import LABELS, SETTINGS
 from hubtool.models.running import run_model

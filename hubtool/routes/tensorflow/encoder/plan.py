@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hubtool.cards.facts import CardFacts
-from hubtool.gate.pieces import Loader
+from hubtool.gate.base import Loader
 from hubtool.loaders import bert4torch
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan

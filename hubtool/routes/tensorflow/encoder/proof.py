@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from hubtool.gate.pieces import Expected, Trial, Truth
+from hubtool.gate.base import Expected, Trial, Truth
 from hubtool.models.behaviour import LABELS, SETTINGS
 from hubtool.models.inputs import token_batch
 from hubtool.routes.tensorflow.encoder.model import Encoder

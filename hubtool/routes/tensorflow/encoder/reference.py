@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.gate.judge import sample
-from hubtool.gate.pieces import Run
+from hubtool.gate.base import Run
+from hubtool.gate.compare import sample
 from hubtool.routes.tensorflow.reference_ops import Variables, activate, attend, dense, padding_bias
 from hubtool.runtime.frameworks import tf
 from hubtool.tensors.lazy import Array

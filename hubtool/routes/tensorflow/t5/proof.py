@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from hubtool.gate.pieces import Candidate, Expected, Loader, Run, Trial, Truth
+from hubtool.gate.base import Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.models.behaviour import GENERATION, SETTINGS, STOP_TOKENS
 from hubtool.models.inputs import PAST_EVERY_BUCKET, padded_row, token_batch
 from hubtool.models.running import run_model

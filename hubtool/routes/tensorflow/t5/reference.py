@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hubtool.gate.judge import sample
-from hubtool.gate.pieces import Run
+from hubtool.gate.base import Run
+from hubtool.gate.compare import sample
 from hubtool.routes.tensorflow.reference_ops import Variables, activate, attend, causal_bias, dense, padding_bias
 from hubtool.runtime.files import read_text
 from hubtool.runtime.frameworks import tf

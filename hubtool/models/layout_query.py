@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.models.layout import Layout
-from hubtool.models.skeleton import Skeleton
+from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, read_config, with_sizes
 from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.frameworks import transformers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class LayoutQuery:
     folder: Path
     """Holds a config.json of the right type, and any code."""
     config: dict[str, Any]
@@ -27,21 +27,23 @@ class Question:
     """How many rows some of those had in training."""
 
 
-def layout_from_model(question: Question) -> Layout:
+def layout_from_model(question: LayoutQuery) -> Layout:
     """Takes the first class that has most of the trained weights, best of all under their very names."""
-    found: dict[StockClass, tuple[Skeleton, dict[str, str]]] = {}
+    found: dict[StockClass, tuple[MetaModel, dict[str, str]]] = {}
     failure = "none of its classes is in transformers"
     for stock in dict.fromkeys((*question.candidates, *question.last_resorts)):
         if stock not in question.candidates and any(len(names) == len(question.trained) for _, names in found.values()):
             break
         try:
-            skeleton = Skeleton(read_config(question.folder, stock, question.config), stock)
+            meta_model = MetaModel(read_config(question.folder, stock, question.config), stock)
         except (InputError, ValueError, AttributeError, TypeError) as error:  # this type has no such class
             failure = summary_of(error, 200)
             continue
-        names = {name: name if name in skeleton.shapes else skeleton.name_on_load(name)[0] for name in question.trained}
-        found[stock] = skeleton, {name: current for name, current in names.items() if current in skeleton.shapes}
-        if question.trained <= skeleton.shapes.keys():
+        names = {
+            name: name if name in meta_model.shapes else meta_model.name_on_load(name)[0] for name in question.trained
+        }
+        found[stock] = meta_model, {name: current for name, current in names.items() if current in meta_model.shapes}
+        if question.trained <= meta_model.shapes.keys():
             break
     if not found:
         raise InputError(
@@ -54,26 +56,28 @@ def layout_from_model(question: Question) -> Layout:
         return len(names), sum(old == new for old, new in names.items())
 
     stock = max(found, key=fit)
-    skeleton, current = found[stock]
+    meta_model, current = found[stock]
     config = read_config(question.folder, stock, question.config)
-    if sizes := _size_changes(skeleton, {current.get(name, name): rows for name, rows in question.heights.items()}):
-        skeleton = Skeleton(with_sizes(config, sizes), stock)
-    model, loaded = skeleton.model, {disk_name: skeleton.name_on_load(disk_name) for disk_name in question.stored}
+    if sizes := _size_changes(meta_model, {current.get(name, name): rows for name, rows in question.heights.items()}):
+        meta_model = MetaModel(with_sizes(config, sizes), stock)
+    model, loaded = meta_model.model, {disk_name: meta_model.name_on_load(disk_name) for disk_name in question.stored}
     class_name = type(model).__name__
     return Layout(
         stock=StockClass(class_name) if getattr(transformers, class_name, None) is type(model) else stock,
         class_name=class_name,
-        shapes=skeleton.shapes,
-        on_disk={name: disk for disk, (name, converted) in loaded.items() if not converted and name in skeleton.shapes},
+        shapes=meta_model.shapes,
+        on_disk={
+            name: disk for disk, (name, converted) in loaded.items() if not converted and name in meta_model.shapes
+        },
         conv1d=frozenset(name for name, module in model.named_modules() if _keeps_inputs_first(module)),
         size_changes=sizes,
         renamed={old: new for old, new in current.items() if old != new},
-        ties=skeleton.ties(),
-        optional=frozenset(skeleton.optional()),
-        fused=frozenset(skeleton.split_products(question.stored)),
-        experts=skeleton.stored_experts(question.stored),
-        unused_on_disk=tuple(disk for disk, (name, _) in loaded.items() if name not in skeleton.shapes),
-        head=skeleton.head(),
+        ties=meta_model.ties(),
+        optional=frozenset(meta_model.optional()),
+        fused=frozenset(meta_model.split_products(question.stored)),
+        experts=meta_model.stored_experts(question.stored),
+        unused_on_disk=tuple(disk for disk, (name, _) in loaded.items() if name not in meta_model.shapes),
+        head=meta_model.head(),
         is_text_part=type(model.config) is not type(config) and hasattr(config, "text_config"),
     )
 
@@ -82,10 +86,10 @@ def _keeps_inputs_first(module: Any) -> bool:
     return type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False) is True
 
 
-def _size_changes(skeleton: Skeleton, heights: dict[str, int]) -> dict[str, int]:
-    config, changes = skeleton.model.config, {}
+def _size_changes(meta_model: MetaModel, heights: dict[str, int]) -> dict[str, int]:
+    config, changes = meta_model.model.config, {}
     for name, height in sorted(heights.items()):
-        built = skeleton.shapes.get(name)
+        built = meta_model.shapes.get(name)
         if built and built[0] != height and not any(part.isdigit() for part in name.split(".")):
             if built[0] == getattr(config.get_text_config(decoder=True), "vocab_size", None):
                 changes["vocab_size"] = height

@@ -18,7 +18,7 @@ from hubtool.runtime.text import natural_order
 from hubtool.tensors.lazy import Shape
 
 
-class Skeleton:
+class MetaModel:
     def __init__(self, config: Any, stock: StockClass) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -112,15 +112,17 @@ class Skeleton:
 
 def check_keys(folder: Path, stock: StockClass, stored: Mapping[str, Shape]) -> list[str]:
     """Raises unless `stored` fills the class. Returns the tensors that the class has no use for."""
-    skeleton = Skeleton(read_config(folder, stock), stock)
-    loaded = {disk_name: skeleton.name_on_load(disk_name) for disk_name in stored}
-    missing = skeleton.unfilled(stored, is_untied=read_json(folder / "config.json").get("tie_word_embeddings") is False)
+    meta_model = MetaModel(read_config(folder, stock), stock)
+    loaded = {disk_name: meta_model.name_on_load(disk_name) for disk_name in stored}
+    missing = meta_model.unfilled(
+        stored, is_untied=read_json(folder / "config.json").get("tie_word_embeddings") is False
+    )
     if missing := [name for name in missing if not name.startswith(stock.may_lack)]:
         raise CheckFailed(f"{stock.name} needs {first_few(missing)}, which the weights lack.")
     if misshapen := [
-        f"{disk_name} is {list(stored[disk_name])}, not {list(skeleton.shapes[name])}"
+        f"{disk_name} is {list(stored[disk_name])}, not {list(meta_model.shapes[name])}"
         for disk_name, (name, converted) in loaded.items()
-        if not converted and skeleton.shapes.get(name, stored[disk_name]) != stored[disk_name]
+        if not converted and meta_model.shapes.get(name, stored[disk_name]) != stored[disk_name]
     ]:
         raise CheckFailed(f"The weights do not fit {stock.name} with this config: {first_few(misshapen)}.")
-    return [disk_name for disk_name, (name, _) in loaded.items() if name not in skeleton.shapes]
+    return [disk_name for disk_name, (name, _) in loaded.items() if name not in meta_model.shapes]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hubtool.gate.pieces import Loader, Truth
+from hubtool.gate.base import Loader, Truth
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.image.source import Fitted, ImageSource
@@ -12,7 +12,7 @@ from hubtool.tensors.dtypes import named
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placed:
+class ImageModel:
     family: str
     arch: str
     fitted: Fitted

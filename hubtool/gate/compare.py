@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.gate.pieces import TOLERANCE, Expected, Run
+from hubtool.gate.base import TOLERANCE, Expected, Run
 from hubtool.release.verification import Measure
 from hubtool.runtime.errors import first_few, shortened
 from hubtool.tensors.lazy import Array
@@ -24,7 +24,7 @@ def sample(first_item: Array) -> Array:
     return flat[:: flat.size // _BLOCK_SAMPLE | 1].astype(np.float32)
 
 
-def in_play(values: Array) -> Array:
+def without_masked(values: Array) -> Array:
     """With zero for each that is ruled out. As a scale, one of those would dwarf any error."""
     ruled_out = values <= _RULED_OUT
     return np.where(ruled_out, 0, values) if ruled_out.any() else values
@@ -32,7 +32,7 @@ def in_play(values: Array) -> Array:
 
 def norm(values: Array) -> float:
     """Of those that are in play."""
-    flat = in_play(values).ravel()
+    flat = without_masked(values).ravel()
     return math.sqrt(np.einsum("i,i->", flat, flat, dtype=np.float64))
 
 
@@ -44,7 +44,7 @@ def error_of(expected: Array, actual: Array | None, scale: float | None = None) 
         return math.inf
     if not np.array_equal(expected <= _RULED_OUT, actual <= _RULED_OUT):
         return math.inf
-    expected, actual = in_play(expected), in_play(actual)
+    expected, actual = without_masked(expected), without_masked(actual)
     with np.errstate(invalid="ignore"):
         gap = actual - expected
         if scale is None:
