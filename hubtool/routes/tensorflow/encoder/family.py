@@ -57,7 +57,7 @@ class Family:
     gelu: Mapping[str, Literal["gelu", "gelu_new"]]
     """By `trained_with`: whether a config's "gelu" is the exact one or the tanh form."""
     usual_trainer: str | None = "bert4keras"
-    """FetchedSource when nothing says who trained the model. With None, the user is asked."""
+    """Taken when nothing says who trained the model. With None, the user is asked."""
 
     model_types: tuple[str, ...]
     """What a config may give as its `model_type`."""
