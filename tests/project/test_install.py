@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,12 +14,15 @@ from tests.support.plain import ROOT, UNVERIFIED, commit_everything
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_core_install(origin, core_environment, adapter, hub, repo):
+def test_core_install(origin, own_environment, adapter, hub, repo):
     Path("clone").mkdir()
     for name in ("hubtool", "model_cards", "pyproject.toml", "README.md", ".gitignore"):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copyfile)(ROOT / name, Path("clone", name))
     commit_everything("clone", "v0")
-    pip, place = [core_environment / "bin" / "pip", "--quiet"], f"git+{Path('clone').absolute().as_uri()}"
+    pip, place = (
+        [own_environment / "bin" / "python", "-m", "pip", "--quiet"],
+        f"git+{Path('clone').absolute().as_uri()}",
+    )
     if origin == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "./clone"], check=True)
         place = next(Path().glob("hubtool-*.whl")).absolute().as_uri()
@@ -28,7 +30,7 @@ def test_core_install(origin, core_environment, adapter, hub, repo):
     shutil.rmtree("clone")
 
     def hubtool(*arguments):
-        done = subprocess.run([core_environment / "bin" / "hubtool", *arguments, "--json"], capture_output=True)
+        done = subprocess.run([own_environment / "bin" / "hubtool", *arguments, "--json"], capture_output=True)
         return json.loads(done.stdout)
 
     assert [recipe["title"] for recipe in hubtool("list")["recipes"]][-1] == "T5-PEGASUS small"
@@ -37,14 +39,11 @@ def test_core_install(origin, core_environment, adapter, hub, repo):
     assert hubtool("publish", adapter, "--to", repo, *UNVERIFIED)["changed"] and commits(hub, repo) == 1
 
 
-def test_the_core_job_of_ci_passes_in_a_core_install(core_environment, tmp_path):
+def test_the_core_job_of_ci_passes_in_a_core_install(own_environment, tmp_path):
     """It collects every core test, and runs the quick ones. The others run in this environment."""
     steps = yaml.safe_load((ROOT / ".github/workflows/ci.yml").read_bytes())["jobs"]["core"]["steps"]
-    # A copy of the core install's packages, which saves downloading them again.
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "environment"], check=True)
-    shutil.copytree(core_environment / "lib", "environment/lib", dirs_exist_ok=True)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment["PATH"] = f"{tmp_path / 'environment' / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    environment["PATH"] = f"{own_environment / 'bin'}{os.pathsep}{os.environ['PATH']}"
     environment["PYTEST_ADDOPTS"] = f"-m 'not slow' -p no:cacheprovider --basetemp {tmp_path / 'inner'}"
     for command in [*(step["run"] for step in steps if "run" in step), "! python -c 'import torch'"]:
         subprocess.run(command, shell=True, cwd=ROOT, env=environment, check=True)

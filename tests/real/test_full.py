@@ -1,7 +1,5 @@
 """Published models go through as full checkpoints, and give the same outputs in their own libraries."""
 
-import json
-
 import numpy as np
 import pytest
 import timm
@@ -10,8 +8,7 @@ import transformers as T
 from sentence_transformers import SentenceTransformer
 
 from tests.routes.test_images import PICTURE
-from tests.support.hubs import public_model, with_real_sources
-from tests.support.plain import in_new_process
+from tests.support.hubs import public_model, use_real_sources
 
 
 def tags(folder):
@@ -51,8 +48,8 @@ def scores(folder):
     ],
 )
 @torch.no_grad()
-def test_same_outputs(source, use):
+def test_same_outputs(source, use, cli, monkeypatch):
     original = public_model(source)
-    converted = in_new_process("convert", source, "--out", "out", "--json", **with_real_sources())
-    assert json.loads(converted.stdout)["verification"]["level"] == "forward"
+    use_real_sources(monkeypatch)
+    assert cli("convert", source, "--out", "out", "--json").json["verification"]["level"] == "forward"
     assert use("out") == use(original)

@@ -1,6 +1,6 @@
 """The built-in recipe `resnet50-a1`, with its source on the real Hub and its release on loopback."""
 
-import json
+import os
 import shutil
 from pathlib import Path
 
@@ -12,21 +12,23 @@ from safetensors.torch import load_file
 from tests.real.margins import assert_wide_margin
 from tests.routes.test_export import assert_equals_savetxt
 from tests.routes.test_torchvision import PICTURE
-from tests.support.hubs import commits, public_model, remote_hashes, with_real_sources
-from tests.support.plain import hashes, in_new_process, run_snippets
+from tests.support.hubs import commits, public_model, remote_hashes, use_real_sources
+from tests.support.plain import hashes, run_snippets
 
 SOURCE = ("timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef")
 
 
 @torch.no_grad()
-def test_published_loaded_pulled_and_reproduced(cli, hub, repo, request):
-    in_real_cache = Path(with_real_sources()["HF_HUB_CACHE"], f"models--{repo.replace('/', '--')}")
+def test_published_loaded_pulled_and_reproduced(cli, hub, repo, request, monkeypatch):
+    in_real_cache = Path(os.environ["TESTS_REAL_CACHE"], f"models--{repo.replace('/', '--')}")
     request.addfinalizer(lambda: shutil.rmtree(in_real_cache, ignore_errors=True))
     original = timm.create_model(f"local-dir:{public_model(*SOURCE)}", pretrained=True).eval()
     expected = original(timm.data.create_transform(**timm.data.resolve_model_data_config(original))(PICTURE)[None])
 
     def hubtool(*arguments):
-        return json.loads(in_new_process(*arguments, "--endpoint", hub.url, "--json", **with_real_sources()).stdout)
+        with monkeypatch.context() as patch:
+            use_real_sources(patch)
+            return cli(*arguments, "--endpoint", hub.url, "--json").json
 
     assert [hubtool("publish", "resnet50-a1", "--to", repo, "--locked")["built"] for _ in range(2)] == [True, False]
     assert commits(hub, repo) == 1 and hubtool("reproduce", repo)["identical"]

@@ -37,7 +37,7 @@ def assert_equals_savetxt(folder, arch, model, longest=None):
     expected = dict(layer_values(arch, model))
     assert sorted(path.name for path in Path(folder).iterdir()) == sorted(expected)
     for name, values in expected.items():
-        np.savetxt(text := io.BytesIO(), values[:longest])
+        np.savetxt(text := io.BytesIO(), values[None, :longest], delimiter="\n")  # one row is much quicker than many
         written = Path(folder, name).read_bytes()
         assert written.startswith(text.getvalue()) and written.count(b"\n") == len(values), name
 

@@ -66,6 +66,8 @@ def public_model(repo, revision=None):
         pytest.skip(f"{repo} is not cached, and the Hub is out of reach")
 
 
-def with_real_sources():
-    """For a process that reads sources from the real Hub. It must be given the loopback Hub as --endpoint."""
-    return {"HF_ENDPOINT": os.environ["TESTS_REAL_ENDPOINT"], "HF_HUB_CACHE": os.environ["TESTS_REAL_CACHE"]}
+def use_real_sources(monkeypatch):
+    """Makes this process read sources from the real Hub, with no token. Give it the loopback Hub as --endpoint."""
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", os.environ["TESTS_REAL_ENDPOINT"])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", os.environ["TESTS_REAL_CACHE"])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
