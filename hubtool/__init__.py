@@ -57,7 +57,7 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "pipeline.convert": ("Converted", "convert"),
     "pipeline.diff": ("ConfigChange", "Differences", "TensorChange", "diff"),
     "pipeline.export": ("Exported", "export"),
@@ -75,7 +75,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for module, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
                 return getattr(importlib.import_module(f"hubtool.{module}"), name)
         raise AttributeError(f"module 'hubtool' has no attribute {name!r}")

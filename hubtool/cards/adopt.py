@@ -1,4 +1,4 @@
-"""Takes over a card whose first state is not known: one made by hand, or an edited one from hubtool 0.1.0."""
+"""Merges a card whose original is not known: one made by hand, or an edited one from hubtool 0.1.0."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ _RECIPE_KEYS = {"model-index": "results", "license_name": "license", "license_li
 
 
 def adopt_card(theirs: Card, ours: Card, old: Manifest | None, recipe: dict[str, Any]) -> MergedCard:
-    """All that they wrote stays. Our sections under other headings are added, but for those that they took out."""
+    """Keeps all of their text, and adds our sections under other headings, except those that they deleted."""
     old_recipe = old.recipe if old else {}
-    text, conflicts = _with_new_wording(_without_our_part(theirs.text, old), old_recipe, recipe)
+    text, conflicts = _with_new_wording(_without_hubtool_section(theirs.text, old), old_recipe, recipe)
     present = {chapter.name.casefold() for chapter in chapters_of(text)}
     built_before = without_section(old.card or "") if old else ""
     opening, *chapters = chapters_of(without_section(ours.text))
@@ -25,12 +25,12 @@ def adopt_card(theirs: Card, ours: Card, old: Manifest | None, recipe: dict[str,
     if text.strip() and split_title(opening.body)[1].strip() not in text + built_before:
         warnings.append("The card keeps its own opening. Check that it still holds.")
     text = paragraphs(closed(text) or opening.body, *added)
-    metadata, _ = merge_metadata(_assumed_metadata(theirs, ours, old_recipe, recipe), theirs.metadata, ours.metadata)
+    metadata, _ = merge_metadata(_assumed_ancestor(theirs, ours, old_recipe, recipe), theirs.metadata, ours.metadata)
     return MergedCard(theirs.changed(metadata, with_section(text, ours)), conflicts, warnings)
 
 
-def _without_our_part(text: str, old: Manifest | None) -> str:
-    """Leaves a start marker where hubtool's section was."""
+def _without_hubtool_section(text: str, old: Manifest | None) -> str:
+    """Removes what hubtool wrote about the old release, leaving a start marker where its section was."""
     if section := SECTION.search(text):
         return without_section(text[: section.start()]) + START + without_section(text[section.end() :])
     text = without_section(text)
@@ -42,10 +42,10 @@ def _without_our_part(text: str, old: Manifest | None) -> str:
 
 
 def _with_new_wording(text: str, old: dict[str, Any], new: dict[str, Any]) -> tuple[str, list[Conflict]]:
-    """The two recipes tell what changed in [card], though it is not known what changed in the card."""
+    """Applies to the text what changed in [card] between two recipes, and returns it with the conflicts."""
     conflicts = []
     for key in ("summary", "title", "limits", "citation"):
-        before, now = (_wording(recipe, key) for recipe in (old, new))
+        before, now = (_card_field(recipe, key) for recipe in (old, new))
         if now == before or now in text:
             continue
         if before and before in text:
@@ -63,14 +63,14 @@ def _with_new_wording(text: str, old: dict[str, Any], new: dict[str, Any]) -> tu
     return text, conflicts
 
 
-def _wording(recipe: dict[str, Any], key: str) -> str:
+def _card_field(recipe: dict[str, Any], key: str) -> str:
     stated = recipe.get("card")
     value = str(stated.get(key, "")).strip() if isinstance(stated, dict) else ""
     return f"# {as_text(value)}" if value and key == "title" else value
 
 
-def _assumed_metadata(theirs: Card, ours: Card, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """An ancestor against which their values win, but for hubtool's keys and those that the recipe newly states."""
+def _assumed_ancestor(theirs: Card, ours: Card, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Returns a merge ancestor that lets their values win, except for hubtool's keys and newly stated ones."""
     ancestor = {}
     for key in (theirs.metadata.keys() & ours.metadata.keys()) - {"tags", "datasets"}:
         name = _RECIPE_KEYS.get(key, key)

@@ -1,4 +1,4 @@
-"""Takes out of a README what Trainer, peft, trl, sentence-transformers and hubtool write about any model."""
+"""Removes from a README the boilerplate of Trainer, peft, trl, sentence-transformers and hubtool."""
 
 import re
 
@@ -58,15 +58,15 @@ def is_generated(readme: Card) -> bool:
 
 
 def prose_of(readme: Card, base: str | None) -> Prose:
-    """What the README says of this very model. One that no library started is kept whole."""
+    """Returns the README's text without boilerplate. A README that no library generated is kept whole."""
     if readme.sections or "\nConverted by hubtool " in readme.text:
         return _prose_of_release(readme.text)
     text = without_section(readme.text)
     if not is_generated(readme):
         return Prose(*split_title(text))
-    pieces = [_code(piece) if is_code else _prose(piece, base) for is_code, piece in code_and_prose(text)]
+    pieces = [_clean_code(piece) if is_code else _clean_prose(piece, base) for is_code, piece in code_and_prose(text)]
     title, text = split_title("".join(pieces))
-    sections = _with_content(sections_of(text))
+    sections = _without_empty_sections(sections_of(text))
     if all(section.name == "Framework versions" for section in sections):
         sections = []
     first_detail = next((at for at, section in enumerate(sections) if _is_detail(section)), len(sections))
@@ -75,7 +75,7 @@ def prose_of(readme: Card, base: str | None) -> Prose:
 
 
 def _prose_of_release(text: str) -> Prose:
-    """For a release that is converted again. Its name, its snippet and its checks are not those of the new one."""
+    """Returns the text of a release that is converted again, without its old name, snippet and checks."""
     section = SECTION.search(text)
     parts = (text[: section.start()], text[section.end() :]) if section else (without_old_claims(text, None), "")
     opening, details = (
@@ -94,13 +94,13 @@ def _is_detail(section: Section) -> bool:
     return section.level == 2 and bool(_DETAILS.match(section.name))
 
 
-def _code(block: str) -> str:
+def _clean_code(block: str) -> str:
     return "" if _STOCK_CODE.search(block) else block
 
 
-def _prose(text: str, base: str | None) -> str:
+def _clean_prose(text: str, base: str | None) -> str:
     def link(match: re.Match[str]) -> str:
-        """A base that was loaded from a folder is named by its path, or as None."""
+        """Replaces the link to a base that was loaded from a folder, which is named by its path or as None."""
         named = match[2]
         if named != "None" and not spelled_as_path(named) and (is_repo_id(named) or is_name(named)):
             return match[0]
@@ -112,8 +112,8 @@ def _prose(text: str, base: str | None) -> str:
     return re.sub(r"\n(?:[ \t]*\n){2,}", "\n\n", text)
 
 
-def _with_content(sections: list[Section]) -> list[Section]:
-    """Less each heading that has nothing under it."""
+def _without_empty_sections(sections: list[Section]) -> list[Section]:
+    """Returns the sections, without headings that have nothing under them."""
     kept: list[Section] = []
     for section in reversed(sections):
         below = kept[-1] if kept else None
@@ -124,7 +124,7 @@ def _with_content(sections: list[Section]) -> list[Section]:
 
 
 def without_old_claims(text: str, checks: list[str] | None) -> str:
-    """`checks` are the manifest's. If they are not known, all that is under their heading goes."""
+    """Removes what 0.1.0 wrote about a release. If the manifest's `checks` are None, their whole section goes."""
     lines = [*_OLD_CLAIMS, *(re.escape(f"- {check}") for check in checks or [])]
     chapters = chapters_of(re.sub(rf"^({'|'.join(lines)})[ \t]*$\n*", "", text, flags=re.M))
     if checks is None:

@@ -1,4 +1,4 @@
-"""What a checkpoint's own README and training log, and its base's card, give the card of a release."""
+"""Collects card content from a checkpoint's README and training log, and from its base's card."""
 
 import re
 from collections.abc import Mapping
@@ -34,9 +34,9 @@ class InheritedCard:
 
 
 def inherited_card(own: Mapping[str, Path], of_base: Mapping[str, Path], base_id: str | None) -> InheritedCard:
-    """`own` and `of_base` are the files that were taken from the checkpoint and from its base."""
+    """Returns what the card inherits from the files of the checkpoint, `own`, and of its base, `of_base`."""
     readme, inherited = _readme(own), _readme(of_base)
-    base = base_id if base_id and is_repo_id(base_id) else _behind_release(inherited) or _named_base(readme)
+    base = base_id if base_id and is_repo_id(base_id) else _hub_id_of_release(inherited) or _named_base(readme)
     left_out = (*OUR_KEYS, *LICENSE_KEYS, *_TRL_LEFTOVERS)
     metadata = {key: value for key, value in readme.metadata.items() if key not in left_out}
     metadata["tags"] = [tag for tag in words(metadata.get("tags")) if not re.match(r"peft$|base_model:", tag)]
@@ -66,8 +66,8 @@ def _readme(files: Mapping[str, Path]) -> Card:
         return Card({}, split_card(content)[1])
 
 
-def _behind_release(base: Card) -> str | None:
-    """For a base that is a hubtool release in a folder: its repo or, if it has none, its own base."""
+def _hub_id_of_release(base: Card) -> str | None:
+    """Returns the Hub id for a base that is a local hubtool release: its repo or, if it has none, its own base."""
     if "hubtool" not in words(base.metadata.get("tags")):
         return None
     names = [*re.findall(r'^repo = "(.*)"$', base.text, re.M), *words(base.metadata.get("base_model"))]
@@ -75,15 +75,16 @@ def _behind_release(base: Card) -> str | None:
 
 
 def _named_base(readme: Card) -> str | None:
-    """peft writes whatever the base was loaded from, and `output/base` looks like an id. The others check first."""
+    """Returns the Hub id of the base that the README names, if it can be trusted."""
     named = next(filter(is_repo_id, words(readme.metadata.get("base_model"))), None)
+    # peft writes whatever the base was loaded from, and `output/base` looks like an id. Other libraries check first.
     if readme.metadata.get("library_name") == "peft" and f"huggingface.co/{named})" not in readme.text:
         return None
     return named
 
 
 def _license(inherited: Card, own: Card, *, has_file: bool) -> dict[str, str]:
-    """When the two cards state different licences, which one holds is the publisher's call."""
+    """Returns the licence's metadata, or nothing if the cards disagree, since the publisher must then choose."""
     of_base, of_own = (words(card.metadata.get("license")) for card in (inherited, own))
     if of_base and of_own and of_base != of_own:
         log.info(f"The base's card says {', '.join(of_base)}, and the checkpoint's says {', '.join(of_own)}.")
@@ -97,7 +98,7 @@ def _license(inherited: Card, own: Card, *, has_file: bool) -> dict[str, str]:
 
 
 def _with_training(readme: Card, prose: Prose, own: Mapping[str, Path]) -> Prose:
-    """peft's and trl's READMEs hold no figure of the run."""
+    """Adds a training section from the log if the README lacks the run's figures, as peft's and trl's do."""
     text = prose.opening + prose.details
     tells_enough = bool(text.strip()) and (not is_generated(readme) or "hyperparameters" in text.lower())
     if STATE_NAME not in own or tells_enough:

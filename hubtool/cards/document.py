@@ -11,7 +11,7 @@ from hubtool.runtime.errors import InputError, summary_of
 
 MAX_CARD_BYTES = 2_000_000
 OUR_KEYS = ("library_name", "base_model", "base_model_relation")
-"""The metadata that is hubtool's, where hubtool gives it a value."""
+"""The metadata keys that hubtool owns, wherever it gives them a value."""
 
 START = "<!-- hubtool:start (hubtool rewrites this section, and keeps your edits to the rest of the card) -->"
 END = "<!-- hubtool:end -->"
@@ -35,11 +35,11 @@ class Card:
     metadata: dict[str, Any]
     text: str
     front_matter: str = ""
-    """The metadata as it was spelt, comments and all."""
+    """The metadata's original YAML, with its comments."""
 
     @property
     def sections(self) -> list[str]:
-        """What is between each pair of markers. Editors trim the ends of lines, so those do not count."""
+        """The text between each pair of markers, without trailing spaces, which editors trim."""
         return [re.sub(r"[ \t]+$", "", inside, flags=re.M).strip() for inside in SECTION.findall(self.text)]
 
     def changed(self, metadata: dict[str, Any], text: str) -> "Card":
@@ -55,7 +55,7 @@ def as_yaml(metadata: dict[str, Any]) -> str:
 
 
 def split_card(content: str) -> tuple[str, str]:
-    """The YAML and the Markdown."""
+    """Returns a card's YAML and its Markdown."""
     block = _FRONT_MATTER.match(content)
     return (block[1], content[block.end() :]) if block else ("", content)
 
@@ -79,17 +79,17 @@ def read_card_loosely(path: Path) -> str:
 
 
 def without_section(text: str) -> str:
-    """Only hubtool may say what it checked, so an author's text brings no marker into a card."""
+    """Removes hubtool's section and markers, so that an author's text cannot claim what hubtool checked."""
     return _MARKER.sub("", SECTION.sub("", text))
 
 
 def words(value: object) -> list[str]:
-    """A metadata value that may be one string or a list of them."""
+    """Returns a metadata value, which may be one string or a list, as a list of strings."""
     return [word for word in (value if isinstance(value, list) else [value]) if isinstance(word, str) and word]
 
 
 def fault_in(card: Card, built: Card) -> str | None:
-    """How hubtool's part of `card` differs from that of the card that was built."""
+    """Returns how hubtool's part of `card` differs from that of `built`, or None if it does not."""
     if not card.sections:
         return "has lost hubtool's marked section"
     if card.sections != built.sections:

@@ -25,10 +25,10 @@ class EditedCard:
     """A card in a folder or a repo that is not as hubtool built it."""
 
     label: str
-    """Names the folder or the repo."""
+    """The name of the folder or the repo."""
     path: Path
     manifest: Manifest | None
-    """Of the release that lies there."""
+    """The manifest of the release in that folder or repo."""
 
     def parse(self) -> Card:
         return parse_card(read_text(self.path, MAX_CARD_BYTES), f"the {CARD_NAME} of {self.label}")
@@ -50,15 +50,15 @@ class EditedCard:
 
 @dataclass(frozen=True)
 class NewCard:
-    """A card on its way to a destination."""
+    """A card that is to be committed to a destination."""
 
     text: str
     built: str | None
-    """As hubtool rendered it, which a release of 0.1.0 does not say."""
+    """The card as hubtool rendered it. None for a release of 0.1.0, which kept no copy."""
     recipe: dict[str, Any]
     sources: Pins
     edited_in: Path | None = None
-    """The folder whose edits it holds."""
+    """The folder in which the card was edited."""
     warnings: tuple[str, ...] = ()
 
 
@@ -67,7 +67,7 @@ class SentCard:
     """The edited card that was last copied from a folder to a destination, or pulled into that folder.
 
     Without this record, a second edit to a line would look like a conflict with the first, which is by then on the Hub.
-    If the cache is lost, it is reported as one, and nothing is overwritten.
+    If the cache is lost, that conflict is reported, and nothing is overwritten.
     """
 
     built: str | None
@@ -99,7 +99,7 @@ def with_converted_edits(converted: EditedCard | None, card: NewCard, repo: str 
 
 
 def with_edits_of(place: EditedCard | None, new: NewCard, *, force: bool) -> NewCard:
-    """With `force`, the new card wins where both changed the same lines."""
+    """Merges the edits in `place` into the new card. With `force`, the new card wins each conflict."""
     if not place or (found := read_card_loosely(place.path)) == new.text:
         return new
     if new.built is None:
@@ -122,13 +122,13 @@ def with_edits_of(place: EditedCard | None, new: NewCard, *, force: bool) -> New
     if merged.conflicts and not force:
         raise InputError(
             f"The card of {place.label} was edited in lines that this release writes too:\n"
-            f"{_difference(merged.conflicts, place.label)}\n"
+            f"{_format_conflicts(merged.conflicts, place.label)}\n"
             "Make the two agree, or use --force, which takes this release's lines there and keeps the other edits."
         )
     if merged.conflicts:
-        warnings.append(f"Replacing edits to the card:\n{_difference(merged.conflicts, place.label)}")
-    as_spelt = {str(theirs): found, str(ours): new.text}
-    return replace(new, text=as_spelt.get(str(merged.card), str(merged.card)), warnings=tuple(warnings))
+        warnings.append(f"Replacing edits to the card:\n{_format_conflicts(merged.conflicts, place.label)}")
+    original_texts = {str(theirs): found, str(ours): new.text}
+    return replace(new, text=original_texts.get(str(merged.card), str(merged.card)), warnings=tuple(warnings))
 
 
 def _merged(place: EditedCard, theirs: Card, ours: Card, new: NewCard) -> MergedCard:
@@ -137,13 +137,13 @@ def _merged(place: EditedCard, theirs: Card, ours: Card, new: NewCard) -> Merged
         return adopt_card(theirs, ours, old, new.recipe)
     ancestor = _parsed(old.card)
     sent = last_sent(new.edited_in, place.label) if new.edited_in else None
-    if sent and sent.built and _grew_from(sent, new):
+    if sent and sent.built and _continues_edits(sent, new):
         ancestor = merge_cards(_parsed(sent.built), _parsed(sent.edited), ancestor).card
     return merge_cards(ancestor, theirs, ours)
 
 
-def _grew_from(sent: SentCard, new: NewCard) -> bool:
-    """A folder that was made afresh lacks the edits that were sent, though nobody deleted them."""
+def _continues_edits(sent: SentCard, new: NewCard) -> bool:
+    """Returns whether the new card continues the edits that were sent. A fresh folder never had them."""
     then, now = _edited_words(sent.edited, sent.built), _edited_words(new.text, new.built)
     return 2 * (then & now).total() >= max(then.total(), now.total())
 
@@ -157,26 +157,24 @@ def _parsed(text: str) -> Card:
     return parse_card(text, "the release's card")
 
 
-def _difference(conflicts: list[Conflict], label: str) -> str:
+def _format_conflicts(conflicts: list[Conflict], label: str) -> str:
     lines = [f"--- {label}", "+++ this release"]
     for conflict in conflicts:
-        changed = list(difflib.unified_diff(conflict.theirs.split("\n"), conflict.ours.split("\n"), n=1, lineterm=""))[
-            2:
-        ]
-        lines += ["@@" if line.startswith("@@") else line for line in changed]
+        diff = list(difflib.unified_diff(conflict.theirs.split("\n"), conflict.ours.split("\n"), n=1, lineterm=""))
+        lines += ["@@" if line.startswith("@@") else line for line in diff[2:]]
     if len(lines) > _LINES_SHOWN:
         lines[_LINES_SHOWN:] = [f"... and {len(lines) - _LINES_SHOWN} more lines"]
     return "\n".join(lines)
 
 
-def _record(folder: Path, destination: str) -> Path:
+def _record_path(folder: Path, destination: str) -> Path:
     return cache_folder("cards") / f"{cache_key(f'{folder.resolve()} {destination}')}.json"
 
 
 def remember_sent(folder: Path, destination: str, sent: SentCard) -> None:
-    replace_file(_record(folder, destination), json_bytes(asdict(sent)))
+    replace_file(_record_path(folder, destination), json_bytes(asdict(sent)))
 
 
 def last_sent(folder: Path, destination: str) -> SentCard | None:
-    path = _record(folder, destination)
+    path = _record_path(folder, destination)
     return SentCard(**json.loads(path.read_bytes())) if path.exists() else None

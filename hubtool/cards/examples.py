@@ -64,7 +64,7 @@ class Example:
 
 
 def transformers_example(task: str | None, names: Collection[str], *, is_chat: bool, is_seq2seq: bool) -> Example:
-    """`names` are the release's files. With nothing there to prepare an input, the example only loads the model."""
+    """Returns the example for a task. If no file in `names` can prepare an input, it only loads the model."""
     has_tokenizer = "tokenizer_config.json" in names or "tokenizer.json" in names
     has_processor = "preprocessor_config.json" in names or "processor_config.json" in names
     if task in _WITH_MEDIA and has_processor and (has_tokenizer or task != "automatic-speech-recognition"):
@@ -88,7 +88,7 @@ def transformers_example(task: str | None, names: Collection[str], *, is_chat: b
 
 
 def sentence_example(class_name: str, widget: Any, *, is_for_search: bool) -> Example:
-    """`widget` is the README's, where sentence-transformers puts sentences from the training data."""
+    """Returns a sentence-transformers example. It prefers the training sentences in the README's `widget`."""
     try:
         sentences = [widget[0]["source_sentence"], *widget[0]["sentences"][:2]]
     except (LookupError, TypeError):

@@ -11,7 +11,7 @@ from hubtool.tensors.lazy import Tensors
 
 @dataclass(frozen=True)
 class Prose:
-    """An author's Markdown, cut where the snippet and hubtool's section go."""
+    """An author's Markdown, split where the snippet and hubtool's section go."""
 
     title: str = ""
     """The whole heading line."""
@@ -24,7 +24,7 @@ class Prose:
 class CardFacts:
     template: str
     title: str
-    """For a release that has no name."""
+    """The title of a release that has no name."""
     metadata: dict[str, Any]
     """Hub metadata that the recipe's own keys override."""
     values: dict[str, Any] = field(default_factory=dict)
@@ -34,13 +34,13 @@ class CardFacts:
 
 
 def weight_rows(stored: Tensors, size: int) -> dict[str, str]:
-    """`size` is that of their files."""
+    """Returns the table rows for the size and type of the weights, whose files have `size` bytes."""
     counts: Counter[str] = Counter()
     for tensor in stored.values():
         if is_float(tensor.dtype):
             counts[str(tensor.dtype)] += tensor.size
     return {
-        "Size": f"{_rounded(counts.total())} parameters, {format_size(size)}",
+        "Size": f"{_format_count(counts.total())} parameters, {format_size(size)}",
         "Type": " and ".join(name for name, _ in counts.most_common()),
     }
 
@@ -52,7 +52,7 @@ def rounding_row(share: float | None) -> dict[str, str]:
     return {"Lost to rounding": f"{amount} of the adapter's change"}
 
 
-def _rounded(count: int) -> str:
+def _format_count(count: int) -> str:
     if count >= 999_500_000:
         return f"{count / 1e9:.3g} billion"
     return f"{count / 1e6:.3g} million" if count >= 1e6 else f"{count:,}"

@@ -1,4 +1,4 @@
-"""Finds the structure of authors' Markdown, and puts plain values into ours."""
+"""Splits authors' Markdown into sections, and escapes values for the Markdown that hubtool writes."""
 
 import json
 import re
@@ -31,12 +31,12 @@ def _blocks(text: str) -> list["Token"]:
 
 
 def lines_of(text: str) -> list[str]:
-    """With their ends. `splitlines` would also cut at characters that Markdown does not."""
+    """Returns the lines with their ends. `splitlines` would also split at characters that Markdown does not."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
 def sections_of(text: str) -> list[Section]:
-    """Joined, they are the text again."""
+    """Splits the text at each heading. Joining the sections gives the text again."""
     lines = lines_of(text)
     headings = [(0, "", 0, 0)] + [
         (int(token.tag[1]), inside.content, token.map[0], token.map[1])
@@ -51,7 +51,7 @@ def sections_of(text: str) -> list[Section]:
 
 
 def chapters_of(text: str) -> list[Section]:
-    """The opening, and then each second-level section with the sections below it."""
+    """Returns the opening, and then each second-level section with its subsections."""
     chapters: list[Section] = []
     for section in sections_of(text):
         if section.level == 2 or not chapters:
@@ -63,7 +63,7 @@ def chapters_of(text: str) -> list[Section]:
 
 
 def code_and_prose(text: str) -> Iterator[tuple[bool, str]]:
-    """The text in pieces, each with whether it is a fenced block."""
+    """Yields the text in pieces, each with whether it is a fenced block."""
     lines, done = lines_of(text), 0
     for token in _blocks(text):
         if token.type == "fence" and token.map:
@@ -75,7 +75,7 @@ def code_and_prose(text: str) -> Iterator[tuple[bool, str]]:
 
 
 def split_title(text: str) -> tuple[str, str]:
-    """The first-level heading that the text opens with, if it does, and the rest."""
+    """Returns the text's opening first-level heading, or "" if it has none, and the rest."""
     before, *sections = sections_of(text)
     if before.body.strip() or not sections or sections[0].level != 1:
         return "", text
@@ -83,14 +83,14 @@ def split_title(text: str) -> tuple[str, str]:
 
 
 def linked_files(text: str) -> list[str]:
-    """The files beside the text that its pictures and links name."""
+    """Returns the relative file names in the text's links and pictures."""
     prose = re.sub(r"`[^`\n]*`", "", "".join(piece for is_code, piece in code_and_prose(text) if not is_code))
     links = re.findall(r"""(?:\]\(|\bsrc=["'])(?:\./)?([\w%][\w%./-]*\.\w+)(?=[)"'\s#])""", prose)
     return sorted({unquote(link) for link in links})
 
 
 def closed(text: str) -> str:
-    """The text, with an end for a fence, a comment or a raw block that would swallow whatever follows it."""
+    """Closes any open fence, comment or raw block, which would otherwise include whatever follows the text."""
     text = text.strip("\n").rstrip()
     last = _blocks(f"{text}\n\n# after")[-1]
     if last.type == "fence":
@@ -110,7 +110,7 @@ def one_line(value: object) -> str:
 
 
 def as_text(value: object) -> str:
-    """For a heading, a sentence or a cell: one line, with no markup."""
+    """Returns the value on one line with its markup escaped, for a heading, a sentence or a cell."""
     return re.sub(r"[\\`*\[\]|#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(value)).replace("<", "&lt;")
 
 

@@ -1,4 +1,4 @@
-"""Puts a new release's card and the edits made to the last one together."""
+"""Merges a new release's card with the edits made to the last one."""
 
 import re
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from merge3 import Merge3
 
 from hubtool.cards.document import OUR_KEYS, SECTION, START, Card, as_yaml, words
 
-_SETS = ("tags", "language", "datasets", "metrics")
-_SIMILAR = 0.6
+_SET_KEYS = ("tags", "language", "datasets", "metrics")
+_MIN_SIMILARITY = 0.6
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class MergedText:
 @dataclass(frozen=True)
 class MergedCard:
     card: Card
-    """With our side of each conflict."""
+    """The merged card, with our side of each conflict."""
     conflicts: list[Conflict]
     warnings: list[str]
 
 
 def merge_cards(ancestor: Card, theirs: Card, ours: Card) -> MergedCard:
-    """Both `theirs` and `ours` started as `ancestor`."""
+    """Merges two cards that both started as `ancestor`."""
     metadata, conflicts = merge_metadata(ancestor.metadata, theirs.metadata, ours.metadata)
     if theirs.sections not in (ancestor.sections, ours.sections):
         conflicts.append(Conflict("\n".join(theirs.sections), "\n".join(ancestor.sections)))
@@ -68,7 +68,7 @@ def merge_metadata(
             value = theirs.get(key)
         elif their_value == old:
             value = ours.get(key)
-        elif key in _SETS:
+        elif key in _SET_KEYS:
             gone = [word for word in old if word not in their_value or word not in our_value]
             value = [word for word in dict.fromkeys(their_value + our_value) if word not in gone]
         else:
@@ -80,8 +80,8 @@ def merge_metadata(
 
 
 def _comparable(key: str, value: Any) -> Any:
-    """The Hub's metadata editor turns a single value into a list."""
-    return words(value) if key in (*_SETS, *OUR_KEYS) else value
+    """Returns a value in a form for comparing, since the Hub's metadata editor turns a single value into a list."""
+    return words(value) if key in (*_SET_KEYS, *OUR_KEYS) else value
 
 
 def merge_texts(ancestor: str, theirs: str, ours: str) -> MergedText:
@@ -103,7 +103,7 @@ def merge_texts(ancestor: str, theirs: str, ours: str) -> MergedText:
 
 
 def _lines(text: str) -> list[str]:
-    """Each line takes the blank lines before it along. Alone they are all alike, and would be matched wrongly."""
+    """Returns the lines, each with the blank lines before it. On their own, blank lines would be matched wrongly."""
     return re.findall(r"\s*\S[^\n]*", "\n\n" + text.strip("\n").rstrip())
 
 
@@ -111,7 +111,7 @@ def _line_by_line(old: list[str], theirs: list[str], ours: list[str]) -> Iterato
     """Splits off the lines that one side left alone at either end, so that edits to neighbours do not conflict."""
     last_lines = []
     for end in (0, -1):
-        while old and theirs and ours and _takes_one_side(old, theirs, ours, end):
+        while old and theirs and ours and _can_split_off_line(old, theirs, ours, end):
             lines = old.pop(end), theirs.pop(end), ours.pop(end)
             if end:
                 last_lines.append(lines)
@@ -121,7 +121,7 @@ def _line_by_line(old: list[str], theirs: list[str], ours: list[str]) -> Iterato
     yield from reversed(last_lines)
 
 
-def _takes_one_side(old: list[str], theirs: list[str], ours: list[str], end: int) -> bool:
+def _can_split_off_line(old: list[str], theirs: list[str], ours: list[str], end: int) -> bool:
     """Returns whether one side kept the line at this end, and the other put exactly one line in its place."""
     neighbour = slice(-2, -1) if end else slice(1, 2)
     for kept, other in ((theirs, ours), (ours, theirs)):
@@ -140,7 +140,7 @@ def _resolve(merged: MergedText, old: str, theirs: str, ours: str) -> None:
         merged.text += theirs
     elif _contains(ours, theirs):
         merged.text += ours
-    elif not old and SequenceMatcher(None, theirs.split(), ours.split()).ratio() < _SIMILAR:
+    elif not old and SequenceMatcher(None, theirs.split(), ours.split()).ratio() < _MIN_SIMILARITY:
         # A new heading goes last, or it would take the other side's lines into its section.
         merged.text += ours + theirs if theirs.lstrip().startswith("#") else theirs + ours
     elif not theirs:

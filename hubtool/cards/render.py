@@ -28,16 +28,16 @@ LICENSE_KEYS = ("license", "license_name", "license_link")
 
 def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: Verification, reproducible: bool) -> str:
     metadata, body, stated = card_metadata(facts, recipe), body_of(recipe).text, recipe.card
-    prose = _under_body(facts.prose, without_section(body))
+    prose = _with_body_first(facts.prose, without_section(body))
     name = f"# {as_text(stated.title or release_name(facts, recipe))}"
     citation = paragraphs("## Citation", fenced(stated.citation, "bibtex")) if stated.citation else ""
     page = {
         "title": name if stated.title else prose.title or name,
-        "introduced": bool(stated.summary) or _introduces(prose.opening),
-        "opening": _theirs(stated.summary or "", prose.opening),
+        "introduced": bool(stated.summary) or _introduces_model(prose.opening),
+        "opening": _author_text(stated.summary or "", prose.opening),
         "results": results_section(recipe.results),
-        "limits": _theirs(stated.limits or ""),
-        "details": _theirs(prose.details, citation),
+        "limits": _author_text(stated.limits or ""),
+        "details": _author_text(prose.details, citation),
         "table": facts.table,
         "start": START,
         "end": END,
@@ -53,14 +53,14 @@ def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: V
         "reproducible": reproducible,
         "version": __version__,
     }
-    text = _fill(facts.template, facts.values | values)
+    text = _render_template(facts.template, facts.values | values)
     if (place := SECTION.search(body)) and (section := SECTION.search(text)):  # the body is a whole card
-        text = paragraphs(_theirs(body[: place.start()]), section[0], _theirs(body[place.end() :]))
+        text = paragraphs(_author_text(body[: place.start()]), section[0], _author_text(body[place.end() :]))
     return str(Card(metadata, text))
 
 
-def _under_body(readme: Prose, body: str) -> Prose:
-    """The recipe's body comes first and whole. Of the README, the sections with other headings follow."""
+def _with_body_first(readme: Prose, body: str) -> Prose:
+    """Returns the recipe's whole body, followed by the README's sections that have other headings."""
     if not body.strip():
         return readme
     title, text = split_title(body)
@@ -71,16 +71,16 @@ def _under_body(readme: Prose, body: str) -> Prose:
     return replace(readme, title=title or readme.title, opening=text, details=paragraphs(about, rest))
 
 
-def _introduces(opening: str) -> bool:
-    """When a trainer does not know the base, what is left of its opening does not say what the model is."""
+def _introduces_model(opening: str) -> bool:
+    """Returns whether the opening says what the model is. A trainer's does not if the base was unknown to it."""
     return bool(opening.strip()) and not opening.lstrip().startswith(("#", "It achieves", "It was", "It has been"))
 
 
-def _theirs(*texts: str) -> str:
+def _author_text(*texts: str) -> str:
     return paragraphs(*(closed(without_section(text)) for text in texts))
 
 
-def _fill(template: str, values: dict[str, Any]) -> str:
+def _render_template(template: str, values: dict[str, Any]) -> str:
     import jinja2
 
     environment = jinja2.Environment(

@@ -14,7 +14,7 @@ _ABOUT_THE_MACHINE = re.compile(r"runtime|_per_second|_time$|num_tokens")
 
 
 def model_index(name: str, carried: object, stated: list[Result], task: str | None) -> list[Entry]:
-    """A stated result takes the place of a carried one for the same data set and metric."""
+    """Returns the card's `model-index`. A stated result replaces a carried one for the same data set and metric."""
     new = [_entry(result, task) for result in stated]
     old = [entry for entry in entries_of(carried) if not any(_replaces(result, entry) for result in stated)]
     grouped: dict[str, Entry] = {}
@@ -43,7 +43,7 @@ def _entry(result: Result, task: str | None) -> Entry:
 
 
 def entries_of(index: Any) -> list[Entry]:
-    """One for each metric. What the Hub verified was another repo's weights, so none stays verified."""
+    """Returns one entry for each metric. None stays verified, since the Hub verified another repo's weights."""
     entries = []
     try:
         for result in (result for model in index or [] for result in model["results"]):
@@ -85,25 +85,25 @@ def training_section(state: dict[str, Any]) -> str:
         "Highest learning rate logged": max(rates, default=None),
         "Last training loss": losses[-1] if losses else None,
     }
-    rows = [[name, _figure(value)] for name, value in settings.items() if _is_number(value)]
+    rows = [[name, _format_number(value)] for name, value in settings.items() if _is_number(value)]
     if not rows:
         return ""
     return paragraphs("## Training", table(["Setting", "Value"], rows), _last_evaluation(logs))
 
 
 def _last_evaluation(logs: list[dict[str, Any]]) -> str:
-    """With several evaluation sets, each has an entry of its own at the same step."""
+    """Returns a table of the last evaluation. Several evaluation sets each log an entry at the same step."""
     evaluations = [log for log in logs if any(key.startswith("eval_") for key in log)]
     if not evaluations:
         return ""
     step = evaluations[-1].get("step")
     figures = {key: value for log in evaluations if log.get("step") == step for key, value in log.items()}
     rows = [
-        [as_text(key.removeprefix("eval_")), _figure(value)]
+        [as_text(key.removeprefix("eval_")), _format_number(value)]
         for key, value in figures.items()
         if key.startswith("eval_") and _is_number(value) and not _ABOUT_THE_MACHINE.search(key)
     ]
-    when = f", at step {_figure(step)}" if _is_number(step) else ""
+    when = f", at step {_format_number(step)}" if _is_number(step) else ""
     lead = f"The run's last evaluation{when}. These are the author's own figures, and hubtool did not check them."
     return paragraphs(lead, table(["Metric", "Value"], rows)) if rows else ""
 
@@ -112,5 +112,5 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def _figure(value: Any) -> str:
+def _format_number(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"

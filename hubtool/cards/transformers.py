@@ -1,4 +1,4 @@
-"""What the card says of a transformers model, be it a merged adapter, a full checkpoint or a sentence embedder."""
+"""The card's facts for a transformers model: a merged adapter, a full checkpoint or a sentence embedder."""
 
 import json
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ class ReleasedModel:
 
 
 def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **values: object) -> CardFacts:
-    """`values` are the route's own, for its template."""
+    """Returns the facts for the model's card. `values` are the route's own variables for `template`."""
     config, files, task = model.config, model.files, _task(model.class_name, model.config)
     rows = {"Architecture": model.class_name} | _table(task, model)
     if model.loader.library == "sentence-transformers":

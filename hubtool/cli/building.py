@@ -142,12 +142,10 @@ def merge_lora(
 
     from hubtool.pipeline.convert import convert_under
 
-    meanings = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True) | dict.fromkeys(
-        ("false", "f", "no", "n", "off", "0"), False
-    )
-    if local_files_only.lower() not in meanings:
+    true_words, false_words = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
+    if local_files_only.lower() not in (*true_words, *false_words):
         raise typer.BadParameter(f"'{local_files_only}' is not True or False.", param_hint="--local_files_only")
-    options = replace(options, offline=options.offline or meanings[local_files_only.lower()])
+    options = replace(options, offline=options.offline or local_files_only.lower() in true_words)
     run(
         lambda: convert_under(Path(output_dir).expanduser(), lora_model, None, options, force),
         _describe_converted,

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from hubtool.pipeline.verify import Verified
 
 app = typer.Typer()
-_LOCATING = ("source", "base", "set", "offline", "locked", "trust_remote_code")
+_SOURCE_FLAGS = ("source", "base", "set", "offline", "locked", "trust_remote_code")
 _ANY_CHECKPOINT = "A TensorFlow checkpoint, torch pickle, safetensors file, model folder, adapter or Hub id."
 
 
@@ -47,7 +47,7 @@ def _describe_pulled(result: "Pulled") -> list[str]:
 
 
 @app.command(epilog=examples("verify me/resnet50-a1", "verify ./merged-by-a-script --source ./adapter"))
-@with_options(*_LOCATING, "verify", "max_disk")
+@with_options(*_SOURCE_FLAGS, "verify", "max_disk")
 def verify(release: ReleaseName, *, options: Options, endpoint: Endpoint = None, as_json: Json = False) -> None:
     """Check a release's hashes, and compare it with its source. With --source, judge any tool's folder or GGUF."""
     run(lambda: hubtool.verify(release, options=options, endpoint=endpoint), _describe_verified, as_json)
@@ -65,12 +65,11 @@ def _describe_verified(result: "Verified") -> list[str]:
 
 
 @app.command(epilog=examples("reproduce me/resnet50-a1", "reproduce dist/my-model --source ./checkpoint"))
-@with_options(*_LOCATING, "max_disk")
+@with_options(*_SOURCE_FLAGS, "max_disk")
 def reproduce(release: ReleaseName, *, options: Options, endpoint: Endpoint = None, as_json: Json = False) -> None:
     """Build a release again from its manifest, and compare bytes."""
-    if not run(
-        lambda: hubtool.reproduce(release, options=options, endpoint=endpoint), _describe_reproduced, as_json
-    ).identical:
+    result = run(lambda: hubtool.reproduce(release, options=options, endpoint=endpoint), _describe_reproduced, as_json)
+    if not result.identical:
         raise typer.Exit(CheckFailed.exit_code)
 
 
@@ -115,10 +114,9 @@ def _describe_differences(result: "Differences") -> list[str]:
         (verb, name, "") for verb, names in (("added", result.added), ("removed", result.removed)) for name in names
     ]
     for change in result.changed:
-        notes = [f"{change.before} -> {change.after}"] * (change.before != change.after)
-        notes += (
-            [] if change.max_abs is None else [f"by up to {change.max_abs:.3g} ({change.relative:.2g} of its norm)"]
-        )
+        notes = [f"{change.before} -> {change.after}"] if change.before != change.after else []
+        if change.max_abs is not None:
+            notes.append(f"by up to {change.max_abs:.3g} ({change.relative:.2g} of its norm)")
         rows.append(("changed", change.name, ", ".join(notes) or "NaN or infinity on one side"))
     for config in result.configs:
         old, new = (json.dumps(value, ensure_ascii=False)[:60] for value in (config.before, config.after))

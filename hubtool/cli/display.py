@@ -20,7 +20,7 @@ _COLOURS = {"warning": "33", "error": "31"}
 
 
 def printable(text: str) -> str:
-    """Names from other people's files must not steer the terminal, and a token must not reach a log."""
+    """Masks tokens, and escapes control codes so that names from other people's files cannot affect the terminal."""
     text = re.sub(r"\bhf_(?:(?:jwt|oauth)_[\w.-]{20,}|[A-Za-z0-9]{30,})", "hf_***", text)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
@@ -32,7 +32,7 @@ def say(text: str, kind: str = "") -> None:
     typer.echo(label + printable(text), file=sys.stderr)  # drops the colours where there is no terminal
 
 
-class _Lines(logging.Handler):
+class _LogHandler(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.INFO)
         self.warnings: list[str] = []
@@ -50,7 +50,7 @@ def _announce(description: str, total_bytes: int | None = None) -> None:
     say(description + (f" ({format_size(total_bytes)})" if total_bytes else ""))
 
 
-class _InLog(Display):
+class _PlainDisplay(Display):
     @contextmanager
     def bytes_step(self, description: str, total_bytes: int | None) -> Iterator[Advance]:
         _announce(description, total_bytes)
@@ -59,21 +59,21 @@ class _InLog(Display):
     @contextmanager
     def layers_step(self, description: str) -> Iterator[ShowLayers]:
         _announce(description)
-        said: list[tuple[float, int]] = []  # when, and how many layers had run by then
+        reports: list[tuple[float, int]] = []  # when, and how many layers had run by then
 
         def show(done: int, total: int) -> None:
             now = time.monotonic()
-            if not said:
-                said.append((now, done))
-            elif done > said[-1][1] and now - said[-1][0] >= SECONDS_BETWEEN_LINES:
-                seconds_each = (now - said[0][0]) / (done - said[0][1])
+            if not reports:
+                reports.append((now, done))
+            elif done > reports[-1][1] and now - reports[-1][0] >= SECONDS_BETWEEN_LINES:
+                seconds_each = (now - reports[0][0]) / (done - reports[0][1])
                 say(f"  layer {done} of {total}, {timedelta(seconds=round(seconds_each * (total - done)))} left")
-                said.append((now, done))
+                reports.append((now, done))
 
         yield show
 
 
-class _OnTerminal(Display):
+class _TerminalDisplay(Display):
     @contextmanager
     def bytes_step(self, description: str, total_bytes: int | None) -> Iterator[Advance]:
         from rich import progress
@@ -106,12 +106,12 @@ def _bar(*columns: "progress.ProgressColumn") -> "progress.Progress":
 
 @contextmanager
 def showing_progress() -> Iterator[list[str]]:
-    """Yields the warnings, which fill in as they come."""
-    handler = _Lines()
+    """Shows progress and log records on stderr, and yields a list that collects the warnings."""
+    handler = _LogHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        with displayed_by(_OnTerminal() if sys.stderr.isatty() else _InLog()):
+        with displayed_by(_TerminalDisplay() if sys.stderr.isatty() else _PlainDisplay()):
             yield handler.warnings
     finally:
         log.removeHandler(handler)

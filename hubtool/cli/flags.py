@@ -44,9 +44,8 @@ Endpoint = Annotated[
 
 
 def _flag(kind: Any, default: object, help: str, *names: str, metavar: str | None = None) -> tuple[Any, object]:
-    return Annotated[
-        kind, typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Source and build")
-    ], default
+    option = typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Source and build")
+    return Annotated[kind, option], default
 
 
 _BUILD_FLAGS = {

@@ -44,7 +44,7 @@ def _root(
 
 
 def _command() -> Any:
-    """typer's help shows `<bool>` beside a switch, as if it took a value."""
+    """Returns the root command, without the `<bool>` that typer's help shows beside a switch."""
     root: Any = typer.main.get_command(app)
     for command in (root, *root.commands.values()):
         for parameter in command.get_params(typer.Context(command, help_option_names=_HELP_FLAGS)):
@@ -59,13 +59,14 @@ def invoke(arguments: list[str]) -> int:
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         problem = " ".join(error.format_message().replace("Value error, ", "").split())
-        problem += "" if problem.endswith((".", "?")) else "."
+        if not problem.endswith((".", "?")):
+            problem += "."
         message = f"{problem} See `{context.command_path if context else 'hubtool'} --help`."
         return fail(message, InputError.exit_code, "--json" in arguments).exit_code
 
 
 def main() -> None:
-    # The merge multiplies small blocks beside the threads that hash and write, where BLAS's own only get in the way.
+    # The merge multiplies small blocks beside the threads that hash and write, so BLAS's threads only slow it down.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)  # imports make most of the objects, and few are garbage
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -1,4 +1,4 @@
-"""What every destination does: `begin` gives a folder, `put` takes each file, and one `commit` makes the release."""
+"""The interface of a destination: `begin` gives a folder, `put` takes each file, and `commit` makes the release."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -30,10 +30,10 @@ class CommitResult:
 
 
 class Destination(ABC):
-    """Opening one takes its lock. Until `commit`, it is unchanged."""
+    """A place that a release goes to. Opening one takes its lock, and it is unchanged until `commit`."""
 
     listing: FileListing
-    """What it holds now."""
+    """The files that the destination holds now."""
     name: str
     """The repo's id, or the folder."""
     url: str
@@ -41,11 +41,11 @@ class Destination(ABC):
     """The repo that the card's snippets should name."""
     dry_run = False
     can_stream = False
-    """Whether it can take a file, and delete it, before the release is whole."""
+    """Whether a file can be sent and deleted locally before the release is complete."""
     may_overwrite = False
-    """Whether the user asked to replace other people's work, or only proposes to."""
+    """Whether other people's work may be replaced: with `--force`, or in a pull request."""
     has_trusted_manifest = False
-    """Whether only the release's owners can have written its manifest. A folder may have come from anywhere."""
+    """Whether only the release's owners can have written the manifest. A folder may have come from anywhere."""
     earlier_builds: tuple[Path, ...] = ()
     """Folders that may hold this release from an earlier run, which never sent it."""
     converted: Path | None = None
@@ -63,13 +63,13 @@ class Destination(ABC):
 
     @abstractmethod
     def begin(self, disk: DiskPlan) -> AbstractContextManager[Path]:
-        """Gives an empty folder to write the release in."""
+        """Yields an empty folder to write the release in."""
 
     def put(self, name: str, record: FileRecord) -> None:  # noqa: B027
-        """Takes a finished file in that folder. One that the disk plan drops is deleted."""
+        """Accepts a finished file in `begin`'s folder, and deletes it if the disk plan drops it."""
 
     def commit(self, release: Release, verification: Verification) -> CommitResult:
-        """Makes this the release, with people's edits to its card. It may also be a finished one from elsewhere."""
+        """Commits the release, keeping people's edits to the card. The release may have been built elsewhere."""
         if CARD_NAME not in release.manifest.files:
             return self._commit(release, verification)
         self.refuse_to_lose_work()  # a folder may have been edited during the build
@@ -84,13 +84,13 @@ class Destination(ABC):
                 (scratch / CARD_NAME).write_bytes(merged.text.encode())
                 release = replace(release, edited_card=scratch / CARD_NAME)
             result = self._commit(release, verification)
-        is_there = (result.is_new or not result.changes) and not result.pull_request
-        if is_there and sent.edited_in:
+        holds_release = (result.is_new or not result.changes) and not result.pull_request
+        if holds_release and sent.edited_in:
             remember_sent(sent.edited_in, self.name, SentCard(sent.built, sent.text))
         return result
 
     def commit_nothing(self) -> CommitResult:
-        """Takes the place of `commit` where the destination already holds the release."""
+        """Returns the result for a destination that already holds the release. It is called instead of `commit`."""
         return CommitResult()
 
     def card_with_edits(self, card: NewCard) -> str:
@@ -113,7 +113,7 @@ class Destination(ABC):
 
 
 class ScratchDestination(Destination):
-    """For a build that is only read. A file that the disk plan drops is deleted, and only its hash is kept."""
+    """A temporary folder, for a build that is only read. Of a file that the disk plan drops, only the hash stays."""
 
     can_stream = True
 

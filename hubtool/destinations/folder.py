@@ -24,13 +24,13 @@ def folder_destination(folder: Path, *, force: bool, dry_run: bool = False) -> I
 
 
 class FolderDestination(Destination):
-    """A release is written beside the folder, and swapped in."""
+    """Writes the release beside the target folder, and then swaps it in."""
 
     def __init__(self, stage: Stage, as_typed: Path, *, force: bool, dry_run: bool) -> None:
         self.stage, self._as_typed, self.may_overwrite, self.dry_run = stage, as_typed, force, dry_run
         self.name, self.url = str(stage.target), stage.target.as_uri()
         self.listing = list_folder(stage.target)
-        self._seen = self._modification_times()
+        self._times_when_listed = self._modification_times()
         if self.listing.manifest is None and "adapter_config.json" in self.listing.sizes:
             # Loaders would apply it again on top of the release, and a folder has no history to get it back from.
             raise InputError(
@@ -55,7 +55,7 @@ class FolderDestination(Destination):
         return self.receive(release.files, release.path)
 
     def receive(self, files: Files, path_of: Callable[[str], Path]) -> CommitResult:
-        """Commits these files, wherever each one lies."""
+        """Commits `files`, reading each from the path that `path_of` gives."""
         changes = self._changes(files)
         if changes and not self.dry_run:
             self._copy_in(files, path_of, changes)
@@ -66,9 +66,9 @@ class FolderDestination(Destination):
         return {path: path.lstat().st_mtime_ns for path in self.stage.target.rglob("*")}
 
     def _changes(self, incoming: Files) -> list[Change]:
-        """With nothing incoming yet, this refuses early what can be refused early."""
-        if (now := self._modification_times()) != self._seen:  # someone wrote here during the build
-            self.listing, self._seen = list_folder(self.stage.target), now
+        """Returns the changes that `incoming` makes. Raises if work would be lost, even with `incoming` empty."""
+        if (now := self._modification_times()) != self._times_when_listed:  # someone wrote here during the build
+            self.listing, self._times_when_listed = list_folder(self.stage.target), now
         if not self.may_overwrite:
             self.listing.refuse_to_lose_work(incoming, "--force")
         return self.listing.changes(incoming) if incoming else []

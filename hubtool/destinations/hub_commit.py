@@ -38,7 +38,7 @@ class PendingCommit:
     def send(
         self, changes: list[Change], sent: Mapping[str, CommitOperationAdd], title: str, description: str
     ) -> HubCommit:
-        """`sent` are files that went up ahead."""
+        """Uploads the changed files that are not in `sent` already, and makes the commit or pull request."""
         hub, repo = self.refs.hub, self.refs.repo
         names = [change.path for change in changes if change.action != "delete"]
         additions = [sent[name] for name in names if name in sent] + self._upload([n for n in names if n not in sent])
@@ -47,8 +47,8 @@ class PendingCommit:
 
         def attempt() -> HubCommit:
             if failures:  # a commit can apply and lose its reply
-                if landed := self.find():
-                    return landed
+                if applied := self.find():
+                    return applied
                 if self.as_pull_request and _may_still_apply(failures[-1]):
                     raise failures[-1]  # no parent check guards a pull request, so keep looking and send no second one
             try:
@@ -69,13 +69,13 @@ class PendingCommit:
         return hub.call(f"commit to {repo}", attempt)
 
     def find(self) -> HubCommit | None:
-        """An open pull request with this very release or, for a commit, the branch's head if it has moved to it."""
+        """Returns the open pull request, or the branch's new head, that already holds this release, if any."""
         refs = self.refs
         if not self.as_pull_request:
             head = refs.commit_of(self.branch)
-            return HubCommit(head) if head != self.parent and self._is_in(head) else None
+            return HubCommit(head) if head != self.parent and self._holds_release(head) else None
         for number, commit in refs.recent_pull_requests():
-            if self._is_in(commit) and refs.is_open_against(number, self.branch):
+            if self._holds_release(commit) and refs.is_open_against(number, self.branch):
                 return HubCommit(commit, f"{refs.hub.endpoint}/{refs.repo}/discussions/{number}")
         return None
 
@@ -86,14 +86,14 @@ class PendingCommit:
         uploader = Uploader(self.refs.hub, self.refs.repo, self.branch, self.as_pull_request)
         return list(uploader.send(self.release.path, {name: files[name].sha256 for name in names}).values())
 
-    def _is_in(self, commit: str) -> bool:
+    def _holds_release(self, commit: str) -> bool:
         remote, path_of = list_commit(self.refs.hub, self.refs.repo, commit).files, self.release.path
         files = self.release.files.items()
         return all(name in remote and remote[name].matches(path_of(name), record.sha256) for name, record in files)
 
 
 def _may_still_apply(error: Exception) -> bool:
-    """Whether the Hub may be working on the commit even now."""
+    """Returns whether the Hub may still be working on the commit that failed with this error."""
     timed_out = isinstance(error, httpx2.ReadTimeout) and "/commit/" in error.request.url.path
     return timed_out or retry.status_of(error) == 504
 
@@ -115,8 +115,8 @@ class BackgroundUploader:
         if not self._bars_were_off:
             enable_progress_bars()
 
-    def send_and_delete(self, name: str, record: FileRecord, *, is_there: bool) -> None:
-        """One at a time, and if `overlapping`, while the next is written."""
+    def send_and_delete(self, name: str, record: FileRecord, *, is_in_repo: bool) -> None:
+        """Uploads a file and deletes it, one at a time. If `overlapping`, it returns before the upload ends."""
 
         def upload() -> None:
             try:
@@ -127,7 +127,7 @@ class BackgroundUploader:
                 outcome.set_exception(error)
 
         self.sent()
-        if is_there:
+        if is_in_repo:
             (self._folder / name).unlink()
             return
         log.info(f"Uploading {name} ({format_size(record.size)})")
@@ -138,5 +138,5 @@ class BackgroundUploader:
             self.sent()
 
     def sent(self) -> dict[str, CommitOperationAdd]:
-        """Waits for the upload in hand, and raises if it fails."""
+        """Waits for the current upload, and returns the additions of all uploads. Raises if one failed."""
         return {name: addition for upload in self._uploads for name, addition in upload.result().items()}

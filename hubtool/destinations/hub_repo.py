@@ -37,19 +37,19 @@ _COMMIT_ATTEMPTS = 3
 
 @contextmanager
 def hub_destination(target: "Target", name: str, repo: str | None, *, is_finished: bool) -> Iterator["HubDestination"]:
-    """With no `repo`, the release goes to the user's own account under `name`."""
+    """Locks and opens a repo. With no `repo`, it is `name` in the user's own account."""
     hub = _logged_in(target)
-    repo = repo or _own_repo(name, hub)
+    repo = repo or _repo_in_own_account(name, hub)
     # A build stays here until it is committed, so that a run after a failed upload need not make it again.
-    kept = cache_folder("builds") / cache_key(f"{hub.endpoint}/{repo}")
-    with exclusive(str(kept)):
-        _drop_if_unfinished(kept)
+    build_folder = cache_folder("builds") / cache_key(f"{hub.endpoint}/{repo}")
+    with exclusive(str(build_folder)):
+        _drop_if_unfinished(build_folder)
         try:
-            yield HubDestination(hub, repo, target, kept, converted=None if is_finished else DIST / name)
+            yield HubDestination(hub, repo, target, build_folder, converted=None if is_finished else DIST / name)
         finally:
-            _drop_if_unfinished(kept)
+            _drop_if_unfinished(build_folder)
         if not target.dry_run:
-            shutil.rmtree(kept, ignore_errors=True)
+            shutil.rmtree(build_folder, ignore_errors=True)
 
 
 def _logged_in(target: "Target") -> Hub:
@@ -66,7 +66,7 @@ def _logged_in(target: "Target") -> Hub:
     return hub
 
 
-def _own_repo(name: str, hub: Hub) -> str:
+def _repo_in_own_account(name: str, hub: Hub) -> str:
     if not is_name(name):
         raise InputError(f"The Hub does not take '{name}' as a name. Choose one with --to NAMESPACE/NAME.")
     return f"{hub.call('check the token', hub.api.whoami)['name']}/{name}"
@@ -81,13 +81,13 @@ class HubDestination(Destination):
     repo: str
     can_stream = has_trusted_manifest = True
 
-    def __init__(self, hub: Hub, repo: str, target: "Target", kept: Path, converted: Path | None) -> None:
+    def __init__(self, hub: Hub, repo: str, target: "Target", build_folder: Path, converted: Path | None) -> None:
         self.hub, self.target, self.repo, self.refs = hub, target, repo, Refs(hub, repo)
         self.branch = target.revision or constants.DEFAULT_REVISION
         self.name, self.url = repo, f"{hub.endpoint}/{repo}"
         self.may_overwrite, self.dry_run = target.force or target.create_pr, target.dry_run
-        self.converted, self.earlier_builds = converted, (converted, kept) if converted else ()
-        self._kept = kept
+        self.converted, self.earlier_builds = converted, (converted, build_folder) if converted else ()
+        self._build_folder = build_folder
         self._dropped: frozenset[str] = frozenset()
         self._uploader: BackgroundUploader | None = None
         self._read_head()
@@ -102,11 +102,11 @@ class HubDestination(Destination):
     @contextmanager
     def begin(self, disk: DiskPlan) -> Iterator[Path]:
         self.check_tag(will_commit=True)
-        shutil.rmtree(self._kept, ignore_errors=True)
-        require_disk(self._kept, disk.folder_size, "The release")
+        shutil.rmtree(self._build_folder, ignore_errors=True)
+        require_disk(self._build_folder, disk.folder_size, "The release")
         if not disk.dropped:
-            self._kept.mkdir()
-            yield self._kept
+            self._build_folder.mkdir()
+            yield self._build_folder
             return
         if not self.head.commit:
             self._create()  # the Hub takes files only for a repo that exists
@@ -121,7 +121,7 @@ class HubDestination(Destination):
 
     def put(self, name: str, record: FileRecord) -> None:
         if self._uploader and name in self._dropped:
-            self._uploader.send_and_delete(name, record, is_there=self.listing.has(name, record))
+            self._uploader.send_and_delete(name, record, is_in_repo=self.listing.has(name, record))
 
     def load_line(self, loader: LoaderRecord, result: CommitResult) -> str:
         proposed = f"refs/pr/{result.pull_request.rpartition('/')[2]}" if result.pull_request else None
@@ -135,8 +135,8 @@ class HubDestination(Destination):
         if self.dry_run:
             return CommitResult(changes)
         title = f"Publish {self.repo.partition('/')[2]} with hubtool {release.manifest.hubtool}"
-        landed = self.publish(release, title, _description(verification))
-        return CommitResult(changes, landed.is_new, landed.commit, landed.pull_request)
+        hub_commit = self.publish(release, title, _description(verification))
+        return CommitResult(changes, hub_commit.is_new, hub_commit.commit, hub_commit.pull_request)
 
     def commit_nothing(self) -> CommitResult:
         return CommitResult(commit=self._unchanged().commit)
@@ -190,7 +190,7 @@ class HubDestination(Destination):
         return changes
 
     def _validate_card(self, card: str) -> None:
-        """The commit would check it too, but only after the repo is made and the weights are sent."""
+        """Validates the metadata early. The commit would do so only after the repo is made and weights are sent."""
         self.hub.call("check the card's metadata", lambda: validate_card(self.hub.api, card))
 
     def check_tag(self, *, will_commit: bool) -> None:
@@ -203,8 +203,8 @@ class HubDestination(Destination):
 
     def _unchanged(self) -> HubCommit:
         self.check_tag(will_commit=False)
-        landed = HubCommit(self.head.commit, is_new=False)
-        return landed if self.dry_run else self._finish(landed)
+        hub_commit = HubCommit(self.head.commit, is_new=False)
+        return hub_commit if self.dry_run else self._set_branch_and_tag(hub_commit)
 
     def publish(self, release: Release, title: str, description: str) -> HubCommit:
         if not self.head.commit:
@@ -220,12 +220,12 @@ class HubDestination(Destination):
                 return replace(opened, is_new=False)
             self._make_branch()
             try:
-                return self._finish(commit.send(changes, sent, title, description))
+                return self._set_branch_and_tag(commit.send(changes, sent, title, description))
             except Refused as refusal:
                 if refusal.status != 412:
                     raise
-            if landed := commit.find():
-                return self._finish(landed)
+            if hub_commit := commit.find():
+                return self._set_branch_and_tag(hub_commit)
             if not self.target.force:
                 break
             self._read_head()
@@ -235,7 +235,7 @@ class HubDestination(Destination):
         )
 
     def _create(self) -> None:
-        """`exist_ok` makes this safe to repeat, but hides a refusal, so the repo is looked at afterwards."""
+        """Creates the repo and checks that it exists, since `exist_ok`, which allows retries, hides a refusal."""
         api, private = self.hub.api, self.target.private or None
         self.hub.call(f"create {self.repo}", lambda: api.create_repo(self.repo, private=private, exist_ok=True))
         self._read_head()
@@ -247,18 +247,18 @@ class HubDestination(Destination):
             self.refs.make_branch(self.branch, self.head.commit)
             self._branch_exists = True
 
-    def _finish(self, landed: HubCommit) -> HubCommit:
-        """Gives the commit its branch and tag, which a run that was cut short may have left undone."""
+    def _set_branch_and_tag(self, hub_commit: HubCommit) -> HubCommit:
+        """Creates the commit's branch and tag, which an interrupted run may have left undone."""
         self._make_branch()
-        if not (tag := self.target.tag) or (tagged := self.refs.tagged(tag)) == landed.commit:
-            return landed
+        if not (tag := self.target.tag) or (tagged := self.refs.tagged(tag)) == hub_commit.commit:
+            return hub_commit
         if tagged and self.target.force:
             log.warning(f"Moving the tag {tag} from commit {tagged[:8]}.")
             self.refs.delete_tag(tag)
-        self.refs.make_tag(tag, landed.commit)
-        if self.refs.tagged(tag) != landed.commit:
+        self.refs.make_tag(tag, hub_commit.commit)
+        if self.refs.tagged(tag) != hub_commit.commit:
             raise HubError(f"The release is in {self.repo}, but someone else took the tag {tag}. Choose another.")
-        return landed
+        return hub_commit
 
 
 def _description(verification: Verification) -> str:

@@ -71,7 +71,7 @@ class FileListing:
         return self.sizes.get(name) == record.size and self.sha256(name) == record.sha256
 
     def faults(self, manifest: Manifest) -> dict[str, str]:
-        """Each file that is not as the manifest says, and how. Of the card, only hubtool's part counts."""
+        """Returns how each file differs from the manifest, by name. In the card, only hubtool's part is compared."""
         faults = {
             name: "does not match the manifest" if name in self.sizes else "is missing"
             for name, record in manifest.files.items()
@@ -85,20 +85,19 @@ class FileListing:
         return faults | dict.fromkeys(strays, "is not in the manifest, and loaders read it")
 
     def faults_in_copy(self, manifest: Manifest) -> dict[str, str]:
-        """The faults that matter when the manifest's files are copied elsewhere, but for the card's edits."""
-        harmless = [
-            name for name in self.strays(manifest.files, manifest.loader.library) if not is_loaded_as_weights(name)
-        ]
+        """Returns the faults that matter when the manifest's files are copied elsewhere, ignoring card edits."""
+        strays = self.strays(manifest.files, manifest.loader.library)
+        harmless = [name for name in strays if not is_loaded_as_weights(name)]
         if CARD_NAME in self.sizes:
             harmless.append(CARD_NAME)
         return {name: how for name, how in self.faults(manifest).items() if name not in harmless}
 
     def is_whole(self, manifest: Manifest) -> bool:
-        """Whether the release is all here, whatever people added to it or to its card."""
+        """Returns whether every file of the release is intact, ignoring added files and allowed card edits."""
         return not self.faults(manifest).keys() & manifest.files.keys()
 
     def strays(self, files: Files, library: str = "") -> list[str]:
-        """Files that are not among `files`, and that loaders read all the same."""
+        """Returns the files that loaders read and that are not among `files`."""
         return [name for name in self.sizes if name not in files and is_loaded(name, library)]
 
     def stray_weights(self, files: Files) -> list[str]:
@@ -108,21 +107,21 @@ class FileListing:
         return read_card_loosely(self.path(CARD_NAME)) if CARD_NAME in self.sizes else None
 
     def edited_card(self) -> EditedCard | None:
-        """Returns the card, unless there is none or it is as hubtool built it."""
+        """Returns the card, or None if there is none or it is as hubtool built it."""
         built = self.manifest.files.get(CARD_NAME) if self.manifest else None
         if CARD_NAME not in self.sizes or (built and self.has(CARD_NAME, built)):
             return None
         return EditedCard(self.label, self.path(CARD_NAME), self.manifest)
 
-    def refuse_to_lose_work(self, incoming: Files, ways_out: str) -> None:
+    def refuse_to_lose_work(self, incoming: Files, flags: str) -> None:
         """Raises if writing `incoming` would replace something that hubtool did not write. Cards are merged instead."""
         if self.manifest is None:
             theirs = [name for name in self.sizes if name not in (*GENERATED_FILES, CARD_NAME)]
             if any(name not in incoming or not self.has(name, incoming[name]) for name in theirs):
-                doomed = first_few(self.strays(incoming) if incoming else self.stray_weights({}), 8)
+                removed = first_few(self.strays(incoming) if incoming else self.stray_weights({}), 8)
                 raise InputError(
                     f"{self.label} holds files that are not a hubtool release ({first_few(theirs)}). "
-                    f"Choose another place, or use {ways_out}." + (f" That would remove {doomed}." if doomed else "")
+                    f"Choose another place, or use {flags}." + (f" That would remove {removed}." if removed else "")
                 )
             return
         ours = self.manifest.files
@@ -135,7 +134,7 @@ class FileListing:
         if edited:
             raise InputError(
                 f"{first_few(edited)} in {self.label} was edited or added since hubtool wrote the release. "
-                f"Save the edit, then use {ways_out}."
+                f"Save the edit, then use {flags}."
             )
 
     def changes_by_name(self, sizes: Mapping[str, int]) -> list[Change]:
@@ -143,7 +142,7 @@ class FileListing:
         return [Change("change" if name in self.sizes else "add", name, sizes[name]) for name in sorted(sizes)]
 
     def changes(self, incoming: Files) -> list[Change]:
-        """Files that people added stay. In a place that was not ours, those that loaders would mix in go."""
+        """Returns the changes that `incoming` makes. Added files stay, but with no manifest, `strays` are deleted."""
         changes = [
             Change("change" if name in self.sizes else "add", name, record.size)
             for name, record in sorted(incoming.items())
@@ -174,12 +173,13 @@ def raise_faults(label: str, faults: dict[str, str], remedy: str) -> None:
 def list_folder(folder: Path) -> FileListing:
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     paths = {name: path for name, path in paths.items() if not name.startswith(".git/")}
-    # A link could make a stranger's release publish a private file. The Hub cache's links stay inside its repo.
-    home = folder.resolve()
-    home = home.parents[2] if home.parent.name == "snapshots" and home.parents[1].name.startswith("models--") else home
+    # A link could make an untrusted release publish a private file. The Hub cache's links stay inside its repo.
+    allowed_root = folder.resolve()
+    if allowed_root.parent.name == "snapshots" and allowed_root.parents[1].name.startswith("models--"):
+        allowed_root = allowed_root.parents[2]
 
     def path(name: str) -> Path:
-        if not paths[name].resolve().is_relative_to(home):
+        if not paths[name].resolve().is_relative_to(allowed_root):
             raise InputError(f"{paths[name]} is a link to a file outside the release. Put the file itself there.")
         return paths[name]
 
@@ -204,7 +204,7 @@ class Release:
 
     @cached_property
     def files(self) -> dict[str, FileRecord]:
-        """The manifest's files, with the card as it is now, and the manifest."""
+        """The manifest's files, with the card as it is now, and the manifest itself."""
         names = (CARD_NAME, MANIFEST_NAME) if CARD_NAME in self.manifest.files else (MANIFEST_NAME,)
         return self.manifest.files | {name: FileRecord.of(self.path(name)) for name in names}
 

@@ -44,7 +44,7 @@ class Target:
         return self._folder is None
 
     def open(self, name: str, default_repo: str | None, *, is_finished: bool) -> AbstractContextManager[Destination]:
-        """`is_finished` says that the release exists already, so that no earlier build of it matters."""
+        """Opens the destination. `is_finished` means that the release exists, so earlier builds are ignored."""
         if self._folder:
             return folder_destination(self._folder, force=self.force, dry_run=self.dry_run)
         from hubtool.destinations.hub_repo import hub_destination

@@ -32,20 +32,20 @@ class PlannedFile(SizedFile):
     write: Callable[[Path, Advance], WrittenFile]
     """Takes the file's path, and a function that counts the bytes written."""
     tensors: Tensors = field(default_factory=dict)
-    """Those that `write` reads in this process, block by block."""
+    """The tensors that `write` reads in this process, block by block."""
     read_back: Callable[[Path], Tensors] | None = None
     """Returns the written file's tensors in a form that can be verified after the file is deleted."""
 
 
 @dataclass(frozen=True)
 class StoredFiles:
-    """The files to verify."""
+    """The files that `Format.prove` verifies."""
 
     folder: Path
     elsewhere: Mapping[str, Tensors] = field(default_factory=dict)
     """The tensors of each file that is on the Hub, and not in the folder."""
     is_foreign: bool = False
-    """Whether another tool made them. Then what they lack of the source is a warning, and not a failure."""
+    """Whether another tool made the files. If so, what they lack of the source is a warning, not a failure."""
     file: str | None = None
     """The one file to verify, for a format with a `single_file_suffix`."""
 
@@ -58,10 +58,10 @@ class Format(ABC):
     scratch: Path
 
     name_suffix: ClassVar[str] = ""
-    """Ends the release's default name, since each format gets a repo of its own."""
+    """The ending of the release's default name, since each format gets a repo of its own."""
     extra: ClassVar[str | None] = None
     single_file_suffix: ClassVar[str | None] = None
-    """Set if one file with this ending is a whole model, which `verify` can be given."""
+    """The file ending, if one file is a whole model that can be passed to `verify`."""
     most_source_reads: ClassVar[int] = 3
     """How often a build may read each byte of the source's weights."""
 
@@ -99,7 +99,7 @@ class Format(ABC):
         return self.plan.card
 
     def weight_rows(self, size: int) -> dict[str, str]:
-        """Returns the card's rows on the weights, whose files have this size."""
+        """Returns the card's table rows about the weights, whose files have `size` bytes."""
         dtype = self.recipe.dtype
         return weight_rows(self.plan.stored(dtype), size) | rounding_row(self.plan.rounding_loss(dtype))
 

@@ -131,7 +131,7 @@ class CTranslate2(Format):
         require_memory(need, "CTranslate2's converter holds the model, and", "Or convert without --format.")
 
     def _write_weights(self, path: Path, advance: Advance) -> WrittenFile:
-        """The converter leaves its other files in the scratch folder, for `_write_converted`."""
+        """Runs the converter. Its other files stay in the scratch folder, for `_write_converted`."""
         self._convert(self._dtype, self.scratch / _CONVERTED)
         shutil.move(self.scratch / _CONVERTED / _WEIGHTS, path)
         advance(path.stat().st_size)
@@ -156,7 +156,7 @@ class CTranslate2(Format):
 
 
 def _preprocessor_in(files: derived.Files) -> dict[str, Any]:
-    """faster-whisper reads only the older of transformers' two files."""
+    """Returns the feature extractor's settings from either of transformers' files. faster-whisper reads the older."""
     nested = derived.settings_in(files, "processor_config.json").get("feature_extractor")
     if settings := nested or derived.settings_in(files, _PREPROCESSOR):
         return {key: value for key, value in settings.items() if key != "mel_filters"}
@@ -164,7 +164,7 @@ def _preprocessor_in(files: derived.Files) -> dict[str, Any]:
 
 
 def _without_padding(tokenizer: bytes) -> bytes:
-    """A tokenizer that is saved after training keeps its last call's settings, and faster-whisper would obey them."""
+    """Clears the padding and truncation that a tokenizer keeps from its last call, which faster-whisper obeys."""
     values = derived.settings_in({_TOKENIZER: tokenizer}, _TOKENIZER)
     if values.get("padding") or values.get("truncation"):
         return json_bytes(values | {"padding": None, "truncation": None}, sort_keys=False)
@@ -200,26 +200,26 @@ def read_model(path: Path) -> dict[str, LazyTensor]:
     """Returns the tensors of a model.bin, for which CTranslate2 has no reader in Python. Aliases are among them."""
     tensors = {}
     with path.open("rb") as file:
-        if (version := _number(file, 4)) != _VERSION:
+        if (version := _read_int(file, 4)) != _VERSION:
             raise InputError(
                 f"{path} has CTranslate2's format {version}, and hubtool reads {_VERSION}. Upgrade hubtool."
             )
-        _name(file), _number(file, 4)  # the kind of model, and its revision
-        for _ in range(_number(file, 4)):
-            name = _name(file)
-            shape = tuple(_number(file, 4) for _ in range(_number(file, 1)))
-            dtype, size = named(_TYPES[_number(file, 1)]), _number(file, 4)
+        _read_string(file), _read_int(file, 4)  # the kind of model, and its revision
+        for _ in range(_read_int(file, 4)):
+            name = _read_string(file)
+            shape = tuple(_read_int(file, 4) for _ in range(_read_int(file, 1)))
+            dtype, size = named(_TYPES[_read_int(file, 1)]), _read_int(file, 4)
             tensors[name] = LazyTensor(shape, dtype, InFile(path, file.tell(), dtype, math.prod(shape[1:])))
             file.seek(size, 1)
-        for _ in range(_number(file, 4)):
-            alias, original = _name(file), _name(file)
+        for _ in range(_read_int(file, 4)):
+            alias, original = _read_string(file), _read_string(file)
             tensors[alias] = tensors[original]
     return tensors
 
 
-def _number(file: BinaryIO, size: int) -> int:
+def _read_int(file: BinaryIO, size: int) -> int:
     return int.from_bytes(file.read(size), "little")
 
 
-def _name(file: BinaryIO) -> str:
-    return file.read(_number(file, 2)).removesuffix(b"\0").decode()
+def _read_string(file: BinaryIO) -> str:
+    return file.read(_read_int(file, 2)).removesuffix(b"\0").decode()

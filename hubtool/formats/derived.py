@@ -1,4 +1,4 @@
-"""What the formats share that turn a transformers model into files for another runtime.
+"""Shared code of the formats that turn a transformers model into files for another runtime.
 
 Each is proven in two steps: the plan in its stock loader, then the files in the runtime. A runtime shows only logits,
 and the stock loader also shows each layer, each weight and the source's settings.
@@ -24,7 +24,7 @@ from hubtool.runtime.files import write_file
 from hubtool.tensors.lazy import Tensors
 
 Files = Mapping[str, bytes]
-_TERMS = ("LICENSE", "NOTICE", "USE_POLICY")
+_LICENSE_PREFIXES = ("LICENSE", "NOTICE", "USE_POLICY")
 
 
 def settings_in(files: Files, name: str) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def settings_in(files: Files, name: str) -> dict[str, Any]:
 
 def license_files(plan: Plan) -> list[PlannedFile]:
     """Returns the licence files, which go with the weights in any format."""
-    return [small_file(name, content) for name, content in plan.files.items() if name.startswith(_TERMS)]
+    return [small_file(name, content) for name, content in plan.files.items() if name.startswith(_LICENSE_PREFIXES)]
 
 
 def card_of(plan: Plan, recipe: Recipe, template: str, library: str, **values: object) -> CardFacts:

@@ -16,7 +16,7 @@ _CHUNK = 1 << 14
 
 
 def full_text(values: Array) -> Iterator[bytes | memoryview]:
-    """`%.18e` for each value."""
+    """Yields the values as lines in the format `%.18e`."""
     flat = values.reshape(-1)
     if flat.dtype == np.float64:
         return iter([_printed(flat)])
@@ -41,7 +41,7 @@ def _printed(values: Array) -> bytes:
 
 @cache
 def _tables() -> tuple[Array, ...]:
-    """Indexed by twice the exponent field, plus one past the power of ten that falls inside that binade."""
+    """Returns lookup tables. A row is twice the exponent field, plus one past the power of ten in that binade."""
     crossing = np.full(256, 1 << 24, np.uint64)
     whole, fraction = np.zeros(512, np.uint64), np.zeros(512, np.uint64)
     suffix, exact = np.full(512, b"e+00", "S4"), np.zeros(512, bool)

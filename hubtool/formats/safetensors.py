@@ -49,7 +49,7 @@ class Safetensors(Format):
         return [*shards, *(small_file(name, content) for name, content in self.plan.files.items())]
 
     def advise_smaller_files(self, largest: int) -> str:
-        """A shard exceeds its limit by its header, and a tensor that is over the limit gets a shard of its own."""
+        # A shard exceeds its limit by its header, and a tensor that is over the limit gets a shard of its own.
         stored, limit = self.plan.stored(self.recipe.dtype), largest - largest // 50
         while limit > 0:
             files = weight_files(stored, parse_size(as_flag(limit)))
@@ -91,7 +91,7 @@ def _candidate(stored: StoredFiles) -> Candidate:
 
 
 def assign_shards(tensors: Tensors, max_shard_bytes: int) -> dict[str, list[str]]:
-    """The tensors of each file, in an order that does not depend on the source's."""
+    """Returns the names of each file's tensors, in an order that does not depend on the source's."""
     ordered = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
     split = split_state_dict_into_shards_factory(
         ordered,
@@ -116,7 +116,7 @@ def weight_files(tensors: Tensors, max_shard_bytes: int) -> list[PlannedFile]:
 
 
 def _shard(name: str, tensors: Tensors) -> PlannedFile:
-    size = len(_layout(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
+    size = len(_order_and_header(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
 
     def write(path: Path, advance: Advance) -> WrittenFile:
         return WrittenFile(FileRecord(size=size, sha256=_write_hashed(path, _shard_bytes(tensors, advance))))
@@ -127,8 +127,8 @@ def _shard(name: str, tensors: Tensors) -> PlannedFile:
     return PlannedFile(name=name, size=size, can_drop=True, write=write, tensors=tensors, read_back=read_back)
 
 
-def _layout(tensors: Tensors) -> tuple[list[str], bytes]:
-    """The order of the tensors, and all that comes before them."""
+def _order_and_header(tensors: Tensors) -> tuple[list[str], bytes]:
+    """Returns the tensors' names in file order, and the header's bytes."""
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # widest first keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -142,7 +142,7 @@ def _layout(tensors: Tensors) -> tuple[list[str], bytes]:
 
 
 def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
-    names, header = _layout(tensors)
+    names, header = _order_and_header(tensors)
     yield memoryview(header)
     advance(len(header))
     for name in names:
@@ -154,7 +154,7 @@ def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
 
 
 def _write_hashed(path: Path, chunks: Iterator[memoryview]) -> str:
-    """Making the next chunks, hashing and writing all overlap: each releases the interpreter's lock."""
+    """Writes the chunks and returns their sha256. Computing, hashing and writing overlap, as each frees the GIL."""
     digest = hashlib.sha256()
     # Once glibc has freed this much at once, it reuses freed blocks and stops faulting in fresh pages for each.
     np.empty(16 << 20, np.uint8)

@@ -1,4 +1,4 @@
-"""One Hub, the token that belongs to it, and its failures in plain words."""
+"""A connection to one Hub, with its token, retries and readable errors."""
 
 import os
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class RevisionNotFound(Refused):
 
 class Hub:
     def __init__(self, endpoint: str, token: str | bool | None, offline: bool) -> None:
-        """None or True leaves the token to the client, which renews a short-lived one at each call."""
+        """A `token` of None or True lets the client find one, and renew a short-lived one at each call."""
         self.endpoint = endpoint
         self.offline = offline or constants.is_offline_mode()
         if not self.offline:
@@ -63,13 +63,13 @@ class Hub:
         except HubtoolError:
             raise
         except Exception as error:
-            raise self._explained(doing, error) from None
+            raise self._user_error(doing, error) from None
 
-    def _explained(self, doing: str, error: Exception) -> Exception:
+    def _user_error(self, doing: str, error: Exception) -> Exception:
         failed = f"Could not {doing} on {self.endpoint} ({retry.cause_in_words(error)})."
         status = retry.status_of(error)
-        if of_this_machine := xet.system_error(error):
-            return of_this_machine
+        if disk_error := xet.system_error(error):
+            return disk_error
         if status == 401 and xet.is_failure(error):
             return HubError(f"{failed} Run the same command again: it goes on from what has arrived.")
         if retry.is_transient(error):
@@ -99,8 +99,8 @@ class Hub:
 
 
 def connect(endpoint: str | None = None, *, offline: bool = False, to_write: bool = False) -> Hub:
-    """The Hub that a release goes to or comes from. The stored login belongs to the default Hub alone."""
-    if not _is_other(endpoint):
+    """Returns the Hub that a release goes to or comes from. Only the default Hub gets the stored login."""
+    if not _is_custom_endpoint(endpoint):
         # True overrules HF_HUB_DISABLE_IMPLICIT_TOKEN, which is meant for reading alone.
         return Hub(constants.ENDPOINT, True if to_write else None, offline)
     if not str(endpoint).startswith(("http://", "https://")):
@@ -109,20 +109,20 @@ def connect(endpoint: str | None = None, *, offline: bool = False, to_write: boo
 
 
 def connect_for_sources(release_endpoint: str | None, *, offline: bool) -> Hub:
-    """Sources come from the default Hub. With `--endpoint`, HF_TOKEN is the other Hub's and is not sent here."""
+    """Returns the default Hub, for sources. With `--endpoint`, HF_TOKEN is the other Hub's and is not sent here."""
     if token := os.environ.get("HUBTOOL_READ_TOKEN", "").strip():  # trusted publishing's token reads no other repo
         return Hub(constants.ENDPOINT, token, offline)
-    token_is_elsewhere = _is_other(release_endpoint) and os.environ.get("HF_TOKEN")
-    return Hub(constants.ENDPOINT, False if token_is_elsewhere else None, offline)
+    token_is_for_other_hub = _is_custom_endpoint(release_endpoint) and os.environ.get("HF_TOKEN")
+    return Hub(constants.ENDPOINT, False if token_is_for_other_hub else None, offline)
 
 
-def _is_other(endpoint: str | None) -> bool:
+def _is_custom_endpoint(endpoint: str | None) -> bool:
     return bool(endpoint) and str(endpoint).rstrip("/") != constants.ENDPOINT
 
 
 @cache
 def _give_requests_a_timeout() -> None:
-    """The client passes `timeout=None` with most requests, which only a hook on each request can overrule."""
+    # The client passes `timeout=None` with most requests, which only a hook on each request can override.
     make_client = client_internals.client_factory()  # a program's own may set a proxy or a certificate
 
     def with_timeout() -> httpx2.Client:

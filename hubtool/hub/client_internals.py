@@ -10,7 +10,7 @@ XetRanges = Callable[[int, int], Iterator[bytes]]
 
 
 def validate_card(api: HfApi, card: str) -> None:
-    """The public `ModelCard.validate` asks the default Hub, whichever the release goes to."""
+    """Validates the card's metadata on `api`'s Hub. The public `ModelCard.validate` always asks the default Hub."""
     api._validate_yaml(card)
 
 
@@ -19,7 +19,7 @@ def client_factory() -> Callable[[], httpx2.Client]:
 
 
 def always_commit(addition: CommitOperationAdd) -> None:
-    """The client leaves out a file that the branch had at its upload, though the commit's parent may lack it."""
+    """Stops the client from skipping a file that the branch had at upload, since the commit's parent may lack it."""
     addition._remote_oid = None
 
 
@@ -28,7 +28,7 @@ def is_ignored(addition: CommitOperationAdd) -> bool:
 
 
 def is_uploaded(addition: CommitOperationAdd) -> bool:
-    """False for a file that the Hub keeps in git, whose content travels with the commit."""
+    """Returns whether the content was sent. That of a file that the Hub keeps in git is sent with the commit."""
     return addition._is_uploaded
 
 
@@ -41,7 +41,7 @@ def uses_xet() -> bool:
 
 
 def xet_ranges(file: XetFileData, size: int, headers: dict[str, str]) -> XetRanges:
-    """The client itself downloads only whole files through Xet."""
+    """Returns a function that downloads a byte range through Xet. The client downloads only whole files."""
     from hf_xet import XetFileInfo  # type: ignore[import-untyped]
 
     access = _xet.refresh_xet_connection_info(file_data=file, headers=headers)

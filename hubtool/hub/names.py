@@ -1,4 +1,4 @@
-"""Hub ids, URLs and paths: tells them apart without loading the Hub client."""
+"""Tells Hub ids, URLs and paths apart, without loading the Hub client."""
 
 import re
 from pathlib import Path
@@ -26,13 +26,13 @@ def split_revision(text: str) -> tuple[str, str | None]:
 
 
 def as_hub_id(text: str | Path) -> tuple[str, str | None] | None:
-    """The repo and revision of `NS/NAME[@REVISION]`, unless it could be a path here."""
+    """Returns the repo and revision of `NS/NAME[@REVISION]`, or None if the text is no id or is a local path."""
     repo, revision = split_revision(str(text))
     return (repo, revision) if isinstance(text, str) and is_repo_id(repo) and not exists_here(text) else None
 
 
 def exists_here(text: str | Path) -> bool:
-    """A TensorFlow checkpoint's prefix counts, though no file has that name."""
+    """Returns whether a local path exists, or is the prefix of a TensorFlow checkpoint's files."""
     return Path(text).expanduser().exists() or Path(f"{text}.index").expanduser().exists()
 
 
@@ -41,12 +41,12 @@ def file_name(url: str) -> str:
 
 
 def public_url(url: str) -> str:
-    """Without a password or query, which may hold credentials."""
+    """Returns the URL without its password and query, which may hold credentials."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def hash_in_name(url: str) -> str:
-    """torch's convention: `NAME-0676ba61.pth` starts with the first digits of its sha256."""
+    """Returns the first digits of the sha256 from a name in torch's style, `NAME-0676ba61.pth`, or else ""."""
     match = re.search(r"-([0-9a-f]{8,64})\.pth$", file_name(url))
     return match[1] if match else ""

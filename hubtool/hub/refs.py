@@ -17,9 +17,8 @@ class Refs:
     repo: str
 
     def commit_of(self, revision: str) -> str:
-        return str(
-            self.hub.call(f"read {self.repo}", lambda: self.hub.api.model_info(self.repo, revision=revision)).sha
-        )
+        info = self.hub.call(f"read {self.repo}", lambda: self.hub.api.model_info(self.repo, revision=revision))
+        return str(info.sha)
 
     def is_branch(self, name: str) -> bool:
         return name.startswith("refs/pr/") or any(ref.name == name for ref in self._listing().branches)
@@ -31,11 +30,11 @@ class Refs:
         )
 
     def tagged(self, tag: str) -> str | None:
-        """Resolved by the Hub, because the listing gives an annotated tag's own id and not its commit's."""
+        """Returns the tag's commit, or None. The Hub resolves it, since the listing has an annotated tag's own id."""
         return self.commit_of(tag) if any(ref.name == tag for ref in self._listing().tags) else None
 
     def make_tag(self, tag: str, commit: str) -> None:
-        """Leaves a tag that exists where it is."""
+        """Creates the tag. An existing tag is not moved."""
         api = self.hub.api
         self.hub.call(
             f"create the tag {tag}", lambda: api.create_tag(self.repo, tag=tag, revision=commit, exist_ok=True)
@@ -48,7 +47,7 @@ class Refs:
             log.debug("An earlier try had deleted it.")
 
     def recent_pull_requests(self) -> Iterator[tuple[int, str]]:
-        """Each one's number and last commit, the newest first."""
+        """Yields the number and last commit of each recent pull request, newest first."""
         refs = self._listing(with_pull_requests=True).pull_requests or []
         commits = {int(ref.ref.rpartition("/")[2]): ref.target_commit for ref in refs}
         yield from sorted(commits.items(), reverse=True)[:_RECENT_PULL_REQUESTS]

@@ -30,7 +30,7 @@ def stated_timeout() -> float | None:
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The client wraps failures: an LFS upload's arrives as a RuntimeError."""
+    """Yields the error and its causes. The client wraps failures: an LFS upload's is a RuntimeError."""
     while error is not None:
         yield error
         error = error.__cause__
@@ -63,7 +63,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def cause_in_words(error: BaseException) -> str:
-    """Without URLs, which can carry signed credentials."""
+    """Returns a short description of the failure, without URLs, which can carry signed credentials."""
     status = status_of(error)
     if (response := response_of(error)) is not None:
         return f"HTTP {status} {response.headers.get('X-Error-Message', response.reason_phrase)}".strip()
@@ -79,7 +79,7 @@ def with_retries(doing: str, action: Callable[[], T], attempts: int = ATTEMPTS) 
         try:
             return action()
         except Exception as error:
-            wait = max(_asked_wait(error), FIRST_WAIT_SECONDS * 2**attempt)
+            wait = max(_seconds_requested_by_server(error), FIRST_WAIT_SECONDS * 2**attempt)
             if not is_transient(error) or wait > LONGEST_WAIT_SECONDS:
                 raise
             log.info(f"Could not {doing} ({cause_in_words(error)}); trying again in {wait:g} s")
@@ -87,7 +87,7 @@ def with_retries(doing: str, action: Callable[[], T], attempts: int = ATTEMPTS) 
     return action()
 
 
-def _asked_wait(error: BaseException) -> float:
+def _seconds_requested_by_server(error: BaseException) -> float:
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     response = response_of(error)

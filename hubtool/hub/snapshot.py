@@ -26,12 +26,12 @@ _LARGE_BYTES = 5_000_000
 class RemoteFile(BaseModel):
     size: int
     sha256: str | None = None
-    """Known for files in LFS."""
+    """Set for files in LFS."""
     blob_id: str | None = None
-    """Git's hash, for the others."""
+    """Git's hash, which checks files that are not in LFS."""
 
     def matches(self, path: Path, sha256: str) -> bool:
-        """`sha256` is that of `path`, which is read only for a file in git."""
+        """Returns whether `path`, whose hash is `sha256`, is this file. It reads `path` only for a file in git."""
         if self.sha256:
             return self.sha256 == sha256
         if path.stat().st_size != self.size:
@@ -61,7 +61,7 @@ class Snapshot:
         return self.files[name].sha256 or self._checked_file(name)[1]
 
     def uncached(self, names: Iterable[str]) -> dict[str, int]:
-        """The size of each of these files that is not on this machine."""
+        """Returns the size of each named file that is not in the local cache."""
         return {name: self.files[name].size for name in names if self._in_cache(name) is None}
 
     def _in_cache(self, name: str) -> Path | None:
@@ -92,7 +92,7 @@ class Snapshot:
         require_disk(Path(constants.HF_HUB_CACHE), size, f"Downloading {name}")
 
         def download(advance: Advance) -> Path:
-            options: dict[str, Any] = {"force_download": again, "tqdm_class": _reporting_to(advance)}
+            options: dict[str, Any] = {"force_download": again, "tqdm_class": _tqdm_class(advance)}
             return Path(self.hub.api.hf_hub_download(self.repo, name, revision=self.commit, **options))
 
         doing = f"download {name} of {self.repo}"
@@ -107,20 +107,20 @@ def keeps_arriving_corrupt(label: str) -> CheckFailed:
 
 
 def _sha256_of_download(path: Path) -> str:
-    """A large file's hash is remembered until something writes to it."""
+    """Returns the file's hash. A large file's is cached until the file changes."""
     if path.stat().st_size < _LARGE_BYTES:
         return sha256_of(path)
-    receipt, stamp = cache_folder("hub") / f"{cache_key(str(path.resolve()))}.sha256", stamp_of(path)
+    hash_file, stamp = cache_folder("hub") / f"{cache_key(str(path.resolve()))}.sha256", stamp_of(path)
     prefix = "".join(f"{number} " for number in stamp.status or ())
-    if receipt.exists() and (known := receipt.read_text()).startswith(prefix):
+    if hash_file.exists() and (known := hash_file.read_text()).startswith(prefix):
         return known.removeprefix(prefix)
     sha256 = sha256_of(path)
     if not stamp.is_recent:
-        _remember(receipt, (prefix + sha256).encode())
+        _write_atomically(hash_file, (prefix + sha256).encode())
     return sha256
 
 
-def _reporting_to(advance: Advance) -> type:
+def _tqdm_class(advance: Advance) -> type:
     class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(total=kwargs.get("total"), disable=True)
@@ -129,7 +129,7 @@ def _reporting_to(advance: Advance) -> type:
             advance(int(n or 0))
 
         def update_transfer(self, *args: Any, **kwargs: Any) -> None:
-            """With these two, a Xet download draws no second bar of its own."""
+            """Does nothing. With this method and its alias, a Xet download draws no second bar."""
 
         set_transfer_postfix_str = update_transfer
 
@@ -153,23 +153,23 @@ def list_commit(hub: Hub, repo: str, commit: str) -> Snapshot:
 
 
 def open_snapshot(hub: Hub, repo: str, revision: str | None) -> Snapshot:
-    """Resolves `revision` to one commit. What is learnt is kept, so that a pinned or offline run asks nothing."""
+    """Opens the commit that `revision` names. Answers are cached, so a pinned or offline run makes no request."""
     revision = revision or constants.DEFAULT_REVISION
     if re.fullmatch(r"[0-9a-f]{40}", revision):
         commit = revision
     elif hub.offline:
-        known = _memo(hub, repo, revision, "commit")
+        known = _cache_file(hub, repo, revision, "commit")
         commit = known.read_text() if known.exists() else _cached_folder(hub, repo, revision).name
     else:
         commit = _resolve(hub, repo, revision)
-        _remember(_memo(hub, repo, revision, "commit"), commit.encode())
-    listing = _memo(hub, repo, commit, "files")
+        _write_atomically(_cache_file(hub, repo, revision, "commit"), commit.encode())
+    listing = _cache_file(hub, repo, commit, "files")
     if listing.exists():
         return Snapshot(hub, repo, commit, _LISTING.validate_json(listing.read_bytes()))
     if hub.offline:
         return _from_client_cache(hub, repo, commit)
     snapshot = list_commit(hub, repo, commit)
-    _remember(listing, _LISTING.dump_json(snapshot.files))
+    _write_atomically(listing, _LISTING.dump_json(snapshot.files))
     return snapshot
 
 
@@ -187,11 +187,11 @@ def _resolve(hub: Hub, repo: str, revision: str) -> str:
         raise
 
 
-def _memo(hub: Hub, repo: str, revision: str, kind: str) -> Path:
+def _cache_file(hub: Hub, repo: str, revision: str, kind: str) -> Path:
     return cache_folder("hub") / f"{cache_key(f'{hub.endpoint}/{repo}@{revision}')}.{kind}"
 
 
-def _remember(path: Path, content: bytes) -> None:
+def _write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(uuid.uuid4().hex)
     try:
         partial.write_bytes(content)
@@ -208,7 +208,7 @@ def _cached_folder(hub: Hub, repo: str, revision: str) -> Path:
 
 
 def _from_client_cache(hub: Hub, repo: str, commit: str) -> Snapshot:
-    """Files that another program downloaded. The cache links each one to a blob named by its hash."""
+    """Returns a snapshot of the files that another program cached. Each links to a blob named by its hash."""
     log.warning(
         f"Offline: only the files of {repo} that are in the cache are used, so its card or tokenizer may be missing."
     )

@@ -1,4 +1,4 @@
-"""Sends files ahead of the commit that will name them, and holds each to the hash that it was written with."""
+"""Uploads files before their commit, and checks each against the hash that it was written with."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Uploader:
     as_pull_request: bool
 
     def send(self, path_of: Callable[[str], Path], hashes: Mapping[str, str]) -> dict[str, CommitOperationAdd]:
-        """What is returned can be committed after the files are deleted.
+        """Uploads the files, and returns additions that can be committed after the files are deleted.
 
         A transfer keeps the token that it starts with, and one from trusted publishing lasts an hour. So each large
         file has a call of its own, and the commit another.
@@ -37,7 +37,7 @@ class Uploader:
             if not client_internals.is_uploaded(additions[name]):
                 additions[name] = CommitOperationAdd(name, path_of(name).read_bytes())
         for name, addition in additions.items():
-            # The client hashed what it sent. Xet would take our own hash on trust, so it is never given it.
+            # The client hashed what it sent. It is never given our hash, which Xet would accept unchecked.
             if addition.upload_info.sha256.hex() != hashes[name]:
                 raise CheckFailed(
                     f"{path_of(name)} changed after it was checked, so nothing was published. Build it again."

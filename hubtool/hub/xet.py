@@ -1,4 +1,4 @@
-"""Xet, through which the Hub moves large files: its memory, its cache, and its errors, which are only text."""
+"""Limits the memory of Xet, the Hub's transfer layer, and classifies its errors, which are only text."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from hubtool.runtime.cache import scratch_folder
 
-# Its own defaults grow with the machine's memory, to several gigabytes.
+# Xet's defaults grow with the machine's memory, to several gigabytes.
 _DOWNLOAD_BOUNDS = {
     f"HF_XET_RECONSTRUCTION_DOWNLOAD_BUFFER_{name}": "128mb" for name in ("SIZE", "PERFILE_SIZE", "LIMIT")
 }
@@ -16,7 +16,7 @@ _UPLOAD_BOUNDS = {"HF_XET_CLIENT_AC_MAX_UPLOAD_CONCURRENCY": "3"}
 
 
 def bound_memory(timeout: float | None) -> None:
-    """Takes effect if it runs before the first transfer. Where the user has set a size, the rest are left alone too."""
+    """Sets Xet's timeout, and each group of limits that the user has not set. Call it before the first transfer."""
     if timeout:
         os.environ.setdefault("HF_XET_CLIENT_READ_TIMEOUT", f"{round(timeout * 1000)}ms")
     for subject, bounds in (("DOWNLOAD_BUFFER", _DOWNLOAD_BOUNDS), ("UPLOAD_CONCURRENCY", _UPLOAD_BOUNDS)):
@@ -25,9 +25,9 @@ def bound_memory(timeout: float | None) -> None:
 
 
 def is_failure(error: BaseException) -> bool:
-    """Classes must match exactly: the client's offline switch is a subclass of ConnectionError."""
-    is_its_wording = str(error).startswith(("Task error:", "Internal error:", "I/O error:", "Data integrity error:"))
-    return type(error) in (ConnectionError, TimeoutError) or (type(error) in (RuntimeError, OSError) and is_its_wording)
+    """Returns whether Xet raised the error. Types match exactly: the offline error subclasses ConnectionError."""
+    has_xet_prefix = str(error).startswith(("Task error:", "Internal error:", "I/O error:", "Data integrity error:"))
+    return type(error) in (ConnectionError, TimeoutError) or (type(error) in (RuntimeError, OSError) and has_xet_prefix)
 
 
 def status_of(error: BaseException) -> int | None:
@@ -36,7 +36,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def system_error(error: BaseException) -> OSError | None:
-    """A failure of this machine's disk, which no retry mends."""
+    """Returns the local disk error behind a Xet failure, if there is one. Retrying does not fix it."""
     for number in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
         if is_failure(error) and f"(os error {number})" in str(error):
             return OSError(number, os.strerror(number))
@@ -44,14 +44,14 @@ def system_error(error: BaseException) -> OSError | None:
 
 
 def was_rejected(error: BaseException) -> bool:
-    """Whether the store turned down an upload's list of chunks, as it does if it no longer has one of them."""
+    """Returns whether the store rejected an upload's list of chunks, as it does if it no longer has one."""
     is_internal = str(error).startswith("Internal error:") and status_of(error) is None
     return is_failure(error) and (is_internal or status_of(error) == 400)
 
 
 @contextmanager
 def empty_cache() -> Iterator[None]:
-    """Xet remembers what it sent for longer than the Hub keeps what was never committed."""
+    """Gives Xet an empty cache. Its own remembers uploads for longer than the Hub keeps uncommitted chunks."""
     usual = os.environ.get("HF_XET_CACHE")
     with scratch_folder() as folder:
         os.environ["HF_XET_CACHE"] = str(folder)

@@ -43,7 +43,7 @@ class Needs:
 @dataclass(frozen=True)
 class BuildResult:
     manifest: Manifest | None
-    """None for the dry run of a streamed build, which would take all of its traffic and leave nothing to reuse."""
+    """None for the dry run of a streamed build, which is skipped: it would download everything and keep nothing."""
     loader: LoaderRecord
     verification: Verification
     commit: CommitResult
@@ -62,11 +62,11 @@ def build(
     require_tools(job)
     route = fetch(job)
     destination.refuse_to_replace(paths_of(route))
-    if reuse and (result := _without_building(job, route, destination)):
+    if reuse and (result := _reuse_existing(job, route, destination)):
         return result
 
     plan = route.plan()
-    _say_what_is_left_out(plan)
+    _log_skipped(plan)
 
     output = job.format(plan, job.recipe, level, job.fetcher.scratch)
     files = _list_files(job, route, output)
@@ -94,20 +94,20 @@ def build(
             verification = claimed or (Verification("none") if level == "none" else output.prove(gate, stored))
             release = describe(job, route, output, folder, written, verification)
         if not claimed:
-            _receipt(release.manifest).touch()
+            _built_marker(release.manifest).touch()
         commit = destination.commit(release, verification)
     return BuildResult(release.manifest, release.manifest.loader, verification, commit, built=True, needs=needs)
 
 
 def commit_finished(release: Release, destination: Destination) -> BuildResult:
-    """Takes the last step alone, for a release that exists already."""
+    """Commits a release that exists already, without building."""
     manifest = release.manifest
     commit = destination.commit(release, manifest.verification)
     return BuildResult(manifest, manifest.loader, manifest.verification, commit)
 
 
 def build_in_scratch(job: Job, claimed: Verification | None = None) -> Release:
-    """Returns a release for a command that only reads it."""
+    """Builds a release in the scratch folder, for a command that only reads it."""
     destination = ScratchDestination(job.fetcher.scratch / "release")
     manifest = build(job, destination, reuse=False, claimed=claimed).manifest
     assert manifest, "only a dry run has none"
@@ -164,13 +164,13 @@ def _require_scratch(output: Format, disk: DiskPlan, folder: Path) -> None:
         require_disk(output.scratch, size, "This format, with its float32 copy,")
 
 
-def _say_what_is_left_out(plan: Plan) -> None:
+def _log_skipped(plan: Plan) -> None:
     for rule in sorted(set(plan.skipped.values())):
         log.info(f"Leaving out ({rule}): {first_few((name for name, why in plan.skipped.items() if why == rule), 2)}")
 
 
-def _without_building(job: Job, route: Route, destination: Destination) -> BuildResult | None:
-    """Returns None unless the destination, or a folder that was built earlier, already holds this release."""
+def _reuse_existing(job: Job, route: Route, destination: Destination) -> BuildResult | None:
+    """Reuses this release if the destination or an earlier build's folder holds it. Returns None otherwise."""
     present = destination.listing
     if (destination.has_trusted_manifest or _was_built_here(present)) and _is_up_to_date(job, route, present):
         manifest = present.require_manifest()
@@ -186,7 +186,7 @@ def _without_building(job: Job, route: Route, destination: Destination) -> Build
 
 
 def _is_up_to_date(job: Job, route: Route, listing: FileListing) -> bool:
-    """Whether it holds the release that this job makes. Every byte follows from what is compared."""
+    """Returns whether the listing holds this job's release, by comparing all that determines its bytes."""
     manifest = listing.manifest
     if manifest is None or (manifest.hubtool, manifest.verification.level) != (__version__, job.options.verify):
         return False
@@ -197,12 +197,12 @@ def _is_up_to_date(job: Job, route: Route, listing: FileListing) -> bool:
 
 
 def _was_built_here(listing: FileListing) -> bool:
-    """Anyone can write a manifest that says "verified", so a folder's counts only if this user's hubtool made it."""
-    return listing.manifest is not None and _receipt(listing.manifest).exists()
+    """Returns whether this user's hubtool built the release. Anyone can write a manifest that says "verified"."""
+    return listing.manifest is not None and _built_marker(listing.manifest).exists()
 
 
-def _receipt(manifest: Manifest) -> Path:
-    """Named for all that the manifest says, but for the card, which people may edit."""
+def _built_marker(manifest: Manifest) -> Path:
+    """Returns the cache file that marks a release as built here. Its name ignores the card, which may be edited."""
     files = {name: record for name, record in manifest.files.items() if name != CARD_NAME}
     without_card = manifest.model_copy(update={"files": files, "card": None})
     return cache_folder("built") / cache_key(without_card.to_bytes().decode())

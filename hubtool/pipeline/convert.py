@@ -23,7 +23,7 @@ class Converted:
     size: int
     verification: Verification
     load: str
-    """The line of Python that loads it."""
+    """The line of Python that loads the release."""
 
 
 def convert(

@@ -46,7 +46,7 @@ def draft_card(job: Job, route: Route, output: Format, names: Collection[str], p
 def describe(
     job: Job, route: Route, output: Format, folder: Path, written: Mapping[str, WrittenFile], verification: Verification
 ) -> Release:
-    """Writes the card and the manifest in `folder`, and returns the release that it now is."""
+    """Writes the card and the manifest in `folder`, and returns the finished release."""
     plan, recipe, sources, facts = output.plan, job.recipe, pins_of(route), output.card()
     files = {name: file.record for name, file in written.items()}
     of_model = [name for name in files if name not in recipe.included.files and not name.startswith("adapter/")]

@@ -19,10 +19,10 @@ from hubtool.tensors.ops import distance
 class TensorChange:
     name: str
     before: str
-    """Its type and shape, such as `float32[4, 8]`."""
+    """The tensor's type and shape, such as `float32[4, 8]`."""
     after: str
     max_abs: float | None
-    """None where the shapes differ, or a value is NaN or infinite on one side only."""
+    """The largest absolute difference. None if the shapes differ, or only one side has a NaN or infinity."""
     relative: float | None
 
 
@@ -30,7 +30,7 @@ class TensorChange:
 class ConfigChange:
     file: str
     key: str | None
-    """None where one side lacks the whole file; `before` and `after` then say whether it is there."""
+    """The dotted key. None if one side lacks the file; `before` and `after` then say whether each has it."""
     before: Any
     after: Any
 
@@ -41,12 +41,12 @@ class Differences:
     added: list[str]
     removed: list[str]
     changed: list[TensorChange]
-    """The largest absolute change first."""
+    """The changed tensors, with the largest absolute change first."""
     configs: list[ConfigChange]
 
 
 def diff(first: str | Path, second: str | Path, *, offline: bool = False) -> Differences:
-    """Compares two of what `inspect` reads. Differences are returned, not raised."""
+    """Compares two checkpoints of any kind that `inspect` reads. Differences are returned, not raised."""
     with workspace(Options(offline=offline)) as fetcher:
         before, after = open_checkpoint(first, fetcher, "first"), open_checkpoint(second, fetcher, "second")
         added, removed, changed = tensor_differences(before.tensors, after.tensors)
@@ -61,23 +61,23 @@ def diff(first: str | Path, second: str | Path, *, offline: bool = False) -> Dif
 
 
 def tensor_differences(before: Tensors, after: Tensors) -> tuple[list[str], list[str], list[TensorChange]]:
-    """Added, removed and changed."""
+    """Returns the added, the removed and the changed tensors."""
     shared, changed = sorted(before.keys() & after.keys(), key=natural_order), []
     with step("Comparing tensors", sum(before[name].nbytes for name in shared)) as advance:
         for name in shared:
             old, new = before[name], after[name]
             gap = distance(old, new) if old.shape == new.shape else None
             if gap is None or not math.isfinite(gap.largest):
-                changed.append(TensorChange(name, _kind(old), _kind(new), None, None))
+                changed.append(TensorChange(name, _signature(old), _signature(new), None, None))
             elif gap.largest or old.dtype != new.dtype:
-                changed.append(TensorChange(name, _kind(old), _kind(new), gap.largest, gap.relative))
+                changed.append(TensorChange(name, _signature(old), _signature(new), gap.largest, gap.relative))
             advance(old.nbytes)
     changed.sort(key=lambda change: -math.inf if change.max_abs is None else -change.max_abs)
     added, removed = after.keys() - before.keys(), before.keys() - after.keys()
     return sorted(added, key=natural_order), sorted(removed, key=natural_order), changed
 
 
-def _kind(tensor: LazyTensor) -> str:
+def _signature(tensor: LazyTensor) -> str:
     return f"{tensor.dtype.name}{list(tensor.shape)}"
 
 

@@ -64,8 +64,8 @@ def export(
             raise InputError(
                 f"{out} already holds {first_few(present.sizes, 2)}. Choose an empty folder, or use --force."
             )
-        if format == "torch" and (rivals := [n for n in present.stray_weights({}) if n != _PICKLE_NAME]):
-            raise InputError(f"{out} holds {first_few(rivals)}, which loaders would prefer. Choose another folder.")
+        if format == "torch" and (others := [n for n in present.stray_weights({}) if n != _PICKLE_NAME]):
+            raise InputError(f"{out} holds {first_few(others)}, which loaders would prefer. Choose another folder.")
         release = _release_of(what, stage.target, options, fetcher, needs_resnet=format == "text")
         if format == "text":
             _write_text(release, stage.folder, compact)
@@ -119,7 +119,7 @@ def _write_text(release: Release, folder: Path, compact: bool) -> None:
 
 def _write_torch(release: Release, folder: Path) -> None:
     files = release.manifest.files
-    # Not those in a folder, such as an included adapter's, which are copied as they are.
+    # Weights in a subfolder, such as an included adapter's, are not shards, and are copied as they are.
     shards = [name for name in sorted(files) if is_loaded_as_weights(name) and name.endswith(".safetensors")]
     if not shards:
         raise InputError(f"Only safetensors become {_PICKLE_NAME}. Export a release of that format, or the source.")

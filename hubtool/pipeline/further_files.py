@@ -40,7 +40,7 @@ def further_files(job: Job, route: Route, built: Collection[str], library: str) 
 
 def _adapter_files(route: Route) -> list[PlannedFile]:
     source, base = route.fetched["source"], route.fetched["base"].origin
-    # peft names the base by wherever it lay.
+    # peft records wherever the base was loaded from, which may be a local path.
     config = read_json(source.paths[_ADAPTER_CONFIG]) | {"base_model_name_or_path": base.hub, "revision": base.revision}
     names = [name for name in source.paths if name not in (CARD_NAME, STATE_NAME, _ADAPTER_CONFIG)]
     copies = [_copy(f"adapter/{name}", source.paths[name], source.record.files[name]) for name in names]

@@ -77,7 +77,7 @@ def init(checkpoint: str, out: Path | None, options: Options, *, force: bool) ->
 
 
 def _recipe_text(job: Job, folder: Path) -> str:
-    route, values = job.route, _stated_from(folder, job)
+    route, values = job.route, _stated_keys(folder, job)
     hints = _HINTS | {key: hint for key, hint in _ROUTE_HINTS.items() if key in route.recipe_keys}
     hints = {key: hint for key, hint in hints.items() if key not in values}
     if len(route.families) == 1:
@@ -86,25 +86,25 @@ def _recipe_text(job: Job, folder: Path) -> str:
     # In TOML, every key below a heading belongs to its table, so the plain keys and their hints come first.
     tables = {key: values.pop(key) for key in list(values) if key == "results" or isinstance(values[key], dict)}
     sections = [
-        f"# A hubtool recipe for {route.description}.\n" + _lines(values, hints),
-        "[source]  # `hubtool lock` pins it\n" + tomlkit.dumps(_place(job.recipe.source, folder)),
+        f"# A hubtool recipe for {route.description}.\n" + _toml_with_hints(values, hints),
+        "[source]  # `hubtool lock` pins it\n" + tomlkit.dumps(_source_table(job.recipe.source, folder)),
     ]
     if base := _base(job.options, job.recipe.base):
-        sections.append(tomlkit.dumps({"base": _place(base, folder)}))
+        sections.append(tomlkit.dumps({"base": _source_table(base, folder)}))
     sections += [_table(key, table) for key, table in tables.items()]
-    sections.append("[card]  # the prose of the model card\n" + _lines(card, _CARD_HINTS))
+    sections.append("[card]  # the prose of the model card\n" + _toml_with_hints(card, _CARD_HINTS))
     return "\n".join(sections)
 
 
-def _stated_from(folder: Path, job: Job) -> dict[str, Any]:
-    """Paths were typed from the working folder, and the recipe's start from its own."""
+def _stated_keys(folder: Path, job: Job) -> dict[str, Any]:
+    """Returns the recipe's stated keys, with paths made relative to `folder` instead of the working folder."""
     values = {key: value for key, value in job.recipe.stated().items() if key not in ("name", "included")}
     if "include" in values:
-        values["include"] = [_path_from(folder, Path(pattern)) for pattern in values["include"]]
+        values["include"] = [_relative_path(folder, Path(pattern)) for pattern in values["include"]]
     if body := job.options.set.get("card.body"):
         card = values.setdefault("card", {})
         card.pop("text", None)
-        card["body"] = _path_from(folder, Path(str(body)).expanduser())
+        card["body"] = _relative_path(folder, Path(str(body)).expanduser())
     return values
 
 
@@ -121,23 +121,22 @@ def _table(key: str, table: object) -> str:
 def _base(options: Options, stated: Source) -> Source | None:
     if not options.base:
         return stated if stated.place else None
-    hub_id = as_hub_id(options.base)
-    return (
-        Source(hub=hub_id[0], revision=hub_id[1]) if hub_id else Source(path=Path(options.base).expanduser().absolute())
-    )
+    if hub_id := as_hub_id(options.base):
+        return Source(hub=hub_id[0], revision=hub_id[1])
+    return Source(path=Path(options.base).expanduser().absolute())
 
 
-def _place(source: Source, folder: Path) -> dict[str, Any]:
+def _source_table(source: Source, folder: Path) -> dict[str, Any]:
     values = source.model_dump(mode="json", exclude_defaults=True)
     if source.path:
-        values["path"] = _path_from(folder, source.path)
+        values["path"] = _relative_path(folder, source.path)
     return values
 
 
-def _path_from(folder: Path, path: Path) -> str:
+def _relative_path(folder: Path, path: Path) -> str:
     on_one_drive = path.absolute().drive == folder.absolute().drive
     return Path(os.path.relpath(path, folder.resolve()) if on_one_drive else path.absolute()).as_posix()
 
 
-def _lines(values: dict[str, Any], hints: dict[str, str]) -> str:
+def _toml_with_hints(values: dict[str, Any], hints: dict[str, str]) -> str:
     return tomlkit.dumps(values) + "".join(f"# {key} = {hint}\n" for key, hint in hints.items() if key not in values)

@@ -9,11 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.readers import LONE_FILE, MODEL_FOLDER, TENSORFLOW, Located, require_located
 from hubtool.checkpoints.tree import Tree
-from hubtool.checkpoints.weights import (
-    locate_model,
-    read_tensor_file,
-    warn_of_other_weights,
-)
+from hubtool.checkpoints.weights import locate_model, read_tensor_file, warn_of_other_weights
 from hubtool.hub.names import as_hub_id
 from hubtool.pipeline.job import workspace
 from hubtool.pipeline.options import Options
@@ -89,7 +85,7 @@ def open_checkpoint(what: str | Path, fetcher: Fetcher, role: str) -> Contents:
 
 
 @dataclass(frozen=True)
-class _OnHub(Rows):
+class _DownloadedOnRead(Rows):
     snapshot: "Snapshot"
     file: str
     name: str
@@ -105,14 +101,13 @@ class _OnHub(Rows):
 
 
 def _from_headers(snapshot: "Snapshot", names: list[str]) -> dict[str, LazyTensor]:
-    """Shapes come from ranged requests. A file is downloaded only when its values are read."""
+    """Returns tensors whose shapes come from ranged requests. A file is downloaded only when its values are read."""
     hub, tensors = snapshot.hub, {}
     for file in (name for name in names if name.endswith(".safetensors")):
         ask = partial(hub.api.parse_safetensors_file_metadata, snapshot.repo, file, revision=snapshot.commit)
         for name, info in hub.call(f"read the header of {file}", ask).tensors.items():
             if info.dtype not in NAMES_BY_CODE:
                 raise InputError(f"{file}: {name} has the type {info.dtype}, which hubtool does not read.")
-            tensors[name] = LazyTensor(
-                tuple(info.shape), named(NAMES_BY_CODE[info.dtype]), _OnHub(snapshot, file, name)
-            )
+            dtype = named(NAMES_BY_CODE[info.dtype])
+            tensors[name] = LazyTensor(tuple(info.shape), dtype, _DownloadedOnRead(snapshot, file, name))
     return tensors

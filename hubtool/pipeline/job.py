@@ -55,7 +55,7 @@ class Job:
     options: Options
     fetcher: Fetcher
     source: OpenedSource | None
-    """Set where the source had to be looked at, to tell the name or the route."""
+    """The opened source, if it had to be listed to find the name or the route."""
     has_default_name: bool = False
 
     @property
@@ -86,7 +86,7 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_releas
         own_name = route.release_name(_request(recipe, options, fetcher), source.tree)
         name, is_public = own_name or _name_of(recipe, source)
         name += suffix
-        # A name that comes from a local path is not stored, or the bytes would depend on where the source lay.
+        # A name that comes from a local path is not stored, or the bytes would depend on the source's location.
         if is_public and is_name(name):
             recipe = recipe.model_copy(update={"name": name})
     elif not name.endswith(suffix):
@@ -108,7 +108,7 @@ def require_tools(job: Job) -> None:
 
 
 def fetch(job: Job) -> Route:
-    """Takes the files that the route needs, and holds them to their pins."""
+    """Fetches the files that the route needs, checks them against their pins, and returns the route."""
     source = job.source or _open_source(job.recipe, job.options, job.fetcher)
     return job.route(_request(job.recipe, job.options, job.fetcher), source)
 
@@ -147,7 +147,7 @@ def recipe_file(what: str | Path) -> Path | None:
 
 
 def recipe_for(what: str | Path, options: Options) -> Recipe:
-    """`what` is a recipe's name or file, or a bare checkpoint."""
+    """Returns the recipe, with overrides, for a recipe's name or file or for a bare checkpoint."""
     if path := recipe_file(what):
         recipe = catalog.load_recipe(path, overrides_in(options))
         return lockfile.pinned(recipe, lockfile.pins_of(path), path.stem)

@@ -31,7 +31,7 @@ class Published:
     pull_request: str | None = None
     tag: str | None = None
     needs: Needs | None = None
-    """What the build takes. None if there was nothing to build, and for a folder without `max_disk`."""
+    """The resources that the build needs. None if nothing had to be built, and for a folder without `max_disk`."""
 
 
 def publish(
@@ -79,7 +79,7 @@ def _publish_finished(folder: Path, options: Options, target: Target) -> Publish
 
 def _published(result: BuildResult, destination: Destination, target: Target) -> Published:
     if result.manifest:
-        _warn_of_gaps(result.manifest)
+        _warn_if_unverified_or_unlicensed(result.manifest)
     return Published(
         destination=destination.name,
         url=destination.url,
@@ -96,7 +96,7 @@ def _published(result: BuildResult, destination: Destination, target: Target) ->
     )
 
 
-def _warn_of_gaps(manifest: Manifest) -> None:
+def _warn_if_unverified_or_unlicensed(manifest: Manifest) -> None:
     if manifest.verification.level != "forward":
         log.warning(f"This release is unverified (--verify {manifest.verification.level}), and its card says so.")
     if not manifest.license:

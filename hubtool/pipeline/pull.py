@@ -67,7 +67,7 @@ def pull(
 
 
 def _refuse_to_lose_edits(destination: FolderDestination, source: FileListing) -> None:
-    """A pull is an exact copy, so cards are not merged."""
+    """Raises if the pull would overwrite edits to the local card. A pull is an exact copy, and does not merge."""
     here = destination.listing
     if not here.edited_card() or CARD_NAME not in source.sizes or here.has(CARD_NAME, source.record(CARD_NAME)):
         return

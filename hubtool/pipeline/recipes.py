@@ -21,7 +21,7 @@ class Listed:
     builtin: bool
     family: str | None
     extra: str
-    """The extras that building it needs, as pip takes them between brackets."""
+    """The extras needed to build the recipe, as pip takes them between brackets."""
     repo: str | None
     source: str | None
     pinned: bool
@@ -86,7 +86,7 @@ def _extras(recipe: Recipe) -> list[str]:
 
 
 def lock(names: list[str], options: Options) -> Locked:
-    """Pins what each recipe's sources are now. With no names: the project's recipes or, failing any, the built-in."""
+    """Pins each recipe's current sources. The default is the project's recipes or, if it has none, the built-in."""
     known = catalog.recipe_files()
     named = {name: known.get(name) or recipe_file(name) for name in names}
     if unknown := [name for name, path in named.items() if not path]:
@@ -105,7 +105,10 @@ def lock(names: list[str], options: Options) -> Locked:
             except HubError as error:  # one dead link must not keep the others unpinned
                 failures.append(f"{path.stem} is not locked. {error}")
                 continue
-            (result.unchanged if lockfile.same(pins.get(path.stem, {}), entry) else result.changed).append(path.stem)
+            if lockfile.same(pins.get(path.stem, {}), entry):
+                result.unchanged.append(path.stem)
+            else:
+                result.changed.append(path.stem)
             pins[path.stem] = entry
     if failures:
         if done := [*result.changed, *result.unchanged]:
@@ -115,7 +118,7 @@ def lock(names: list[str], options: Options) -> Locked:
 
 
 def _current_pins(path: Path, options: Options) -> lockfile.Entry:
-    """Weights that would not fit beside their release stay on the Hub, whose listing has their hashes."""
+    """Returns a recipe's pins. Weights that do not fit beside their release stay on the Hub, which lists hashes."""
     try:
         with workspace(options, limits_disk=True) as fetcher:
             job = resolve(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)

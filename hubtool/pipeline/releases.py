@@ -33,7 +33,7 @@ class OpenedRelease:
         return path.parents[name.count("/")]
 
     def stored_files(self, names: list[str], downloads: Downloads) -> StoredFiles:
-        """Returns these files in a folder, but for shards that do not fit on the disk, which stay on the Hub."""
+        """Fetches the named files to a folder, except shards that do not fit on the disk, which stay on the Hub."""
         weights = [name for name in names if is_loaded_as_weights(name)]
         remote = downloads.reserve(self.snapshot, names, weights) if self.snapshot else {}
         return StoredFiles(self.local_folder([name for name in names if name not in remote]), remote)

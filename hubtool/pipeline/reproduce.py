@@ -33,7 +33,7 @@ class Reproduced:
 
 
 def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | None = None) -> Reproduced:
-    """Differences are returned, not raised. The gate is not run: that is `verify`'s job."""
+    """Rebuilds a release from its manifest, and returns the differences. The gate is left to `verify`."""
     found = find_release(release, endpoint, offline=options.offline)
     listing, manifest = found.listing, found.listing.require_manifest()
     if manifest.hubtool != __version__:
@@ -55,7 +55,7 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
 
 
 def _with_included(recipe: Recipe, found: OpenedRelease, faults: dict[str, str]) -> Recipe:
-    """Included files are copied as they are, so the release's own copies serve as their source."""
+    """Returns the recipe with the release's own copies as the source of included files, which are never changed."""
     manifest, pins = found.listing.require_manifest(), recipe.included.files
     whole = {name: pins[name] for name, record in manifest.files.items() if pins.get(name) == record.sha256}
     whole = {name: sha256 for name, sha256 in whole.items() if name not in faults}

@@ -32,7 +32,7 @@ _LARGEST_SIDE_FILE_BYTES = 100_000_000
 class Verified:
     release: str
     hashes_checked: int
-    """Zero for a folder with no manifest."""
+    """The number of files whose hashes were checked: zero for a folder with no manifest."""
     verification: Verification
 
 
@@ -43,9 +43,8 @@ def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | 
         for name, format in FORMATS.items():
             if path.suffix.lower() == format.single_file_suffix and path.is_file():
                 stored = StoredFiles(path.parent, is_foreign=True, file=path.name)
-                return Verified(
-                    str(release), 0, _verify_foreign(release, stored, replace(options, format=name), fetcher)
-                )
+                verification = _verify_foreign(release, stored, replace(options, format=name), fetcher)
+                return Verified(str(release), 0, verification)
         found = find_release(release, endpoint, offline=options.offline)
         if MANIFEST_NAME in found.listing.sizes or not options.source:
             return Verified(str(release), *_verify_ours(found, options, replace(fetcher, from_manifest=True)))
@@ -104,6 +103,6 @@ def _foreign_files(found: OpenedRelease) -> list[str]:
 
 
 def _with_arch(folder: Path, options: Options) -> Options:
-    """A bare file of weights does not name its architecture, but the folder made from it may."""
+    """Adds the `arch` that the folder's config names, if any, since a bare weights file does not name one."""
     arch = architecture_in(read_json(folder / "config.json")) if (folder / "config.json").is_file() else None
     return replace(options, set={"arch": arch, **options.set}) if arch else options

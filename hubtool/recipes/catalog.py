@@ -24,7 +24,7 @@ _PLACE_KEYS = ("path", "url", "hub")
 
 
 def recipe_files() -> dict[str, Path]:
-    """By name. A project's recipe hides a built-in one of the same name."""
+    """Returns the recipe files by name. A project's recipe hides a built-in one of the same name."""
     found = [*BUILTIN_FOLDER.glob("*.toml"), *PROJECT_FOLDER.glob("[!.]*.toml")]
     return dict(sorted({path.stem: path for path in found}.items()))
 
@@ -85,14 +85,14 @@ def with_overrides(values: dict[str, Any], overrides: Mapping[str, object], orig
 
 
 def _require_utf_8(dotted: str, value: object) -> None:
-    """Python hands on the bytes of an argument in another encoding as surrogates. A path may hold them."""
+    """Raises if an override is not UTF-8, which Python shows as surrogates. A path may be in any encoding."""
     text = dotted if dotted.endswith((".path", ".body")) else f"{dotted}={value}"
     if any(unicodedata.category(character) == "Cs" for character in text):
         raise InputError(f"--set {text!a} is not UTF-8 text. Set the terminal to UTF-8, or put the value in a recipe.")
 
 
 def _set_nested(table: dict[str, Any], keys: list[str], value: object) -> None:
-    """A model's settings have no schema here, so text is read as JSON where it is JSON: 4, true, [1, 2]."""
+    """Sets a nested key. A model's settings have no schema here, so text is parsed as JSON if it can be: 4, true."""
     for key in keys[:-1]:
         if not isinstance(table.get(key), dict):
             table[key] = {}
@@ -104,7 +104,7 @@ def _set_nested(table: dict[str, Any], keys: list[str], value: object) -> None:
 
 
 def _resolve_files(values: dict[str, Any], folder: Path) -> None:
-    """Paths in a recipe are relative to it. The labels and the body are read, so that they travel in the manifest."""
+    """Resolves paths against `folder`, and reads the labels and the card's body so that the manifest holds them."""
 
     def path_of(typed: str | Path) -> Path:
         return folder / Path(str(typed).replace("\\", "/")).expanduser()

@@ -17,13 +17,13 @@ _ATTEMPTS = 3
 
 
 def download(url: str, sha256_start: str, *, offline: bool, again: bool = False) -> Path:
-    """`sha256_start` is as much of the hash as is known."""
+    """Returns the cached file, downloading it if need be. `sha256_start` is as much of its hash as is known."""
     path = cache_folder(f"downloads/{cache_key(url)}") / file_name(url)
-    receipt = path.with_name(f"{path.name}.sha256")
+    hash_file = path.with_name(f"{path.name}.sha256")
     with exclusive(public_url(url)):
         if path.exists():
             sha256 = sha256_of(path)
-            if not again and receipt.exists() and receipt.read_text() == sha256 and sha256.startswith(sha256_start):
+            if not again and hash_file.exists() and hash_file.read_text() == sha256 and sha256.startswith(sha256_start):
                 return path
             log.warning(f"The cached {path.name} is corrupt or outdated, and was dropped.")
             path.unlink()
@@ -32,7 +32,7 @@ def download(url: str, sha256_start: str, *, offline: bool, again: bool = False)
         for _ in range(2):
             sha256 = _transfer_with_retries(url, path)
             if sha256.startswith(sha256_start):
-                receipt.write_text(sha256)
+                hash_file.write_text(sha256)
                 return path
             path.unlink()
     raise CheckFailed(

@@ -1,4 +1,4 @@
-"""Finds the further files that a recipe's `include` names, and holds them to their pins."""
+"""Finds the files that a recipe's `include` names, and checks them against their pins."""
 
 import glob
 import posixpath
@@ -15,7 +15,8 @@ MAX_FILES = 1000
 
 
 def with_included_pinned(recipe: Recipe, fetcher: Fetcher) -> Recipe:
-    """A release's own recipe has its pins already, and a stranger's patterns are never matched against this disk."""
+    """Returns the recipe with its included files hashed and checked against their pins."""
+    # A manifest's recipe has its pins already, and its patterns are untrusted, so they are never matched on this disk.
     if fetcher.from_manifest or not (folder := recipe.included.path):
         return recipe
     pins, hashes = recipe.included.files, {name: sha256_of(path) for name, path in included_paths(recipe).items()}
@@ -27,7 +28,7 @@ def with_included_pinned(recipe: Recipe, fetcher: Fetcher) -> Recipe:
 
 
 def included_paths(recipe: Recipe, *, is_release: bool = False) -> dict[str, Path]:
-    """By their names in the release: the path from the recipe's folder, less any `../` at its start."""
+    """Returns the included files by release name: the path from the recipe's folder, without any leading `../`."""
     if not (folder := recipe.included.path):
         return {}
     if is_release:
@@ -46,7 +47,7 @@ def included_paths(recipe: Recipe, *, is_release: bool = False) -> dict[str, Pat
 
 
 def _matches(pattern: str, folder: Path) -> list[str]:
-    """As in a shell, a wildcard passes over hidden files such as `.env`."""
+    """Returns the files that match a pattern. As in a shell, a wildcard skips hidden files such as `.env`."""
     if spelled_as_path(pattern) and not pattern.startswith("."):
         raise InputError(f"include: write {pattern} as a path from {folder}, since the release records it.")
     pattern = glob.escape(pattern) if (folder / pattern).exists() else pattern

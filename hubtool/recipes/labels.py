@@ -12,15 +12,15 @@ _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
 def read_labels(path: Path) -> list[str]:
-    """A text file has one on each line. JSON holds a list, or a table from index to label or from label to index."""
+    """Reads labels from lines of text, a JSON list, or a JSON object from index to label or from label to index."""
     if not path.is_file():
         raise InputError(f"labels: {path} does not exist. Give a file with one label per line, or a list: cat,dog.")
     text = read_text(path, MAX_LABELS_BYTES).strip()
     if not text:
         raise InputError(f"{path} is empty. Write one label on each line.")
     labels = _from_json(text, path) if path.suffix.lower() == ".json" else [line.strip() for line in text.split("\n")]
-    if spoilt := next(filter(_CONTROL_CODE.search, labels), None):
-        raise InputError(f"{path}: the label {spoilt!r} holds a control code. Remove it.")
+    if invalid := next(filter(_CONTROL_CODE.search, labels), None):
+        raise InputError(f"{path}: the label {invalid!r} holds a control code. Remove it.")
     return labels
 
 

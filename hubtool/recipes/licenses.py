@@ -18,7 +18,7 @@ HUB_LICENSES = _IDS.split()
 
 
 def check_license(stated: object) -> None:
-    """The Hub adds ids over time, so one that is like none of these is left for the Hub to judge."""
+    """Raises if the id looks like a misspelt known one. Other unknown ids only warn, as the Hub adds new ones."""
     if not isinstance(stated, str) or (spelling := stated.strip().lower()) in HUB_LICENSES:
         return
     or_other = 'For a licence that the Hub does not list, set license = "other" and license_name.'

@@ -36,14 +36,14 @@ class _Lock(Table):
 
 def entry_for(recipe: Recipe, pins: Pins) -> Entry:
     entry: Entry = {
-        role: LockedSource(**pin.model_dump(), asked=_asked(recipe, role, pin)) for role, pin in pins.items()
+        role: LockedSource(**pin.model_dump(), asked=_asked_version(recipe, role, pin)) for role, pin in pins.items()
     }
     if recipe.included.files:
         entry["included"] = LockedSource(files=recipe.included.files)
     return entry
 
 
-def _asked(recipe: Recipe, role: str, pin: Source) -> str | None:
+def _asked_version(recipe: Recipe, role: str, pin: Source) -> str | None:
     stated: Source = getattr(recipe, role)
     if role == "source" and recipe.weights and not stated.place:
         return f"{recipe.arch} {recipe.weights}"
@@ -51,7 +51,7 @@ def _asked(recipe: Recipe, role: str, pin: Source) -> str | None:
 
 
 def pins_of(recipe_file: Path) -> Entry:
-    """From the lock of the recipe's own project, or else from the one in the working folder."""
+    """Returns a recipe's pins from its own project's lock file, or else from the one in the working folder."""
     folder = recipe_file.absolute().parent
     beside = read_lock(folder.parent / LOCK_FILE) if folder.name == PROJECT_FOLDER.name else {}
     return beside.get(recipe_file.stem) or read_lock().get(recipe_file.stem, {})
@@ -71,7 +71,7 @@ def read_lock(path: Path = LOCK_FILE) -> dict[str, Entry]:
 
 @contextmanager
 def editing() -> Iterator[dict[str, Entry]]:
-    """The working folder's lock, written once if it changes. What was pinned before a failure or Ctrl-C is kept."""
+    """Yields the working folder's pins to edit, and writes any change at the end, even after an error or Ctrl-C."""
     with exclusive_beside(LOCK_FILE.resolve()):
         before = read_lock()
         recipes = dict(before)
@@ -97,15 +97,14 @@ def _write_lock(recipes: dict[str, Entry]) -> None:
 
 
 def pinned(recipe: Recipe, pins: Entry, name: str) -> Recipe:
-    """The recipe with the lock's commits and hashes filled in."""
+    """Returns the recipe with the lock's commits and hashes filled in. Raises if the two disagree."""
     for role, pin in pins.items():
         stated: Source = getattr(recipe, role)
         moved = stated.place and (stated.url and public_url(stated.url), stated.hub) != (pin.url, pin.hub)
         is_the_commit = stated.revision and stated.revision == pin.revision
-        asks_for_another = not is_the_commit and _asked(recipe, role, pin) != pin.asked
+        asks_for_another = not is_the_commit and _asked_version(recipe, role, pin) != pin.asked
         if moved or asks_for_another or any(pin.files.get(file) != sha for file, sha in stated.files.items()):
             raise CheckFailed(f"The {role} of {name} is not the one that {LOCK_FILE} pins. Run `hubtool lock {name}`.")
         found = {"url": stated.url or pin.url, "hub": pin.hub, "revision": pin.revision, "files": pin.files}
-        filled = stated.model_copy(update=found)
-        recipe = recipe.model_copy(update={role: filled})
+        recipe = recipe.model_copy(update={role: stated.model_copy(update=found)})
     return recipe

@@ -25,16 +25,16 @@ FORMAT = 1
 _DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
-def _must(holds: Callable[[str], object], expectation: str) -> AfterValidator:
+def _check(is_valid: Callable[[str], object], expectation: str) -> AfterValidator:
     def check(value: str) -> str:
-        if not holds(value):
+        if not is_valid(value):
             raise ValueError(f"{value!r} is not {expectation}")
         return value
 
     return AfterValidator(check)
 
 
-def _listed(value: object) -> object:
+def _split_list(value: object) -> object:
     """Lets `--set` give a list as `a,b` or `[a, b]`."""
     if not isinstance(value, str):
         return value
@@ -45,22 +45,22 @@ def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-Name = Annotated[str, _must(is_name, "a name that the Hub takes: letters, digits, '-', '_' and '.'")]
-RepoId = Annotated[str, _must(is_repo_id, "a Hub id, NAMESPACE/NAME")]
-Url = Annotated[str, _must(re.compile(r"https?://[^\s<>\"`]+\Z").match, "an http or https URL")]
-Sha256 = Annotated[str, BeforeValidator(_lowered), _must(re.compile(r"[0-9a-f]{64}\Z").match, "a sha256")]
+Name = Annotated[str, _check(is_name, "a name that the Hub takes: letters, digits, '-', '_' and '.'")]
+RepoId = Annotated[str, _check(is_repo_id, "a Hub id, NAMESPACE/NAME")]
+Url = Annotated[str, _check(re.compile(r"https?://[^\s<>\"`]+\Z").match, "an http or https URL")]
+Sha256 = Annotated[str, BeforeValidator(_lowered), _check(re.compile(r"[0-9a-f]{64}\Z").match, "a sha256")]
 License = Annotated[
-    str, BeforeValidator(_lowered), _must(re.compile(r"[a-z0-9.+_-]+\Z").match, "a Hub licence id, such as apache-2.0")
+    str, BeforeValidator(_lowered), _check(re.compile(r"[a-z0-9.+_-]+\Z").match, "a Hub licence id, such as apache-2.0")
 ]
 Prose = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", text))]
-Words = Annotated[list[str], BeforeValidator(_listed)]
+Words = Annotated[list[str], BeforeValidator(_split_list)]
 PerChannel = Annotated[
-    list[Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(_listed), Field(min_length=3, max_length=3)
+    list[Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(_split_list), Field(min_length=3, max_length=3)
 ]
 Task = Annotated[
-    str, BeforeValidator(_lowered), _must(re.compile(r"[a-z0-9-]+\Z").match, "a Hub task, such as text-generation")
+    str, BeforeValidator(_lowered), _check(re.compile(r"[a-z0-9-]+\Z").match, "a Hub task, such as text-generation")
 ]
-Word = Annotated[str, _must(re.compile(r"\S.*\Z").match, "one line of text")]
+Word = Annotated[str, _check(re.compile(r"\S.*\Z").match, "one line of text")]
 FloatType = Annotated[
     Literal["float32", "float16", "bfloat16"], BeforeValidator(lambda name: _DTYPE_SPELLINGS.get(str(name), name))
 ]
@@ -73,11 +73,11 @@ class Table(BaseModel):
 
 
 class Source(Table):
-    """Where files come from, and what they must be."""
+    """The location of a source's files, and the hashes that they must have."""
 
     path: Path | None = None
     url: Url | None = None
-    hub: Annotated[str, _must(lambda text: is_repo_id(text) or is_name(text), "a Hub id")] | None = None
+    hub: Annotated[str, _check(lambda text: is_repo_id(text) or is_name(text), "a Hub id")] | None = None
     revision: str | None = None
     sha256: Sha256 | None = None
     files: dict[str, Sha256] = {}
@@ -109,7 +109,7 @@ class CardText(Table):
     citation: Prose | None = None
     limits: Prose | None = None
     text: str | None = None
-    """Markdown. The file that `card.body` names becomes this, so that it travels in the manifest."""
+    """The card's Markdown. The file that `card.body` names is read into this, so that the manifest holds it."""
 
 
 class Result(Table):
@@ -177,7 +177,7 @@ class Recipe(Table):
     transform_input: bool | None = None
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.license == "other" and not self.license_name:
             raise ValueError("license 'other' needs license_name, and a LICENSE file or a license_link")
         if self.std and min(self.std) <= 0:
@@ -185,7 +185,7 @@ class Recipe(Table):
         return self
 
     def stated(self) -> dict[str, Any]:
-        """The keys that differ from the defaults, but for the sources, as a manifest holds them."""
+        """Returns the keys that differ from the defaults, without the sources, as a manifest holds them."""
         stated = self.model_dump(mode="json", exclude_defaults=True, exclude={"source", "base", "included"})
         return stated | ({"included": {"files": self.included.files}} if self.included.files else {})
 

@@ -1,4 +1,4 @@
-"""Opens a recipe's sources, hashes the files that are used, and holds them to their pins."""
+"""Opens a recipe's sources, hashes the files that are used, and checks them against their pins."""
 
 import threading
 from collections.abc import Collection, Mapping
@@ -31,7 +31,7 @@ class FetchedSource:
 
     origin: Source
     paths: dict[str, Path]
-    """Without the files in `remote`."""
+    """The local path of each file that is not in `remote`."""
     _hashes: Future[dict[str, str]]
     _stamps: dict[Path, Stamp]
     remote: dict[str, Tensors]
@@ -39,7 +39,7 @@ class FetchedSource:
 
     @property
     def record(self) -> Source:
-        """What a manifest or a lock says of it. Waits for the hashes, which are computed beside the build."""
+        """The source as a manifest or a lock records it. Waits for the hashes, computed in the background."""
         hashes = self._hashes.result()
         if changed := [str(p) for name, p in self.paths.items() if not self._stamps[p].still_holds(p, hashes[name])]:
             raise CheckFailed(
@@ -49,7 +49,7 @@ class FetchedSource:
         return self.origin.model_copy(update={"files": hashes})
 
     def open_weights(self, names: Collection[str]) -> Checkpoint:
-        """`names` are those that `take` was given as weights."""
+        """Opens the named files, which `take` must have been given as `weights`."""
         here = [self.paths[name] for name in names if name not in self.remote]
         checkpoint = open_weights(here, {name: self.remote[name] for name in names if name in self.remote})
         if self.origin.hub and checkpoint.format == "safetensors":
@@ -86,9 +86,8 @@ class Fetcher:
             )
         if path := local_copy or source.path:
             tree = self.local_tree(path.expanduser(), role)
-            return OpenedSource(
-                self, role, source, tree, is_copy=True, stamps=stamps_of(tree.fetch(tree.names).values())
-            )
+            stamps = stamps_of(tree.fetch(tree.names).values())
+            return OpenedSource(self, role, source, tree, is_copy=True, stamps=stamps)
         if source.hub:
             return OpenedSource(self, role, source, self.snapshot(source), is_copy=False)
         if source.url:
@@ -130,12 +129,12 @@ class OpenedSource:
     tree: Tree
     is_copy: bool
     stamps: dict[Path, Stamp] = field(default_factory=dict)
-    """From before anything was read."""
+    """The stamps of a local source's files, taken before any was read."""
 
     def take(self, names: Mapping[str, str], weights: Collection[str] = ()) -> FetchedSource:
-        """`names` maps the name to record to the file's name in the tree.
+        """Fetches files and checks them against their pins. `names` maps each name to record to its name in the tree.
 
-        `weights` are those that will be read only through `FetchedSource.open_weights`, and so need not be on this machine.
+        `weights` will be read only through `FetchedSource.open_weights`, so they may stay on the Hub.
         """
         source, revision = self.source, self.source.revision
         snapshot = cast("Snapshot", self.tree) if source.hub and not self.is_copy else None
@@ -176,12 +175,12 @@ class OpenedSource:
             )
 
     def _match_hub(self, paths: dict[str, Path], hashes: dict[str, str]) -> str:
-        """The release will name a commit, so a local copy has to be that commit's files."""
+        """Returns the Hub commit that the release will name. Raises unless the local files are copies from it."""
         snapshot = self.fetcher.snapshot(self.source)
         remote = snapshot.files.values()
-        if strangers := [n for n, path in paths.items() if not any(file.matches(path, hashes[n]) for file in remote)]:
+        if differing := [n for n, path in paths.items() if not any(file.matches(path, hashes[n]) for file in remote)]:
             raise CheckFailed(
-                f"{self.tree.label} is not a copy of {snapshot.repo}: {first_few(strangers)} differ. "
+                f"{self.tree.label} is not a copy of {snapshot.repo}: {first_few(differing)} differ. "
                 "To publish other weights, pass them as the checkpoint, in place of the recipe's name."
             )
         return snapshot.commit

@@ -1,1 +1,1 @@
-"""A release: its manifest, its card, and the folders and repos that hold one."""
+"""A release's manifest, its verification record, and the kinds of file in it."""

@@ -19,7 +19,7 @@ _OTHER_WEIGHTS = re.compile(
 
 
 def is_loaded_as_settings(name: str) -> bool:
-    """Whether a stock loader reads this file as a config, a tokenizer or a template, perhaps in place of ours."""
+    """Returns whether a stock loader reads this file as a config, tokenizer or template, perhaps instead of ours."""
     return bool(_SETTINGS.fullmatch(name))
 
 
@@ -29,10 +29,10 @@ def is_read_by_runtime(name: str, library: str) -> bool:
 
 
 def is_loaded(name: str, library: str = "") -> bool:
-    """`library` is the release's main loader."""
+    """Returns whether a stock loader, or the release's main loader `library`, reads this file."""
     return is_loaded_as_weights(name) or is_loaded_as_settings(name) or is_read_by_runtime(name, library)
 
 
 def holds_weights(name: str) -> bool:
-    """In any format, and in any folder."""
+    """Returns whether the name is that of a weights file, in any format and any folder."""
     return bool(_OTHER_WEIGHTS.fullmatch(name.lower())) and not name.endswith("training_args.bin")

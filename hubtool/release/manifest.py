@@ -22,7 +22,7 @@ class LaterFormat(InputError):
     """A newer hubtool wrote this manifest."""
 
 
-def _inside(name: str) -> str:
+def _validate_file_name(name: str) -> str:
     if not stays_inside(name) or name.lower() == MANIFEST_NAME:
         raise ValueError("this name is not allowed, because it leaves the release's folder or is the manifest's own")
     return name
@@ -43,7 +43,7 @@ class FileRecord(_Record):
 
 
 class LoaderRecord(_Record):
-    """Enough to print the line that loads the release."""
+    """The library and the class or type that load the release."""
 
     library: Annotated[str, Field(pattern=r"^[\w.+-]+$")]
     name: Annotated[str, Field(pattern=r"^\w+$")]
@@ -81,8 +81,8 @@ class Manifest(_Record):
     verification: Annotated[Verification, AfterValidator(Verification.unmeasured)]
     loader: LoaderRecord
     card: str | None = None
-    """The card as it was built, against which people's edits are found."""
-    files: Annotated[dict[Annotated[str, AfterValidator(_inside)], FileRecord], Field(min_length=1)]
+    """The card as it was built. Edits are found by comparing with it."""
+    files: Annotated[dict[Annotated[str, AfterValidator(_validate_file_name)], FileRecord], Field(min_length=1)]
 
     def to_bytes(self) -> bytes:
         values = self.model_dump(mode="json", exclude_none=True, exclude={"verification": {"measures"}})
@@ -90,7 +90,7 @@ class Manifest(_Record):
         return json_bytes(values)
 
     def has_weights_of(self, sources: Pins) -> bool:
-        """Returns whether the release was made from the same files of weights as these sources have."""
+        """Returns whether the release was made from the same weights files as `sources` have."""
         ours, theirs = (
             {sha for source in pins.values() for name, sha in source.files.items() if holds_weights(name)}
             for pins in (self.sources, sources)
@@ -98,7 +98,7 @@ class Manifest(_Record):
         return ours == theirs
 
     def to_recipe(self) -> Recipe:
-        """The recipe, pinned to the sources that were used. A manifest is a stranger's, so it names no local path."""
+        """Returns the recipe, pinned to the sources used. Local paths are dropped, as a manifest is untrusted."""
         stated = {key: value for key, value in self.recipe.items() if key not in ("source", "base")}
         pins = {role: source.model_copy(update={"path": None}) for role, source in self.sources.items()}
         recipe = parse_recipe(stated, f"The recipe in {MANIFEST_NAME}")

@@ -20,7 +20,7 @@ class Drift:
     """How far a rounded or quantized file's next-token predictions are from the exact ones."""
 
     kl_divergence: float
-    """The mean, in nats."""
+    """The mean over positions, in nats."""
     top_token_agreement: float
     positions: int
 
@@ -30,7 +30,7 @@ class Verification:
     level: Level
     tolerance: float | None = None
     checks: list[str] = field(default_factory=list)
-    """Sentences for the card, so they hold no measured figure."""
+    """One sentence for each check. They go on the card, so they hold no measured figure."""
     loaders: list[str] = field(default_factory=list)
     measures: list[Measure] = field(default_factory=list)
     """Empty when the gate did not run in this call."""
@@ -39,5 +39,5 @@ class Verification:
     drift: Drift | None = None
 
     def unmeasured(self) -> "Verification":
-        """As a release's files hold it: measured figures depend on the machine."""
+        """Returns the record as a release stores it: without measured figures, which depend on the machine."""
         return replace(self, measures=[], delta_lost=None, drift=None)

@@ -26,20 +26,20 @@ def cache_key(text: str) -> str:
 
 @contextmanager
 def exclusive(subject: str) -> Iterator[None]:
-    """Waits until no other hubtool with this cache works on `subject`."""
-    with _holding(cache_folder("locks") / cache_key(subject), subject):
+    """Locks `subject` against every other hubtool that uses this cache."""
+    with _locked(cache_folder("locks") / cache_key(subject), subject):
         yield
 
 
 @contextmanager
 def exclusive_beside(path: Path) -> Iterator[None]:
-    """Waits until no other hubtool works on `path`, whatever its cache, by a lock file beside it."""
+    """Locks `path` against every other hubtool, whatever its cache, with a lock file beside it."""
     lock_file = path.with_name(f".{path.name}.hubtool-lock")
-    with _holding(lock_file, str(path)) as lock:
+    with _locked(lock_file, str(path)) as lock:
         try:
             yield
         finally:
-            # Removed while it is held: filelock tries again if the file that it wins has no name any more.
+            # Removed while it is held: filelock tries again if the file that it locked has been unlinked.
             # Windows cannot remove an open file, and there filelock does it on release.
             if lock.lock_counter == 1:
                 with suppress(OSError):
@@ -47,8 +47,8 @@ def exclusive_beside(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _holding(lock_file: Path, subject: str) -> Iterator[BaseFileLock]:
-    """The system frees the lock of a killed process."""
+def _locked(lock_file: Path, subject: str) -> Iterator[BaseFileLock]:
+    """Waits for the lock and holds it. The operating system frees the lock of a killed process."""
     lock = FileLock(lock_file, is_singleton=True)
     try:
         lock.acquire(timeout=0)
@@ -65,7 +65,7 @@ def _holding(lock_file: Path, subject: str) -> Iterator[BaseFileLock]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A temporary folder on the cache's disk. What a killed run left is swept up by the next."""
+    """Yields a temporary folder on the cache's disk, after deleting those that killed runs left."""
     root = cache_folder("scratch")
     folder = root / uuid.uuid4().hex
     owner = FileLock(folder.with_suffix(".lock"))

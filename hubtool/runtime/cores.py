@@ -17,7 +17,7 @@ _THREAD_NAME = "hubtool-core"
 
 @cache
 def core_count() -> int:
-    """The cores that this process may use, which in a container can be far fewer than the machine has."""
+    """Returns how many cores this process may use, which in a container can be far fewer than the machine has."""
     import psutil
 
     process = psutil.Process()
@@ -30,7 +30,7 @@ def _pool() -> ThreadPoolExecutor:
 
 
 def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """Like `map`. It works only a little ahead of its reader, so memory does not grow with the number of items."""
+    """Maps `job` over `items` in threads. It works only a little ahead of the caller, so memory stays bounded."""
     # A job that waited for jobs of its own could hold up the whole pool.
     if len(items) < 2 or threading.current_thread().name.startswith(_THREAD_NAME):
         yield from map(job, items)

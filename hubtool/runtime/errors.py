@@ -23,7 +23,7 @@ class InputError(HubtoolError):
 
 
 class HubError(HubtoolError):
-    """The network, the Hub or a permission is in the way."""
+    """A network, Hub or permission failure."""
 
     exit_code = 3
 
@@ -35,7 +35,7 @@ def first_few(names: Iterable[str], limit: int = 4) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing when no choice is close."""
+    """Returns a sentence that suggests the closest choice, or "" if none is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{close[0]}'?" if close else ""
 
@@ -45,5 +45,5 @@ def shortened(text: str, limit: int) -> str:
 
 
 def summary_of(error: BaseException, limit: int = 400) -> str:
-    """A library's error on one line."""
+    """Returns an error's message on one line."""
     return shortened(" ".join(str(error).split()) or type(error).__name__, limit)

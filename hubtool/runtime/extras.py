@@ -16,7 +16,7 @@ def require(extra: str, modules: tuple[str, ...], purpose: str, alternative: str
 
 
 def _install_command(extra: str) -> str:
-    """hubtool is not on PyPI, so the command names the place that this copy came from."""
+    """Returns the pip command for an extra. hubtool is not on PyPI, so it names where this copy came from."""
     from importlib import metadata
     from urllib.parse import urlsplit
     from urllib.request import url2pathname

@@ -35,7 +35,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
-    """A file that is held whole, such as a vocabulary."""
+    """Reads a whole file, such as a vocabulary. Raises if it is over `limit` or is an LFS pointer."""
     with _reading(path, limit):
         return path.read_bytes()
 
@@ -50,7 +50,7 @@ def _reading(path: Path, limit: int) -> Iterator[None]:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """The file's text, with any kind of line end read as a newline."""
+    """Returns the file's text, with any kind of line end read as a newline."""
     try:
         with _reading(path, limit):
             return path.read_text(encoding="utf-8-sig")
@@ -75,7 +75,7 @@ def json_bytes(value: object, *, sort_keys: bool = True) -> bytes:
 
 
 def stays_inside(name: str) -> bool:
-    """Whether a relative name from a manifest, an index or an archive stays in its folder on every system."""
+    """Returns whether a relative name from a manifest, index or archive stays in its folder on every system."""
     parts = name.split("/")
     return not re.search(r"[\\:\x00-\x1f]", name) and all(part.rstrip(". ") not in ("", ".git") for part in parts)
 

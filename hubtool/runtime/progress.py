@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 
 Advance = Callable[[int], None]
 ShowLayers = Callable[[int, int], None]
-"""Takes how many layers have run, and how many there are."""
+"""A callback that takes the number of layers that have run, and the total."""
 
 log = logging.getLogger("hubtool")
 
 
 class Display:
-    """Announces each long step. A subclass also shows how far it has come."""
+    """Announces each long step. Subclasses also show its progress."""
 
     @contextmanager
     def bytes_step(self, description: str, total_bytes: int | None) -> Iterator[Advance]:
@@ -43,5 +43,5 @@ def step(description: str, total_bytes: int | None = None) -> AbstractContextMan
 
 
 def layers_step(description: str) -> AbstractContextManager[ShowLayers]:
-    """Announces a model's run."""
+    """Announces a model's run, and yields a function that counts its layers."""
     return _displays[-1].layers_step(description)

@@ -12,8 +12,8 @@ from hubtool.runtime.errors import HubtoolError, InputError
 from hubtool.runtime.text import format_size, parse_size
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-# Libraries that raise an error of another kind: torch's allocator, C++, TensorFlow, the dynamic loader and threading.
-_IN_OTHER_WORDS = re.compile(
+# From libraries that raise no MemoryError: torch's allocator, C++, TensorFlow, the dynamic loader and threading.
+_OUT_OF_MEMORY_MESSAGE = re.compile(
     r"can't allocate memory|Cannot allocate memory|not enough memory|std::bad_alloc|OOM when allocating"
     r"|failed to map segment|can't start new thread"
 )
@@ -42,11 +42,11 @@ def available_memory() -> int:
     return min(available, int(container)) if container.isdigit() else available
 
 
-def require_memory(size: int, purpose: str, way_out: str) -> None:
+def require_memory(size: int, purpose: str, alternative: str) -> None:
     if size > (available := available_memory()):
         raise InputError(
             f"{purpose} needs about {format_size(size)} of memory, and {format_size(available)} is available. "
-            f"Use a larger machine. {way_out}".strip()
+            f"Use a larger machine. {alternative}".strip()
         )
 
 
@@ -55,11 +55,11 @@ class OutOfMemory(InputError):
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
-    """Looks at what led to the error too, since libraries wrap one in their own."""
+    """Returns whether the error, or one that led to it, is a lack of memory. Libraries wrap such errors."""
     while error is not None:
         if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
             return True
-        if not isinstance(error, HubtoolError) and _IN_OTHER_WORDS.search(str(error)):
+        if not isinstance(error, HubtoolError) and _OUT_OF_MEMORY_MESSAGE.search(str(error)):
             return True
         error = error.__context__
     return False
@@ -67,9 +67,9 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
 
 @contextmanager
 def memory_for(doing: str, *, at_least: int = 0) -> Iterator[None]:
-    """Names the true cause, also where the code inside took it for a fault of the input.
+    """Raises OutOfMemory if memory runs out inside, even where that code reported it as bad input.
 
-    Rust ends the whole process when it gets no memory, so before calling it, state what it may need as `at_least`.
+    Rust aborts the process when an allocation fails, so before calling Rust code, pass what it may need as `at_least`.
     """
     try:
         bytes(at_least)  # reserved, never touched, and given back

@@ -17,30 +17,30 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 @dataclass(frozen=True)
 class Stage:
-    """A folder to fill beside `target`."""
+    """A folder beside `target` that is filled, and then replaces it."""
 
     target: Path
     folder: Path
     retired: Path
 
     def commit(self, drop: Collection[str] = ()) -> None:
-        """Makes the folder the target. Files that only the target has are kept, but for those in `drop`."""
+        """Replaces the target with the folder. Files that only the target has are kept, except those in `drop`."""
         if not self.target.exists():
             self.folder.rename(self.target)
             return
-        self._keep_others(self.target, drop)
+        self._keep_unreplaced_files(self.target, drop)
         shutil.copymode(self.target, self.folder)
         if not _exchange(self.folder, self.target):
             self.target.rename(self.retired)
             self.folder.rename(self.target)
 
-    def _keep_others(self, directory: Path, drop: Collection[str]) -> None:
+    def _keep_unreplaced_files(self, directory: Path, drop: Collection[str]) -> None:
         for old in directory.iterdir():
             name = old.relative_to(self.target).as_posix()
             new = self.folder / name
             if old.is_dir() and not old.is_symlink():
                 new.mkdir(exist_ok=True)
-                self._keep_others(old, drop)
+                self._keep_unreplaced_files(old, drop)
             elif name not in drop and not new.exists():
                 _link_or_copy(old, new)
 
@@ -53,7 +53,7 @@ class Stage:
 
 @contextmanager
 def staged(target: Path) -> Iterator[Stage]:
-    """Holds the lock on `target`, and leaves it as it was unless the stage is committed."""
+    """Locks `target` and yields a stage for it. The target is unchanged unless the stage is committed."""
     target = target.resolve()
     if Path.cwd().is_relative_to(target):
         raise InputError(f"{target} holds the working folder, so it cannot be replaced. Name a folder inside it.")
@@ -62,7 +62,7 @@ def staged(target: Path) -> Iterator[Stage]:
     if target.exists() and not target.is_dir():
         raise InputError(f"{target} is a file. Name a folder instead.")
     stage = Stage(target, *(target.with_name(f".{target.name}.hubtool-{role}") for role in ("new", "old")))
-    with _parents_if_used(target), exclusive_beside(target):
+    with _with_parents(target), exclusive_beside(target):
         stage.tidy()
         try:
             stage.folder.mkdir()
@@ -75,7 +75,7 @@ def replace_file(path: Path, content: bytes) -> None:
     """Writes a file whole or not at all. A link to it and its permissions are kept."""
     path = path.resolve()
     partial = path.with_name(f".{path.name}.hubtool-new")
-    with _parents_if_used(path), exclusive_beside(path):
+    with _with_parents(path), exclusive_beside(path):
         try:
             partial.write_bytes(content)
             if path.exists():
@@ -88,8 +88,8 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def _parents_if_used(path: Path) -> Iterator[None]:
-    """Makes the folders above `path`, and takes them away again if nothing came of the run."""
+def _with_parents(path: Path) -> Iterator[None]:
+    """Creates the missing parents of `path`, and removes those that are still empty at the end."""
     new_parents = [parent for parent in path.parents if not parent.exists()]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -108,6 +108,6 @@ def _link_or_copy(old: Path, new: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swaps two folders atomically, which only Linux can."""
+    """Swaps two folders atomically, which only Linux can do, and returns whether that worked."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     return bool(rename and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)

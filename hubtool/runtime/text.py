@@ -23,7 +23,7 @@ def format_size(size: float) -> str:
 
 
 def natural_order(name: str) -> tuple[str, str]:
-    """A sort key that puts layer 2 before layer 10."""
+    """Returns a sort key that puts layer 2 before layer 10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name
 
 

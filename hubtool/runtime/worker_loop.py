@@ -28,7 +28,7 @@ def _listen(requests: BinaryIO, inbox: "queue.Queue[bytes]") -> None:
         while True:
             inbox.put(pickle.load(requests))
     finally:
-        os._exit(0)  # the parent is gone, perhaps killed, so nobody wants the call in hand
+        os._exit(0)  # the parent is gone, perhaps killed, so the current call's result is not needed
 
 
 def _answer(request: bytes) -> tuple[Any, ...]:
@@ -37,11 +37,11 @@ def _answer(request: bytes) -> tuple[Any, ...]:
         with chdir(folder), memory_for("a framework was running"):
             return "result", function(*args, **kwargs)
     except Exception as error:
-        return "error", _for_the_parent(error), traceback.format_exc()
+        return "error", _portable_error(error), traceback.format_exc()
 
 
-def _for_the_parent(error: Exception) -> Exception:
-    """A library's own kinds of error stay here, or the parent would import the library to read them."""
+def _portable_error(error: Exception) -> Exception:
+    """Returns an error that the parent can unpickle without importing the library that raised it."""
     if isinstance(error, HubtoolError):
         return error
     if isinstance(error, OSError) and error.errno:
@@ -52,8 +52,8 @@ def _for_the_parent(error: Exception) -> Exception:
     return FrameworkError(cause)
 
 
-class _Parent(Display, logging.Handler):
-    """Passes on results, notes and progress."""
+class _ParentPipe(Display, logging.Handler):
+    """Sends results, log records and progress to the parent process."""
 
     def __init__(self, replies: BinaryIO) -> None:
         logging.Handler.__init__(self)
@@ -83,7 +83,7 @@ def _serve() -> None:
     gc.set_threshold(200_000)  # importing a framework makes millions of objects, and none is garbage
     inbox: queue.Queue[bytes] = queue.Queue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
-    parent = _Parent(replies)
+    parent = _ParentPipe(replies)
     log.addHandler(parent)
     log.setLevel(logging.INFO)
     with displayed_by(parent):

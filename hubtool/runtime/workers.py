@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _PIPE_BYTES = 1 << 20
 _SECONDS_BETWEEN_LOOKS = 0.1
-_OWN_NAME = "HUBTOOL_WORKER"
+_WORKER_NAME_VARIABLE = "HUBTOOL_WORKER"
 _QUIET_AND_OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
@@ -31,16 +31,16 @@ _QUIET_AND_OFFLINE = {
     "CUDA_VISIBLE_DEVICES": "",
     "PYTHONUTF8": "1",
 }
-# Blocks are spread over the cores by hubtool, so BLAS's own threads, and torch's while they idle, only get in the way.
-_SHARING_CORES = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+# Blocks are spread over the cores by hubtool, so BLAS's own threads, and torch's while they idle, only slow it down.
+_THREAD_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class FrameworkError(InputError):
-    """A library raised an error inside a worker. Callers add what it means."""
+    """A library raised an error inside a worker. Callers add the explanation."""
 
 
 class WorkerBug(Exception):
-    """hubtool's own code failed inside a worker, which says nothing of the source or the release."""
+    """hubtool's own code failed inside a worker, so neither the source nor the release is known to be wrong."""
 
 
 def is_debugging() -> bool:
@@ -48,10 +48,10 @@ def is_debugging() -> bool:
 
 
 class Pending(Future[T]):
-    """A call that a worker is answering."""
+    """The future result of a call in a worker."""
 
     layers: tuple[int, int] | None = None
-    """How many of a model's layers it has run, and how many there are."""
+    """The number of a model's layers that have run, and the total."""
 
     def watch(self, description: str, meanwhile: Iterator[object] | None = None) -> T:
         """Returns the result, showing the progress of the model's run. While it waits, it advances `meanwhile`."""
@@ -69,15 +69,15 @@ class _Child:
         self.name = name
         self.cleanup = ExitStack()
         environment = {key: value for key, value in os.environ.items() if "TOKEN" not in key.split("_")}
-        environment |= _QUIET_AND_OFFLINE | _SHARING_CORES | {_OWN_NAME: name}
+        environment |= _QUIET_AND_OFFLINE | _THREAD_SETTINGS | {_WORKER_NAME_VARIABLE: name}
         environment |= {"HF_MODULES_CACHE": str(self.cleanup.enter_context(scratch_folder()))}
-        self.noise = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self.stderr = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         # -P keeps the working folder, which may be somebody's checkpoint, off the import path.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "hubtool.runtime.worker_loop"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self.noise,
+            stderr=self.stderr,
             env=environment,
             pipesize=_PIPE_BYTES,
         )
@@ -103,10 +103,10 @@ class _Child:
                 kind, *content = pickle.load(self.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             status = self.process.wait()
-            self.noise.seek(0)
-            last_words = self.noise.read().decode(errors="replace").strip().rpartition("\n")[2]
+            self.stderr.seek(0)
+            last_line = self.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise InputError(
-                f"The {self.name} process stopped with status {status} ({last_words or 'no message'}). "
+                f"The {self.name} process stopped with status {status} ({last_line or 'no message'}). "
                 "If memory ran out, free some or use --verify load."
             ) from None
         if kind == "result":
@@ -143,7 +143,7 @@ class Worker:
             return pending
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if os.environ.get(_OWN_NAME) == self._name:  # a lazy tensor that this very worker was sent
+        if os.environ.get(_WORKER_NAME_VARIABLE) == self._name:  # a lazy tensor that this very worker was sent
             with self._lock:
                 return function(*args, **kwargs)
         return self.submit(function, *args, **kwargs).result()
@@ -162,7 +162,7 @@ _open_scopes: list[None] = []
 
 @contextmanager
 def worker_scope() -> Iterator[None]:
-    """Workers, and so their imports, last until the outermost scope ends."""
+    """Keeps workers, and so their imports, alive until the outermost scope ends."""
     _open_scopes.append(None)
     try:
         yield

@@ -25,7 +25,7 @@ class CachedRows(Rows):
     folder: Path
     first_range: int
     boundaries: tuple[int, ...]
-    """Where in the tensor's bytes each range starts, and where the last one ends."""
+    """The byte offset in the tensor at which each range starts, and then the end of the last."""
     dtype: DType
     width: int
 

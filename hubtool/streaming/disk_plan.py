@@ -36,20 +36,20 @@ class DiskLimit:
 @dataclass(frozen=True, kw_only=True)
 class SourceSizes:
     on_disk: int = 0
-    """What this command has downloaded whole or unpacked."""
+    """The bytes that this command has downloaded whole or unpacked."""
     remote: int = 0
-    """The weights that stay on the Hub, and are read through a range cache."""
+    """The bytes of the weights that stay on the Hub, and are read through a range cache."""
     min_cache: int = 0
-    """The smallest cache through which those can be read."""
+    """The size of the smallest cache through which the remote weights can be read."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SizedFile:
     name: str
     size: int
-    """Exact, or an upper bound."""
+    """The exact size, or an upper bound."""
     can_drop: bool = False
-    """Whether it may be deleted once it has been sent, before the release is verified."""
+    """Whether the file may be deleted once it has been sent, before the release is verified."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +57,11 @@ class DiskPlan:
     dropped: frozenset[str] = frozenset()
     """The files that the destination must send and delete one by one."""
     sends_while_writing: bool = False
-    """Whether two of those fit at once, so that one can be sent while the next is written."""
+    """Whether two dropped files fit at once, so that one can be sent while the next is written."""
     folder_size: int
-    """The most that the release's folder holds at once."""
+    """The most bytes that the release's folder holds at once."""
     cache_size: int
-    """What the range caches may hold."""
+    """The most bytes that the range caches may hold."""
     total: int
 
 

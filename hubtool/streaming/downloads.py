@@ -55,7 +55,7 @@ class Downloads(ExitStack):
         return remote
 
     def sizes(self) -> SourceSizes:
-        """Counts what planning has left in the scratch folder too, such as an unpacked archive."""
+        """Returns the sources' sizes, including what planning left in scratch, such as an unpacked archive."""
         folders = (folder for folder in self._scratch.iterdir() if folder.name != _CACHES_FOLDER)
         unpacked = sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
         return SourceSizes(
@@ -66,9 +66,9 @@ class Downloads(ExitStack):
 
     @contextmanager
     def reading(self, disk: DiskPlan, read_again: Mapping[str, int]) -> Iterator[None]:
-        """Gives the caches their share of the disk. At the end, it checks the hashes of what nobody read.
+        """Gives the caches their share of the disk. At the end, it checks the hashes of unread shards.
 
-        `read_again` has the tensors whose first bytes are read again at the end, and how many bytes of each.
+        `read_again` says, by tensor, how many of its first bytes are read again at the end.
         """
         sizes = self.sizes()
         for cache in self._caches:
@@ -80,7 +80,7 @@ class Downloads(ExitStack):
 
     @contextmanager
     def shared_by_writer(self, tensors: Collection[str], model_is_running: Callable[[], bool]) -> Iterator[None]:
-        """While this process reads these tensors in order, a model in a worker uses the same downloads."""
+        """Shares downloads between this process, which reads `tensors` in order, and a model in a worker."""
         with ExitStack() as stack:
             for cache in self._caches if tensors else ():
                 stack.enter_context(cache.shared_by_writer(tensors, model_is_running))

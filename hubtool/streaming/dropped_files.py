@@ -1,7 +1,7 @@
 """Lets the gate read a file that has been uploaded and deleted.
 
 Before a file goes, it is read back as any loader would read it, and each block's digest is kept. The gate then gets
-each block computed again, and only if its digest is the same: so it reads the very bytes that were sent.
+each block computed again, and only if its digest is the same: so it reads exactly the bytes that were sent.
 """
 
 import hashlib
@@ -22,12 +22,12 @@ def recomputed_tensors(written: Tensors, made_from: Tensors, file: str) -> dict[
     for name, tensor in written.items():
         if name not in made_from or (made_from[name].shape, made_from[name].dtype) != (tensor.shape, tensor.dtype):
             raise _differs(name, file)
-        tensors[name] = replace(made_from[name], origin=_AsSent(made_from[name], _digests(tensor), name, file))
+        tensors[name] = replace(made_from[name], origin=_Recomputed(made_from[name], _digests(tensor), name, file))
     return tensors
 
 
 @dataclass(frozen=True, eq=False)
-class _AsSent(Rows):
+class _Recomputed(Rows):
     tensor: LazyTensor
     digests: bytes
     name: str

@@ -40,9 +40,9 @@ _SECONDS_BETWEEN_PLANS, _SECONDS_TO_STOP, _SECONDS_TO_DELETE = 0.1, 2, 5
 class _Reader:
     waiting_for: set[ByteRange] = field(default_factory=set)
     unread: set[ByteRange] = field(default_factory=set)
-    """The ranges that it is known to need."""
+    """The ranges that the reader is known to need."""
     in_use: deque[ByteRange] = field(default_factory=lambda: deque(maxlen=_RANGES_IN_USE))
-    """The last few that it asked for."""
+    """The last few ranges that the reader requested."""
 
 
 class RangeCache:
@@ -55,7 +55,7 @@ class RangeCache:
         range_bytes = min(_LARGEST_RANGE_BYTES, max(largest // _RANGES_IN_A_SHARD, _SMALLEST_RANGE_BYTES))
         self._ranges: list[ByteRange] = []
         self.tensors: dict[str, Tensors] = {shard.name: self._split(shard, range_bytes) for shard in self._shards}
-        """By file."""
+        """The tensors of each file."""
 
         matrices = (part for part in self._ranges if not part.is_vector)
         self._in_order = sorted(matrices, key=lambda part: (natural_order(part.tensor), part.start))
@@ -100,7 +100,7 @@ class RangeCache:
             self._capacity = capacity
 
     def keep_first(self, sizes: Mapping[str, int]) -> None:
-        """Keeps this many of the first bytes of each tensor on the disk, once they are there."""
+        """Keeps the first `sizes[name]` bytes of each tensor on the disk, once they are downloaded."""
         with self._lock:
             for part in self._ranges:
                 if part.start - part.shard.entries[part.tensor].offset < sizes.get(part.tensor, 0):
@@ -108,7 +108,7 @@ class RangeCache:
 
     @contextmanager
     def shared_by_writer(self, tensors: Collection[str], model_is_running: Callable[[], bool]) -> Iterator[None]:
-        """While this process reads these tensors in order, a model in a worker uses the same downloads."""
+        """Shares downloads between this process, which reads `tensors` in order, and a model in a worker."""
         needed = {part for part in self._ranges if part.tensor in tensors}
         with self._lock:
             self._model_is_running, self._writer.unread = model_is_running, needed
@@ -168,7 +168,7 @@ class RangeCache:
                 (self._folder / REQUESTS_FOLDER).rename(self._folder / "closed")  # which ends every reader's wait
 
     def _take_requests(self) -> bool:
-        """Returns whether any reader has moved on to another range."""
+        """Records the readers' new requests, and returns whether any reader has moved on to another range."""
         has_moved = False
         for number, process in take_requests(self._folder):
             part = self._ranges[number]
@@ -202,7 +202,7 @@ class RangeCache:
                     self._make_readable(part)
             else:
                 for part in shard.ranges:
-                    if part not in self._readable:  # or it has been read, and must come the same again
+                    if part not in self._readable:  # one that was read must keep its digest
                         part.digest = None
                     if part in self._held:
                         self._evict(part)
@@ -245,7 +245,7 @@ class RangeCache:
         elif model.in_use:
             last = model.in_use[-1]
             following = self._in_order[self._index[last] + 1 :][:_RANGES_READ_AHEAD]
-            # One that has been downloaded as often as the range in use has been read in this pass already.
+            # A range with as many downloads as the one in use was already read in this pass.
             yield from ((part, False) for part in following if part.downloads < last.downloads)
 
     def _make_space(self, part: ByteRange, may_evict_any: bool) -> bool:

@@ -33,11 +33,11 @@ class ByteRange:
     start: int
     stop: int
     is_vector: bool
-    """Models read these as they load, from every shard, so they can be read before their shard is checked."""
+    """Whether it is a small vector. Models read those of every shard on loading, before the shard is checked."""
     digest: bytes | None = None
     downloads: int = 0
     position: int = 0
-    """How many bytes come before it, with all tensors in the order of their names."""
+    """The number of bytes before this range, with all tensors in the order of their names."""
 
     @property
     def size(self) -> int:
@@ -46,7 +46,7 @@ class ByteRange:
 
 class RemoteShard:
     def __init__(self, snapshot: Snapshot, name: str) -> None:
-        """Downloads only the header."""
+        """Downloads only the file's header."""
         self.name, self.size, self.label = name, snapshot.files[name].size, f"{name} of {snapshot.repo}"
         self._hub, self._sha256 = snapshot.hub, snapshot.files[name].sha256
         self._url = hf_hub_url(snapshot.repo, name, revision=snapshot.commit, endpoint=snapshot.hub.endpoint)
@@ -57,7 +57,7 @@ class RemoteShard:
         self._hashed, self._digest, self._failures = 0, hashlib.sha256(self._header), 0
 
     def download(self, part: ByteRange, path: Path) -> None:
-        """May run for several ranges at once."""
+        """Downloads a range to `path`, and checks it against its digest if it has one. Calls may overlap."""
 
         def transfer() -> bytes:
             digest = hashlib.sha256()
@@ -81,14 +81,14 @@ class RemoteShard:
         return self.ranges[self._hashed : self._hashed + count]
 
     def hash_next(self, path: Path) -> None:
-        """`path` holds the first range of `next_to_hash`."""
+        """Adds the first range of `next_to_hash`, which is in `path`, to the file's hash."""
         with path.open("rb") as file:
             while chunk := file.read(CHUNK_BYTES):
                 self._digest.update(chunk)
         self._hashed += 1
 
     def finish_check(self) -> bool:
-        """Returns whether the ranges, now all hashed, are the file. If they are not, the hashing starts again."""
+        """Returns whether the hash of all ranges matches the file's. If it does not, hashing starts again."""
         self.is_checked = self._digest.hexdigest() == self._sha256
         if not self.is_checked:
             self._failures += 1

@@ -34,7 +34,7 @@ def named(name: str) -> DType:
 
 
 def is_float(dtype: DType) -> bool:
-    """Whether weights of this type can be computed with. The 8-bit floats need scales, so they do not count."""
+    """Returns whether weights of this type can be computed with. The 8-bit floats need scales, so they cannot."""
     return dtype.name in ("float64", "float32", "float16", "bfloat16")
 
 

@@ -14,7 +14,7 @@ _ROOM_FOR_ROUNDING = 1 + 2**-10
 
 
 def sum_of_squares(matrix: Array, axis: int, carried: Array | None = None) -> Array:
-    """Added strictly in order, after `carried`, so that the result does not depend on how rows come in blocks."""
+    """Sums squares along `axis` strictly in order, from `carried`, so the result does not depend on block sizes."""
     squares = np.square(matrix, dtype=np.float64)
     if carried is not None:
         np.moveaxis(squares, axis, 0)[0] += carried
@@ -22,17 +22,17 @@ def sum_of_squares(matrix: Array, axis: int, carried: Array | None = None) -> Ar
 
 
 def snap_factors(left: Array, right: Array) -> tuple[Array, Array]:
-    """Nearby float64 factors whose matrix product has no rounding error, in any order of summation."""
+    """Returns nearby float64 factors whose matrix product has no rounding error, in any order of summation."""
     left_peaks, right_peaks = np.abs(left).max(axis=0), np.abs(right).max(axis=1)
     # A rank whose two halves differ much in size would lose digits on the small side, so even them out, exactly.
     shift = (np.frexp(right_peaks)[1] - np.frexp(left_peaks)[1]) // 2
-    alive = (left_peaks != 0) & (right_peaks != 0)
-    left, right = left * np.ldexp(alive * 1.0, shift), right * np.ldexp(alive * 1.0, -shift)[:, None]
+    mask = ((left_peaks != 0) & (right_peaks != 0)).astype(np.float64)  # zero for a rank that adds nothing
+    left, right = left * np.ldexp(mask, shift), right * np.ldexp(mask, -shift)[:, None]
     return _snap(left, 1, _LEFT_BITS), _snap(right, 0, _RIGHT_BITS)
 
 
 def _snap(matrix: Array, axis: int, bits: int) -> Array:
-    """In place."""
+    """Rounds each vector along `axis`, in place, to integers times a power of two, of norm at most 2**bits."""
     exponents = np.frexp(np.sqrt(sum_of_squares(matrix, axis)) * _ROOM_FOR_ROUNDING)[1]
     grid = np.expand_dims(np.ldexp(1.0, exponents - bits), axis)
     matrix /= grid

@@ -27,7 +27,7 @@ class Rows(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Array:
-        """Rows `start` to `stop`, as a C-ordered [rows, width] matrix. A scalar is one row of one value."""
+        """Returns rows `start` to `stop` as a C-ordered [rows, width] matrix. A scalar is one row of one value."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class LazyTensor:
         return on_every_core(lambda span: self.read_rows(*span), self.spans())
 
     def whole(self) -> Array:
-        """All of it in memory, for tensors that are small by nature."""
+        """Reads the whole tensor into memory. Use it only for tensors that are always small."""
         return self.read_rows(0, self.rows).reshape(self.shape) if self.size else np.empty(self.shape, self.dtype)
 
 
@@ -72,7 +72,7 @@ Tensors = Mapping[str, LazyTensor]
 
 
 def spans_of(rows: int, width: int) -> list[tuple[int, int]]:
-    """Where each block of a matrix starts and stops."""
+    """Returns the start and stop row of each block of a matrix."""
     if not width:
         return []
     height = max(1, BLOCK_ELEMENTS // width)
@@ -80,7 +80,7 @@ def spans_of(rows: int, width: int) -> list[tuple[int, int]]:
 
 
 def main_dtype(tensors: Tensors) -> DType:
-    """The float type that holds most of the values."""
+    """Returns the float type that holds most of the values."""
     counts: dict[DType, int] = {FLOAT32: 0}
     for tensor in tensors.values():
         if is_float(tensor.dtype):

@@ -37,7 +37,7 @@ def cast(tensor: LazyTensor, dtype: DType, name: str) -> LazyTensor:
 
 
 def largest_magnitude(block: Array) -> float:
-    """NaN if any value is."""
+    """Returns the largest absolute value, or NaN if any value is NaN."""
     if block.itemsize == 2:  # on the bits, because numpy has no fast path for 16-bit floats
         return float((block.view(np.uint16) & 0x7FFF).max(keepdims=True).view(block.dtype).astype(FLOAT32).item())
     return float(np.maximum(block.max(), -block.min()))
@@ -109,7 +109,7 @@ class _WithRows(Rows):
 
 
 def with_rows(tensor: LazyTensor, indices: Sequence[int], values: LazyTensor) -> LazyTensor:
-    """Row `indices[i]` becomes row `i` of `values`."""
+    """Returns the tensor with each row `indices[i]` replaced by row `i` of `values`."""
     return LazyTensor(tensor.shape, FLOAT32, _WithRows(tensor, tuple(indices), values), tensor.sources | values.sources)
 
 
@@ -120,7 +120,7 @@ class Distance:
     norm: float
     """The Euclidean norm of the difference."""
     relative: float
-    """That norm over the larger of the two tensors' norms."""
+    """`norm` divided by the larger of the two tensors' norms."""
 
 
 def distance(first: LazyTensor, second: LazyTensor) -> Distance:

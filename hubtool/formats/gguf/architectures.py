@@ -36,15 +36,15 @@ _RECOMPUTED_ON_LOADING = "rotary_emb.inv_freq"
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     name: str
-    """llama.cpp's."""
+    """llama.cpp's name for the architecture."""
     stock_class: str
     defaults: Config
-    """What transformers takes for a key that config.json lacks."""
+    """The values that transformers uses for keys that config.json lacks."""
     modules: Mapping[str, str] = field(default_factory=lambda: _IN_EVERY_BLOCK)
     biased: frozenset[str] = frozenset()
     """The modules whose bias llama.cpp applies."""
     rotates_neighbours: bool = False
-    """transformers rotates the two halves of a head against each other. Here llama.cpp rotates adjacent pairs."""
+    """Whether llama.cpp's RoPE rotates adjacent pairs, where transformers' rotates the two halves of a head."""
 
 
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "tie_word_embeddings": False}
@@ -76,7 +76,7 @@ ARCHITECTURES = {
 
 
 def architecture_of(stated: Config) -> tuple[Architecture, Config]:
-    """The table's row, and the config with its defaults filled in."""
+    """Returns the config's architecture, and the config with its defaults filled in. Raises if it is unsupported."""
     if (architecture := ARCHITECTURES.get(str(stated.get("model_type")))) is None:
         raise Unsupported(f"its model_type is {stated.get('model_type')!r}, and not one of {', '.join(ARCHITECTURES)}")
     config = {**architecture.defaults, **stated}
@@ -95,17 +95,17 @@ def architecture_of(stated: Config) -> tuple[Architecture, Config]:
 
 
 def renamed(tensors: Tensors, architecture: Architecture, config: Config) -> dict[str, LazyTensor]:
-    """Under llama.cpp's names, with rows in its order. It takes any subset of a model's tensors."""
-    result, strangers = {}, []
+    """Returns any subset of a model's tensors under llama.cpp's names, with their rows in its order."""
+    result, unknown = {}, []
     for name, tensor in tensors.items():
         if new_name := _name_in_gguf(name.removeprefix("model."), architecture):
             if architecture.rotates_neighbours and re.search(r"\.attn_[qk]\.", new_name):
                 tensor = replace(tensor, origin=_HalvesInterleaved(tensor, head_size(config)))
             result[new_name] = tensor
         elif not name.endswith(_RECOMPUTED_ON_LOADING):
-            strangers.append(name)
-    if strangers:
-        raise Unsupported(f"llama.cpp's {architecture.name} has no place for {first_few(strangers)}")
+            unknown.append(name)
+    if unknown:
+        raise Unsupported(f"llama.cpp's {architecture.name} has no place for {first_few(unknown)}")
     if config["tie_word_embeddings"] and HEAD in result:  # llama.cpp takes the embedding for a missing head
         result.setdefault(EMBEDDING, result[HEAD])
         if same_values(result[HEAD], result[EMBEDDING]):
@@ -142,7 +142,7 @@ def add_sizes(header: gguf.GGUFWriter, config: Config, tensors: Tensors) -> None
 
 @dataclass(frozen=True)
 class _HalvesInterleaved(Rows):
-    """In each head, rows a1 a2 ... b1 b2 ... become a1 b1 a2 b2 ..."""
+    """Reorders the rows of each head from a1 a2 ... b1 b2 ... to a1 b1 a2 b2 ..."""
 
     tensor: LazyTensor
     head_size: int

@@ -1,4 +1,4 @@
-"""How far a rounded or quantized file's predictions are from the exact ones. This is reported, and never gated on."""
+"""Measures how far a rounded or quantized file's predictions are from the exact ones. It never fails the gate."""
 
 import math
 from collections.abc import Mapping
@@ -13,8 +13,8 @@ from hubtool.release.verification import Drift
 from hubtool.runtime.progress import step
 from hubtool.tensors.lazy import Array
 
-_POSITIONS, _LIKELIEST = 48, 256
-_SMALLEST_REST = 1e-4  # the server's probabilities add up to one only this closely
+_POSITIONS, _TOP_TOKENS = 48, 256
+_MIN_POOLED_PROBABILITY = 1e-4  # the server's probabilities add up to one only this closely
 
 Predictions = dict[Prompt, dict[int, float]]
 
@@ -23,29 +23,29 @@ def on_prose(model: Path) -> Predictions:
     with step("Reading a paragraph with the float32 file"), serving(model) as server:
         ids = server.tokenize(PROSE)
         ends = range(max(1, len(ids) - _POSITIONS + 1), len(ids) + 1)
-        return {tuple(ids[:end]): server.likeliest(ids[:end], _LIKELIEST) for end in ends}
+        return {tuple(ids[:end]): server.likeliest(ids[:end], _TOP_TOKENS) for end in ends}
 
 
 def from_logits(rows: Mapping[Prompt, Array]) -> Predictions:
     predictions = {}
     for prompt, logits in list(rows.items())[:_POSITIONS]:
         values = logits - np.logaddexp.reduce(logits.astype(np.float64))
-        predictions[prompt] = {int(token): float(values[token]) for token in np.argsort(-values)[:_LIKELIEST]}
+        predictions[prompt] = {int(token): float(values[token]) for token in np.argsort(-values)[:_TOP_TOKENS]}
     return predictions
 
 
 def drift_of(model: Path, exact: Predictions) -> Drift:
     with step("Measuring what the file's type loses"), serving(model) as server:
         known = [prompt for prompt in exact if max(prompt) < server.vocab_size]
-        pairs = [(exact[prompt], server.likeliest(prompt, _LIKELIEST)) for prompt in known]
+        pairs = [(exact[prompt], server.likeliest(prompt, _TOP_TOKENS)) for prompt in known]
     agreeing = sum(max(p, key=p.__getitem__) == max(q, key=q.__getitem__) for p, q in pairs)
     return Drift(math.fsum(divergence(p, q) for p, q in pairs) / len(pairs), agreeing / len(pairs), len(pairs))
 
 
 def divergence(exact: Mapping[int, float], rough: Mapping[int, float]) -> float:
-    """Kullback-Leibler, in nats, from log-probabilities. Tokens that are not in both count as one, which errs low."""
+    """Returns the KL divergence in nats of two sets of log-probabilities. It pools unshared tokens, so errs low."""
     shared = sorted(exact.keys() & rough.keys())
     p, q = (np.exp([side[token] for token in shared]).clip(1e-30) for side in (exact, rough))
-    p, q = (np.append(side, max(1 - side.sum(), _SMALLEST_REST)) for side in (p, q))
+    p, q = (np.append(side, max(1 - side.sum(), _MIN_POOLED_PROBABILITY)) for side in (p, q))
     p, q = p / p.sum(), q / q.sum()
     return float(p @ np.log(p / q))

@@ -20,7 +20,7 @@ class Stored:
     shape: Shape
     encoding: Encoding
     content: LazyTensor
-    """What lies in the file: floats as they are, and anything else as rows of bytes."""
+    """The data in the file: floats as they are, and any other encoding as rows of bytes."""
 
 
 def content_layout(shape: Shape, encoding: Encoding) -> tuple[Shape, DType]:
@@ -35,7 +35,7 @@ def bits_per_weight(encoding: Encoding) -> float:
 
 
 def fitting(shape: Shape, encoding: Encoding) -> Encoding:
-    """llama.cpp wants vectors in float32, and a row that is no whole number of blocks cannot be quantized."""
+    """Returns `encoding` if it fits: llama.cpp needs float32 vectors, and quantized rows need whole blocks."""
     if len(shape) == 1:
         return Encoding.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[encoding]
@@ -43,7 +43,7 @@ def fitting(shape: Shape, encoding: Encoding) -> Encoding:
 
 
 def encoded(tensor: LazyTensor, encoding: Encoding, name: str) -> Stored:
-    """Always by way of float32, because that is the file that the gate runs."""
+    """Encodes a tensor, always by way of float32, because the gate runs the float32 file."""
     exact = cast(tensor, FLOAT32, name)
     shape, dtype = content_layout(tensor.shape, encoding)
     if encoding in FLOATS:
@@ -52,7 +52,7 @@ def encoded(tensor: LazyTensor, encoding: Encoding, name: str) -> Stored:
 
 
 def decoded(stored: Stored, name: str) -> LazyTensor:
-    """The float32 values that the stored ones stand for."""
+    """Returns a stored tensor's values in float32."""
     if stored.encoding in FLOATS:
         return cast(stored.content, FLOAT32, name)
     return LazyTensor(stored.shape, FLOAT32, _Dequantized(stored.content, stored.encoding))

@@ -22,7 +22,7 @@ from hubtool.tensors.lazy import main_dtype
 
 _FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _QUANTIZED = ("q8_0", "q4_k_m")
-_BY_QUANTIZER = "Q4_K_M"
+_NEEDS_QUANTIZER = "Q4_K_M"
 
 
 class Gguf(Format):
@@ -44,7 +44,7 @@ class Gguf(Format):
     @staticmethod
     def require_tools(recipe: Recipe, level: Level) -> None:
         require("gguf", ("gguf",), "GGUF")
-        if (recipe.quantize or "").upper() == _BY_QUANTIZER:
+        if (recipe.quantize or "").upper() == _NEEDS_QUANTIZER:
             require_program(QUANTIZER, "--quantize q4_k_m", "Or use --quantize q8_0.")
         if level != "none":
             require_program(SERVER, "Verifying a GGUF file", WITHOUT_THE_GATE)
@@ -59,12 +59,12 @@ class Gguf(Format):
         from hubtool.formats.gguf.model import contents_of
         from hubtool.formats.gguf.weights import quantize
 
-        encoding = Encoding.F32 if self._kind == _BY_QUANTIZER else getattr(Encoding, self._kind)
+        encoding = Encoding.F32 if self._kind == _NEEDS_QUANTIZER else getattr(Encoding, self._kind)
         contents = contents_of(self.plan.tensors, self.plan.files, self._model_name, encoding)
-        size = self._quantized_size if self._kind == _BY_QUANTIZER else contents.nbytes + self._header_size
+        size = self._quantized_size if self._kind == _NEEDS_QUANTIZER else contents.nbytes + self._header_size
 
         def write(path: Path, advance: Advance) -> WrittenFile:
-            if self._kind != _BY_QUANTIZER:
+            if self._kind != _NEEDS_QUANTIZER:
                 write_gguf(path, contents, advance)
                 return WrittenFile(FileRecord.of(path))
             source = self.scratch / "to-quantize.gguf"
@@ -79,7 +79,7 @@ class Gguf(Format):
         return [model, *derived.license_files(self.plan)]
 
     def scratch_size(self) -> int:
-        if self._kind == _BY_QUANTIZER:
+        if self._kind == _NEEDS_QUANTIZER:
             return self._float32_size + (self._quantized_size if self.level == "forward" else 0)
         return self._float32_size if self.level == "forward" and self._kind != "F32" else 0
 
@@ -115,7 +115,7 @@ class Gguf(Format):
         return replace(facts, metadata=facts.metadata | {"tags": [*facts.metadata.get("tags", []), "gguf", LIBRARY]})
 
     def weight_rows(self, size: int) -> dict[str, str]:
-        if self.recipe.quantize:  # what that loses is far more than rounding does, and depends on the machine
+        if self.recipe.quantize:  # quantizing loses far more than rounding, by an amount that depends on the machine
             return weight_rows(self.plan.stored(None), size) | {"Type": self._kind}
         return super().weight_rows(size)
 
@@ -141,7 +141,7 @@ class Gguf(Format):
 
     @property
     def _header_size(self) -> int:
-        """An upper bound, since the header holds less than the small files do."""
+        """An upper bound on the header's size, since it holds less than the small files do."""
         return sum(map(len, self.plan.files.values()))
 
     @property
@@ -150,5 +150,5 @@ class Gguf(Format):
 
     @property
     def _quantized_size(self) -> int:
-        """An upper bound, since Q4_K_M leaves rows of some lengths at 8 bits."""
+        """An upper bound on a Q4_K_M file's size, since that type leaves rows of some lengths at 8 bits."""
         return self._float32_size * 9 // 32 + self._header_size

@@ -24,7 +24,7 @@ def tensors_in_gguf(tensors: Tensors, files: Files) -> dict[str, LazyTensor]:
 
 
 def contents_of(tensors: Tensors, files: Files, name: str, encoding: Encoding) -> Contents:
-    """`encoding` is that of the matrices."""
+    """Returns the metadata and tensors of a GGUF file whose matrices have `encoding`."""
     architecture, config = architecture_of(settings_in(files, "config.json"))
     weights = tensors_in_gguf(tensors, files)
     header = gguf.GGUFWriter(None, architecture.name)

@@ -1,4 +1,4 @@
-"""llama.cpp's name for the way a tokenizer cuts text into words. Each way is built in, and a file names one."""
+"""Finds llama.cpp's name for a pre-tokenizer. llama.cpp has each one built in, and a file only names it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,14 +23,14 @@ _BPE_EXTRAS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "by
 
 
 def pre_tokenizer_name(tokenizer: Mapping[str, Any]) -> str:
-    """`tokenizer` is what tokenizer.json holds."""
+    """Returns llama.cpp's name for the pre-tokenizer in a parsed tokenizer.json. Raises if none is known."""
     model, steps = tokenizer.get("model", {}), flattened(tokenizer.get("pre_tokenizer"), "pretokenizers")
     is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
     if model.get("type", "BPE") != "BPE" or any(map(model.get, _BPE_EXTRAS)) or not is_byte_level:
         raise Unsupported("its tokenizer is not byte-level BPE")
     if changes := sorted(normalizers(tokenizer) - {"NFC"}):
         raise Unsupported(f"its tokenizer changes text with {', '.join(changes)}, which llama.cpp would skip")
-    if name := _NAMES.get((tuple(map(_described, steps)), bool(model.get("ignore_merges")))):
+    if name := _NAMES.get((tuple(map(_step_key, steps)), bool(model.get("ignore_merges")))):
         return name
     raise Unsupported(f"its pre-tokenizer is not one of {', '.join(_NAMES.values())}")
 
@@ -45,7 +45,7 @@ def flattened(step: Mapping[str, Any] | None, key: str) -> list[Mapping[str, Any
     return [leaf for part in step[key] for leaf in flattened(part, key)] if step["type"] == "Sequence" else [step]
 
 
-def _described(step: Mapping[str, Any]) -> str:
+def _step_key(step: Mapping[str, Any]) -> str:
     match step:
         case {"type": "Digits", "individual_digits": True}:
             return _DIGITS

@@ -32,7 +32,7 @@ from hubtool.tensors.lazy import LazyTensor, Tensors
 _STOP_KEYS = (gguf.Keys.Tokenizer.EOS_ID, gguf.Keys.Tokenizer.EOT_ID, gguf.Keys.Tokenizer.EOM_ID)
 # By the bits of a file's coarsest tensor: an error in the logits that rounding does not explain. Even in float32,
 # llama.cpp computes GELU in 16 bits. Under 8 bits, no error tells right from wrong.
-_GROSS_ERRORS = {32: 5e-3, 16: 0.05, 8: 0.25, 0: 1.0}
+_TOLERANCE_BY_BITS = {32: 5e-3, 16: 0.05, 8: 0.25, 0: 1.0}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Case:
 
 
 def prove_file(path: Path, plan: Plan, gate: Gate, scratch: Path, *, is_ours: bool) -> Verification:
-    """The level is `load` where the type lets too little be proven, and the checks then say how much was."""
+    """Verifies a GGUF file. If its type allows only a partial proof, the level is `load` and the checks say why."""
     try:
         contents = read_gguf(path)
     except InputError as error:
@@ -63,15 +63,15 @@ def prove_file(path: Path, plan: Plan, gate: Gate, scratch: Path, *, is_ours: bo
     of_plan = derived.prove_plan(gate, plan, case.side_files)
     if gate.level != "forward":
         return prove(gate, Candidate(path.parent, {}), [LlamaCpp(path, path)]).verification
-    if exact := _counterparts(case):
-        return derived.joined(of_plan, _by_tensors(case, exact, is_ours=is_ours))
+    if exact := _planned_tensors(case):
+        return derived.joined(of_plan, _prove_by_tensors(case, exact, is_ours=is_ours))
     if is_ours:
         raise CheckFailed(f"Verification failed. The tensors of {path.name} are not the source's, by name or shape.")
-    return derived.joined(of_plan, _by_logits_alone(case))
+    return derived.joined(of_plan, _prove_by_logits(case))
 
 
-def _counterparts(case: Case) -> dict[str, LazyTensor]:
-    """The planned float32 tensor for each of the file's, or none if hubtool does not know its layout."""
+def _planned_tensors(case: Case) -> dict[str, LazyTensor]:
+    """Returns the planned float32 tensor for each of the file's, or nothing if hubtool does not know the layout."""
     try:
         planned = tensors_in_gguf(case.plan.tensors, case.plan.files)
     except Unsupported:
@@ -83,13 +83,13 @@ def _counterparts(case: Case) -> dict[str, LazyTensor]:
     return {}
 
 
-def _by_tensors(case: Case, exact: Tensors, *, is_ours: bool) -> Verification:
+def _prove_by_tensors(case: Case, exact: Tensors, *, is_ours: bool) -> Verification:
     stored, before = case.contents.tensors, tensors_in_gguf(case.plan.before, case.plan.files)
     with _float32_copy(case, exact) as float32_copy:
         if float32_copy != case.path:
             exact = {name: tensor.content for name, tensor in read_gguf(float32_copy).tensors.items()}
         try:
-            differing = weights.not_to_the_byte(case.contents, exact, float32_copy, case.scratch)
+            differing = weights.differing_tensors(case.contents, exact, float32_copy, case.scratch)
         except InputError:  # llama-quantize is missing, or this type needs an importance matrix
             if is_ours:
                 raise
@@ -102,13 +102,13 @@ def _by_tensors(case: Case, exact: Tensors, *, is_ours: bool) -> Verification:
         # Another tool's arithmetic differs in the last bits. The gate allows floats that much.
         floats = {name: stored[name].content for name in differing if stored[name].encoding in FLOATS}
         quantized = {name: stored[name] for name in differing if name not in floats}
-        proof = _run(case, float32_copy, floats, {name: exact[name] for name in floats}, before)
+        proof = _run_in_llama_cpp(case, float32_copy, floats, {name: exact[name] for name in floats}, before)
         if quantized:
             weights.require_near(quantized, exact, before)
         predictions = drift.on_prose(float32_copy) if float32_copy != case.path else None
     result = replace(proof.verification, drift=drift.drift_of(case.path, predictions) if predictions else None)
     if quantized:
-        return _in_part(
+        return _partly_proven(
             result,
             proof,
             f"The header is proven in float32. {len(quantized)} of {len(stored)} tensors are only near the source's: "
@@ -124,23 +124,22 @@ def _by_tensors(case: Case, exact: Tensors, *, is_ours: bool) -> Verification:
     )
 
 
-def _by_logits_alone(case: Case) -> Verification:
+def _prove_by_logits(case: Case) -> Verification:
     bits = min(map(bits_per_weight, case.encodings))
-    tolerance = next(error for least, error in _GROSS_ERRORS.items() if bits >= least)
+    tolerance = next(error for least, error in _TOLERANCE_BY_BITS.items() if bits >= least)
     if case.encodings <= FLOATS.keys():  # widening loses nothing, and the source may have been 16-bit too
-        with _float32_copy(
-            case, {name: decoded(each, name) for name, each in case.contents.tensors.items()}
-        ) as float32_copy:
-            proof = _run(case, float32_copy, {}, {}, {}, tolerance)
+        widened = {name: decoded(each, name) for name, each in case.contents.tensors.items()}
+        with _float32_copy(case, widened) as float32_copy:
+            proof = _run_in_llama_cpp(case, float32_copy, {}, {}, {}, tolerance)
     else:
-        proof = _run(case, case.path, {}, {}, {}, tolerance)
+        proof = _run_in_llama_cpp(case, case.path, {}, {}, {}, tolerance)
     result = proof.verification
     if all(measure.error <= TOLERANCE for measure in result.measures):
         measures = [replace(measure, tolerance=TOLERANCE) for measure in result.measures]
         proven = replace(result, tolerance=TOLERANCE, measures=measures)
         return _with_check(proven, "hubtool does not know this layout, so the tensors were judged by the logits alone.")
     predictions = drift.from_logits(continuations(case.gate.expected())[0])
-    return _in_part(
+    return _partly_proven(
         replace(result, drift=drift.drift_of(case.path, predictions)),
         proof,
         "The weights and the architecture's settings are not proven: hubtool does not know this layout, and "
@@ -165,7 +164,7 @@ def _float32_copy(case: Case, tensors: Tensors) -> Iterator[Path]:
         path.unlink(missing_ok=True)
 
 
-def _run(
+def _run_in_llama_cpp(
     case: Case, in_float32: Path, stored: Tensors, planned: Tensors, before: Tensors, tolerance: float = TOLERANCE
 ) -> Proof:
     expected, tokens = case.gate.expected(), case.contents.setting(gguf.Keys.Tokenizer.LIST)
@@ -186,6 +185,6 @@ def _with_check(result: Verification, check: str) -> Verification:
     return replace(result, checks=[*result.checks, check])
 
 
-def _in_part(result: Verification, proof: Proof, limit: str) -> Verification:
-    """Returns a record that claims the facts alone, such as token ids, and says what is not proven."""
+def _partly_proven(result: Verification, proof: Proof, limit: str) -> Verification:
+    """Returns a record that claims only the facts, such as token ids, and says what is not proven."""
     return replace(result, level="load", checks=[*proof.on_facts, limit])

@@ -1,10 +1,10 @@
-"""What hubtool says of a model that it does not write as GGUF."""
+"""The error for a model that hubtool does not write as GGUF."""
 
 from hubtool.runtime.errors import InputError
 
 
 class Unsupported(InputError):
-    """Takes the reason, as a clause."""
+    """A model cannot be written as GGUF. The argument is the reason, as a clause."""
 
     def __str__(self) -> str:
         return (

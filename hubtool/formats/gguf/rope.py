@@ -14,27 +14,27 @@ from hubtool.tensors.lazy import LazyTensor, from_array
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 # By type, the settings that are written. Any other must have the value at which it changes nothing.
-_WRITTEN = {
+_SETTINGS_BY_TYPE = {
     "default": set(),
     "linear": {"factor"},
     "yarn": {"factor", _ORIGINAL_LENGTH},
     "llama3": {"factor", _ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor"},
 }
-_NEUTRAL = {"partial_rotary_factor": 1.0, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+_NEUTRAL_VALUES = {"partial_rotary_factor": 1.0, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
 def rope_of(config: Config) -> dict[str, Any]:
-    """In transformers 5's form, whichever version wrote the config."""
+    """Returns the RoPE settings in transformers 5's form, whichever version wrote the config."""
     stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {"rope_theta": config["rope_theta"], "partial_rotary_factor": config.get("partial_rotary_factor"), **stated}
     rope.setdefault("rope_type", rope.pop("type", "default"))
-    if (kind := rope["rope_type"]) not in _WRITTEN:
-        raise Unsupported(f"its RoPE type is {kind!r}, and not one of {', '.join(_WRITTEN)}")
-    others = rope.keys() - _WRITTEN[kind] - {"rope_type", "rope_theta"}
-    if unknown := sorted(key for key in others if rope[key] not in (None, _NEUTRAL.get(key))):
+    if (kind := rope["rope_type"]) not in _SETTINGS_BY_TYPE:
+        raise Unsupported(f"its RoPE type is {kind!r}, and not one of {', '.join(_SETTINGS_BY_TYPE)}")
+    others = rope.keys() - _SETTINGS_BY_TYPE[kind] - {"rope_type", "rope_theta"}
+    if unknown := sorted(key for key in others if rope[key] not in (None, _NEUTRAL_VALUES.get(key))):
         raise Unsupported(f"its RoPE sets {first_few(unknown)}")
     rope.setdefault(_ORIGINAL_LENGTH, config["max_position_embeddings"])
-    if missing := sorted(key for key in _WRITTEN[kind] if rope.get(key) is None):
+    if missing := sorted(key for key in _SETTINGS_BY_TYPE[kind] if rope.get(key) is None):
         raise Unsupported(f"its {kind} RoPE does not state {first_few(missing)}")
     return rope
 
@@ -51,7 +51,7 @@ def add_rope(header: gguf.GGUFWriter, config: Config) -> None:
 
 
 def rope_tensors(config: Config) -> dict[str, LazyTensor]:
-    """Llama 3 slows each frequency by a factor of its own, which llama.cpp reads from a tensor."""
+    """Returns the tensor of factors, one for each frequency, that llama.cpp needs for Llama 3's RoPE, if any."""
     rope, size = rope_of(config), head_size(config)
     if rope["rope_type"] != "llama3":
         return {}

@@ -28,12 +28,11 @@ def add_tokenizer(header: gguf.GGUFWriter, files: Files, vocab_size: int) -> Non
     tokens = _tokens(tokenizer, settings, vocab_size)
     header.add_token_list([text for text, _ in tokens])
     header.add_token_types([kind for _, kind in tokens])
-    header.add_token_merges(
-        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
-    )
+    merges = tokenizer["model"]["merges"]
+    header.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
     ids = {text: index for index, (text, _) in enumerate(tokens)}
-    roles = {role: ids.get(_spelling(settings.get(f"{role}_token"))) for role in _ROLES}
-    _add_roles(header, roles, _wrapping(tokenizer), _stop_tokens(files, vocab_size))
+    roles = {role: ids.get(_token_text(settings.get(f"{role}_token"))) for role in _ROLES}
+    _add_special_tokens(header, roles, _surrounding_tokens(tokenizer), _stop_tokens(files, vocab_size))
     _add_chat_templates(header, files, settings)
 
 
@@ -42,7 +41,7 @@ def _tokens(tokenizer: Mapping[str, Any], settings: Mapping[str, Any], count: in
     added = {token["id"]: token for token in tokenizer.get("added_tokens", [])}
     added |= {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
     # transformers also makes a special token of an ordinary one that is given a role.
-    for text in (_spelling(settings.get(f"{role}_token")) for role in _ROLES):
+    for text in (_token_text(settings.get(f"{role}_token")) for role in _ROLES):
         if text in tokenizer["model"]["vocab"]:
             added.setdefault(tokenizer["model"]["vocab"][text], {"content": text, "special": True})
     for index, token in added.items():
@@ -55,12 +54,12 @@ def _tokens(tokenizer: Mapping[str, Any], settings: Mapping[str, Any], count: in
     return [known.get(index) or (f"[PAD{index}]", gguf.TokenType.UNUSED) for index in range(count)]
 
 
-def _spelling(token: Any) -> str:
+def _token_text(token: Any) -> str:
     return str(token["content"] if isinstance(token, dict) else token or "")
 
 
-def _wrapping(tokenizer: Mapping[str, Any]) -> tuple[int | None, int | None]:
-    """The token that the tokenizer puts before a text, and the one that it puts after."""
+def _surrounding_tokens(tokenizer: Mapping[str, Any]) -> tuple[int | None, int | None]:
+    """Returns the ids of the tokens that the tokenizer puts before and after a text, each None if there is none."""
     before: list[int] = []
     after: list[int] = []
     for step in flattened(tokenizer.get("post_processor"), "processors"):
@@ -87,10 +86,10 @@ def _stop_tokens(files: Files, vocab_size: int) -> list[int]:
     return [token for token in ([stated] if isinstance(stated, int) else stated or []) if 0 <= token < vocab_size]
 
 
-def _add_roles(
-    header: gguf.GGUFWriter, roles: dict[str, int | None], wrapping: tuple[int | None, int | None], stops: list[int]
+def _add_special_tokens(
+    header: gguf.GGUFWriter, roles: dict[str, int | None], surrounding: tuple[int | None, int | None], stops: list[int]
 ) -> None:
-    first, last = wrapping
+    first, last = surrounding
     stops = list(dict.fromkeys(token for token in (last, roles["eos"], *stops) if token is not None))
     if not stops:  # llama.cpp would stop at token 11
         raise InputError("The source names no end token. Give eos_token_id under [generation] in the recipe.")
@@ -112,7 +111,7 @@ def _add_roles(
 
 
 def chat_templates(files: Files, settings: Mapping[str, Any]) -> dict[str, str]:
-    """By name. As in transformers, files of their own overrule tokenizer_config.json."""
+    """Returns the chat templates by name. As in transformers, template files override tokenizer_config.json."""
     paths = {PurePosixPath(name).stem: name for name in files if name.startswith("additional_chat_templates/")}
     if "chat_template.jinja" in files:
         paths["default"] = "chat_template.jinja"
@@ -123,7 +122,7 @@ def chat_templates(files: Files, settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _add_chat_templates(header: gguf.GGUFWriter, files: Files, settings: Mapping[str, Any]) -> None:
-    """Not through the library's call for several, which lists their names in another order on each run."""
+    # One by one, because the library's call for several lists their names in another order on each run.
     templates = chat_templates(files, settings)
     header.add_chat_template(templates.pop("default", ""))
     for name in sorted(templates):

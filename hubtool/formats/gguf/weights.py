@@ -1,4 +1,4 @@
-"""Holds a file's rounded and quantized tensors to the float32 ones that they should have come from."""
+"""Compares a file's rounded and quantized tensors with the float32 ones that they should have come from."""
 
 import re
 from collections.abc import Iterable
@@ -17,18 +17,18 @@ from hubtool.tensors.lazy import LazyTensor, Tensors
 from hubtool.tensors.ops import distance, same_values
 
 # The gguf package writes these as llama-quantize does.
-_IN_PYTHON = {Encoding.F32, Encoding.F16, Encoding.BF16, Encoding.Q8_0}
+_ENCODED_IN_PYTHON = {Encoding.F32, Encoding.F16, Encoding.BF16, Encoding.Q8_0}
 # A type of n bits for each weight, scales included, errs by about 2 / 2**n of a tensor's norm. Outliers add to that.
-_ROOM = 8.0
-_LEAST_KEPT = 0.5
+_ERROR_FACTOR = 8.0
+_MIN_SHARE_KEPT = 0.5
 
 
 def needs_quantizer(contents: Contents) -> bool:
-    return not {tensor.encoding for tensor in contents.tensors.values()} <= _IN_PYTHON
+    return not {tensor.encoding for tensor in contents.tensors.values()} <= _ENCODED_IN_PYTHON
 
 
-def not_to_the_byte(contents: Contents, exact: Tensors, float32_file: Path, scratch: Path) -> list[str]:
-    """Encodes `exact` again. `float32_file` holds the same, for llama-quantize."""
+def differing_tensors(contents: Contents, exact: Tensors, float32_file: Path, scratch: Path) -> list[str]:
+    """Returns the tensors whose bytes differ from `exact`, encoded again. llama-quantize reads `float32_file`."""
     again = scratch / "again.gguf"
     try:
         if needs_quantizer(contents):
@@ -49,14 +49,14 @@ def not_to_the_byte(contents: Contents, exact: Tensors, float32_file: Path, scra
 
 
 def require_near(quantized: dict[str, Stored], exact: Tensors, before: Tensors) -> None:
-    """All that can be asked of tensors that were quantized in a way that cannot be repeated."""
+    """Raises unless the tensors are near `exact`: the only check for a quantization that cannot be repeated."""
     values = {name: decoded(stored, name) for name, stored in quantized.items()}
     with step("Comparing quantized tensors roughly"):
         gaps = {name: distance(tensor, exact[name]).relative for name, tensor in values.items()}
-        if far := [n for n, gap in gaps.items() if gap > _ROOM * 2 ** -bits_per_weight(quantized[n].encoding)]:
+        if far := [n for n, gap in gaps.items() if gap > _ERROR_FACTOR * 2 ** -bits_per_weight(quantized[n].encoding)]:
             raise CheckFailed(f"Verification failed. Quantizing cannot have moved these so far: {first_few(far)}.")
         kept = _share_kept((values[name], exact[name], before[name]) for name in values.keys() & before.keys())
-    if kept < _LEAST_KEPT:
+    if kept < _MIN_SHARE_KEPT:
         raise CheckFailed(
             "Verification failed. The file has under half of the adapter's change: it was left out, or lost in "
             "rounding. Convert from a merge in float32."
@@ -64,7 +64,7 @@ def require_near(quantized: dict[str, Stored], exact: Tensors, before: Tensors) 
 
 
 def _share_kept(triples: Iterable[tuple[LazyTensor, LazyTensor, LazyTensor]]) -> float:
-    """The file's difference from the base, along the adapter's change. Noise has no direction, so it averages out."""
+    """Returns the share of the adapter's change that the file has, by projection, in which noise averages out."""
     along = length = noise = 0.0
     for tensors in triples:
         for blocks in zip(*(tensor.blocks() for tensor in tensors), strict=True):
@@ -78,7 +78,7 @@ def _share_kept(triples: Iterable[tuple[LazyTensor, LazyTensor, LazyTensor]]) ->
 
 
 def quantize(source: Path, target: Path, kind: str) -> str:
-    """Returns the program's build. `kind` is its name for a type, or the number in a file's header."""
+    """Runs llama-quantize, and returns its build. `kind` is a type's name, or its number in a file's header."""
     with started(QUANTIZER, source.absolute(), target.absolute(), kind, str(core_count())) as running:
         if running.process.wait():
             raise InputError(
