@@ -1,1 +1,1 @@
-"""How tensors lie in files: safetensors, torch pickles, DCP, ZeRO and TensorFlow, in folders or archives."""
+"""Readers of checkpoint files: safetensors, torch pickles, DCP, ZeRO and TensorFlow, in folders or archives."""

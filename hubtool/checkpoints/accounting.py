@@ -60,13 +60,16 @@ _OPTIMIZER_KEYS = {"learning_rate", "lr", "num_train_epochs", "epochs"}
 
 
 def unaccounted(tree: Tree, used: Collection[str], ignore: Sequence[str]) -> list[str]:
-    """Where the user pointed at one file, the others in its folder are theirs, so pass a tree only for a folder."""
+    """Returns the files that are not used, ignored or known to be harmless.
+
+    Call it only for a folder: if the user named one file, the files beside it are not part of the source.
+    """
     names = [name for name in tree.names if name not in used and not is_ignored(name, ignore)]
     return [name for name in names if not _is_harmless(tree, name)]
 
 
 def is_ignored(name: str, patterns: Sequence[str]) -> bool:
-    """A pattern that names a folder covers what is in it."""
+    """Whether a pattern matches the name or one of its parent folders."""
     cleaned = [pattern.replace("\\", "/").removeprefix("./").rstrip("/") for pattern in patterns]
     return any(name == each or fnmatch.fnmatchcase(name, each) or name.startswith(f"{each}/") for each in cleaned)
 
@@ -86,7 +89,7 @@ def advice_to_ignore(names: Sequence[str]) -> str:
 
 
 def is_training_arguments(values: object) -> bool:
-    """Scripts save their own settings under names that could be a model's, even as config.json."""
+    """Whether parsed JSON is a training script's settings, which may even be saved as config.json."""
     return isinstance(values, dict) and bool(_OPTIMIZER_KEYS & values.keys()) and "transformers_version" not in values
 
 

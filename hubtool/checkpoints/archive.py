@@ -1,4 +1,4 @@
-"""Unpacks zip and tar files from strangers. Only plain files are ever written, and only inside one folder."""
+"""Unpacks untrusted zip and tar files. Only plain files are ever written, and only inside one folder."""
 
 import gzip
 import io
@@ -27,11 +27,11 @@ MAX_ENTRIES = 100_000
 MAX_GROWTH, GROWTH_ALLOWANCE_BYTES = 200, 2_000_000_000
 
 _ARCHIVE_NAME = re.compile(r"\.(zip|tar\.gz|tgz)$|(?<!\.pth)\.tar$", re.IGNORECASE)
-_MOST_HOPS = 8
+_MAX_LINK_HOPS = 8
 _TORCH_STARTS = (b"PK\x03\x04", b"\x80")
 _CONTROL_CODES, _NOT_ON_WINDOWS = re.compile(r"[\x00-\x1f]"), re.compile(r'[<>:"|?*]')
 # Finder's own files. Hidden ones go too, but for the index of a distributed checkpoint.
-_LITTER = re.compile(r"__MACOSX|Icon\r|\.(?!metadata$).*", re.DOTALL)
+_JUNK = re.compile(r"__MACOSX|Icon\r|\.(?!metadata$).*", re.DOTALL)
 
 
 class CorruptArchive(InputError):
@@ -49,7 +49,7 @@ def is_archive(name: str) -> bool:
 
 
 def is_archive_file(path: Path) -> bool:
-    """Training scripts also call a torch pickle `checkpoint.tar`."""
+    """Whether the path is an archive, and not a torch pickle with a name such as `checkpoint.tar`."""
     if not (path.is_file() and is_archive(path.name)):
         return False
     with path.open("rb") as file:
@@ -57,7 +57,7 @@ def is_archive_file(path: Path) -> bool:
 
 
 def unpack(archive: Path, folder: Path) -> Path:
-    """Returns the folder that holds the contents, below any folders that only wrap them."""
+    """Unpacks the archive and returns the folder of its contents, below any folders that only wrap them."""
     refuse_lfs_pointer(archive)
     try:
         with _zip_entries(archive) if archive.suffix.lower() == ".zip" else _tar_entries(archive, folder) as entries:
@@ -73,7 +73,7 @@ def unpack(archive: Path, folder: Path) -> Path:
 
 def _write(entries: dict[str, _Entry], archive: Path, folder: Path) -> None:
     total = sum(entry.size for entry in entries.values())
-    _hold_to_limits(archive, total, len(entries))
+    _require_within_limits(archive, total, len(entries))
     require_disk(folder, total, f"Unpacking {archive.name}")
     folder.mkdir(parents=True, exist_ok=True)
     with step(f"Unpacking {archive.name}", total) as advance:
@@ -88,7 +88,7 @@ def _size_limit(archive: Path) -> int:
     return min(MAX_UNPACKED_BYTES, GROWTH_ALLOWANCE_BYTES + MAX_GROWTH * archive.stat().st_size)
 
 
-def _hold_to_limits(archive: Path, size: int, count: int) -> None:
+def _require_within_limits(archive: Path, size: int, count: int) -> None:
     if size > (limit := _size_limit(archive)) or count > MAX_ENTRIES:
         raise InputError(
             f"{archive} unpacks to at least {format_size(size)} in {count} files, past the limit of "
@@ -97,9 +97,9 @@ def _hold_to_limits(archive: Path, size: int, count: int) -> None:
 
 
 def _name_on_disk(stored: str, archive: Path) -> str | None:
-    """None for what is no part of the contents."""
+    """Returns a safe path to unpack an entry to, or None for a folder or a junk file."""
     parts = [part for part in stored.replace("\\", "/").split("/") if part != "."]
-    if ".." not in parts and (not parts or not parts[-1] or any(map(_LITTER.fullmatch, parts))):
+    if ".." not in parts and (not parts or not parts[-1] or any(map(_JUNK.fullmatch, parts))):
         return None
     name = _CONTROL_CODES.sub("_", "/".join(parts))
     portable = _NOT_ON_WINDOWS.sub("_", name)
@@ -119,7 +119,7 @@ def _zip_entries(archive: Path) -> Iterator[dict[str, _Entry]]:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a damaged or missing header for the archive's end, which would lose the files after it."""
+    """Raises on a damaged or missing header. tarfile would take it for the end, and lose the files after it."""
 
     @classmethod
     def fromtarfile(cls, packed: tarfile.TarFile) -> Self:
@@ -133,35 +133,35 @@ class _StrictHeader(tarfile.TarInfo):
 
 @contextmanager
 def _tar_entries(archive: Path, folder: Path) -> Iterator[dict[str, _Entry]]:
-    """A link to a file becomes a copy of it. A pipe, a device or a link to a folder holds nothing."""
+    """Yields the tar's files. A link to a file becomes a copy; pipes, devices and links to folders are skipped."""
     with tarfile.open(archive, tarinfo=_StrictHeader) as packed:
-        members = {posixpath.normpath(member.name): member for member in _listed(packed, archive)}
+        members = {posixpath.normpath(member.name): member for member in _members_within_limits(packed, archive)}
         files, copies = {}, {}
         for member in members.values():
             if member.isdir() or not (name := _name_on_disk(member.name, archive)):
                 continue
             if member.isfile():
                 files[name] = _Entry(member.size, partial(packed.extractfile, member))  # type: ignore[arg-type]
-            elif (target := _linked_to(member, members, archive)).isfile():
+            elif (target := _link_target(member, members, archive)).isfile():
                 original = folder / str(_name_on_disk(target.name, archive))
                 copies[name] = _Entry(target.size, partial(io.FileIO, original))
         yield files | copies
 
 
-def _listed(packed: tarfile.TarFile, archive: Path) -> Iterator[tarfile.TarInfo]:
-    """A tar has no index, so each header is held to the limits before the data behind it is passed over."""
+def _members_within_limits(packed: tarfile.TarFile, archive: Path) -> Iterator[tarfile.TarInfo]:
+    """Yields the members. A tar has no index, so the limits are checked at each header, before its data is read."""
     size = 0
     for count, member in enumerate(packed, 1):
         size += member.size
-        _hold_to_limits(archive, size, count)
+        _require_within_limits(archive, size, count)
         yield member
     if isinstance(packed.fileobj, gzip.GzipFile):
         packed.fileobj.seek(_size_limit(archive))  # gzip's checksum is at the very end, where tarfile never goes
 
 
-def _linked_to(link: tarfile.TarInfo, members: dict[str, tarfile.TarInfo], archive: Path) -> tarfile.TarInfo:
+def _link_target(link: tarfile.TarInfo, members: dict[str, tarfile.TarInfo], archive: Path) -> tarfile.TarInfo:
     member = link
-    for _ in range(_MOST_HOPS):
+    for _ in range(_MAX_LINK_HOPS):
         if not (member.issym() or member.islnk()):
             return member
         start = posixpath.dirname(member.name) if member.issym() else ""

@@ -1,4 +1,4 @@
-"""What every reader gives: a source's tensors, and a second reading that they can be held to."""
+"""What every reader returns: a source's tensors, and second readings to compare them with."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,13 +11,13 @@ from hubtool.tensors.lazy import LazyTensor
 
 @dataclass(frozen=True)
 class SecondReading:
-    """The same tensors by another way: the framework's own reader, or a copy that the trainer saved.
+    """The same tensors from the framework's own reader, or from a copy that the trainer saved.
 
-    Read them in the torch worker, in long runs of rows, as `second_readings.cross_check` does.
+    Read them in the torch worker, many rows at a time, as `cross_check` does.
     """
 
     claim: str
-    """What agreeing with it shows, as a sentence for the card."""
+    """The sentence for the card if both readings agree."""
     tensors: dict[str, LazyTensor]
     is_rounded: bool = False
     """Whether it is a copy that may have fewer bits."""
@@ -31,23 +31,23 @@ class Checkpoint:
     saved: Mapping[str, Any] = field(default_factory=dict)
     """The plain data beside the tensors, such as a training script's arguments."""
     key: str = ""
-    """What the tensors were saved under, such as `state_dict`."""
+    """The key that the tensors were saved under, such as `state_dict`."""
     is_averaged: bool | None = None
-    """Whether these are a running average (an EMA) of the trained weights. None where there is only one set."""
+    """Whether these are a running average (EMA) of the trained weights. None if the file has only one set."""
     alternative: "Checkpoint | None" = None
-    """The other of those two sets."""
+    """The trained weights if these are the averaged ones, and the reverse."""
     others: list[str] = field(default_factory=list)
     """The keys of further sets of tensors in the file."""
     modules: frozenset[str] = frozenset()
-    """The model's layers, with those that have no weights, where the file lists them."""
+    """The names of the model's layers, including those without weights, if the file lists them."""
     has_master_weights: bool = False
-    """Whether the trainer keeps float32 weights whatever the model's type, so that their type says nothing."""
+    """Whether the trainer keeps float32 weights whatever the model's dtype, so their dtype is not the model's."""
 
 
 @dataclass(frozen=True)
 class Reader:
     description: str
     locate: Callable[[Tree], list[str]]
-    """The names of the files to read, or none if the tree holds no such checkpoint. Raises if it holds a broken one."""
+    """Returns the files to read, or [] if the tree has no such checkpoint. Raises if it has a broken one."""
     read: Callable[[Mapping[str, Path]], Checkpoint]
-    """From those files, by their names and in their order."""
+    """Reads the files that `locate` returned, given by name and in the same order."""

@@ -1,4 +1,4 @@
-"""In a worker: holds hubtool's reading of a checkpoint to a second one."""
+"""In a worker: compares hubtool's reading of a checkpoint with a second reading."""
 
 import numpy as np
 
@@ -8,12 +8,12 @@ from hubtool.runtime.errors import CheckFailed
 from hubtool.tensors.dtypes import is_half
 from hubtool.tensors.lazy import Array, LazyTensor, Tensors
 
-# Long, because some readers load a whole stored piece to give any row of it.
+# Values compared at a time: many, because some readers load a whole stored piece to give any row of it.
 _RUN_ELEMENTS = 1 << 23
 
 
 def cross_check(tensors: Tensors, second_readings: list[SecondReading]) -> tuple[str, ...]:
-    """Returns what the card may then claim."""
+    """Raises CheckFailed if a second reading differs. Returns the sentences for the card."""
     try:
         for reading in second_readings:
             for name, second in reading.tensors.items():
@@ -47,14 +47,14 @@ def _agree(first: LazyTensor, second: LazyTensor, *, is_rounded: bool) -> bool:
         if rounded.dtype != theirs.dtype:
             return False
         if not np.array_equal(rounded.view(np.uint8), theirs.view(np.uint8)) and not (
-            is_rounded and _are_neighbours(rounded, theirs)
+            is_rounded and _differ_by_one_step(rounded, theirs)
         ):
             return False
     return True
 
 
-def _are_neighbours(first: Array, second: Array) -> bool:
-    """Within one step of a 16-bit type, as an optimizer's own kernel may round the other way."""
+def _differ_by_one_step(first: Array, second: Array) -> bool:
+    """Whether 16-bit values differ by one step at most, since an optimizer's kernel may round the other way."""
     if not is_half(first.dtype):
         return False
     return bool(np.abs(first.view(np.uint16).astype(np.int32) - second.view(np.uint16)).max() <= 1)

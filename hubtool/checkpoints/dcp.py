@@ -27,7 +27,7 @@ _CLAIM = "Every tensor, joined from its chunks, equals what torch.distributed.ch
 
 
 def locate(tree: Tree) -> list[str]:
-    """The metadata, then the ranks' files."""
+    """Returns the metadata file and then the ranks' files, or [] if the tree is not a DCP checkpoint."""
     if tree.chosen or any(name in tree.names for name in MODEL_FILES):
         return []
     holding = {posixpath.dirname(name) for name in tree.names if name.endswith(".distcp")}
@@ -79,7 +79,7 @@ class _Listing:
         }
 
     def nested(self) -> dict[Any, Any]:
-        """The dictionary that was saved, with each tensor as torch's reader would give it."""
+        """Returns the saved dictionary, in which each tensor is read through torch's reader."""
         content: dict[Any, Any] = {}
         for name, entry in self._entries.items():
             *outer, last = self._nesting.get(name, (name,))

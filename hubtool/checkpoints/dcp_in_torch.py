@@ -1,7 +1,7 @@
-"""In a worker: rows of a tensor through torch.distributed.checkpoint's own reader.
+"""In a worker: reads rows of a tensor through torch.distributed.checkpoint's own reader.
 
-That reader unpickles `.metadata` with no guard, so it is handed one that was read with a list of names. The list has
-torch's private `_StorageInfo`, `_MEM_FORMAT_ENCODING` and `_get_layout`.
+That reader unpickles `.metadata` unsafely, so it is given metadata that was unpickled with an allowlist. The list
+includes torch's private `_StorageInfo`, `_MEM_FORMAT_ENCODING` and `_get_layout`.
 """
 
 import importlib
@@ -56,7 +56,7 @@ class ThroughDcp(Rows):
 
 @dataclass(frozen=True)
 class _Target:
-    """The part of a load planner that the reader asks where to put each chunk."""
+    """A minimal load planner, which tells the reader where to put each chunk."""
 
     rows: Any
 

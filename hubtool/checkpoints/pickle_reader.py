@@ -18,10 +18,10 @@ _OLD_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 
 
 def unpickle(path: Path, part: tuple[int, int] | None = None) -> Unpickled:
-    """What `torch.save` wrote to a file, or to the `part` of it at an offset and of a length."""
+    """Reads what `torch.save` wrote to a file, or to the `part` of the file given as (offset, length)."""
     refuse_lfs_pointer(path)
     start, length = part or (0, path.stat().st_size)
-    with path.open("rb", buffering=0) as whole, io.BufferedReader(_Part(whole, start, length)) as file:
+    with path.open("rb", buffering=0) as whole, io.BufferedReader(_FileRange(whole, start, length)) as file:
         try:
             read = _read_zip if file.peek(2)[:2] == b"PK" else _read_old_format
             return read(file, path, start, length)
@@ -72,11 +72,11 @@ def _read_zip(file: IO[bytes], path: Path, start: int, length: int) -> Unpickled
 
 
 def _read_old_format(file: IO[bytes], path: Path, start: int, length: int) -> Unpickled:
-    """Five pickles, then each storage after its length. The fourth is read twice: first to learn their sizes."""
+    """Reads five pickles, then each storage after its length. The fourth is read twice, first for storage sizes."""
     if DataUnpickler(file).load() != _OLD_MAGIC_NUMBER:
         raise pickle.UnpicklingError
-    for _ in ("format's version", "machine"):
-        DataUnpickler(file).load()
+    DataUnpickler(file).load()  # the format's version
+    DataUnpickler(file).load()  # facts about the machine
     content_at = file.tell()
     storages: dict[str, Storage] = {}
     DataUnpickler(file, lambda key, dtype, size: storages.setdefault(key, Storage(path, 0, size, dtype))).load()
@@ -91,9 +91,7 @@ def _read_old_format(file: IO[bytes], path: Path, start: int, length: int) -> Un
     return DataUnpickler(file, lambda key, dtype, size: storages[key]).read()
 
 
-class _Part(io.RawIOBase):
-    """A stretch of a file, as a file."""
-
+class _FileRange(io.RawIOBase):
     def __init__(self, file: io.FileIO, start: int, length: int) -> None:
         self._file, self._start, self._length = file, start, length
         file.seek(start)

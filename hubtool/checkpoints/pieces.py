@@ -11,7 +11,7 @@ from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
 
 
 @dataclass(frozen=True)
-class Stretch:
+class FlatSlice:
     """Values `start` to `stop` of a flat tensor."""
 
     flat: LazyTensor
@@ -19,26 +19,26 @@ class Stretch:
     stop: int
 
 
-def cut(stretches: Sequence[Stretch], start: int, stop: int) -> list[Stretch]:
-    """Values `start` to `stop` of the stretches laid end to end."""
+def slices_between(slices: Sequence[FlatSlice], start: int, stop: int) -> list[FlatSlice]:
+    """Returns the slices that cover values `start` to `stop` of the concatenation of `slices`."""
     kept, position = [], 0
-    for stretch in stretches:
-        length = stretch.stop - stretch.start
+    for piece in slices:
+        length = piece.stop - piece.start
         first, last = max(start - position, 0), min(stop - position, length)
         if first < last:
-            kept.append(Stretch(stretch.flat, stretch.start + first, stretch.start + last))
+            kept.append(FlatSlice(piece.flat, piece.start + first, piece.start + last))
         position += length
     return kept
 
 
 @dataclass(frozen=True)
-class EndToEnd(Rows):
-    stretches: tuple[Stretch, ...]
+class Concatenated(Rows):
+    slices: tuple[FlatSlice, ...]
     width: int
 
     def read(self, start: int, stop: int) -> Array:
-        wanted = cut(self.stretches, start * self.width, stop * self.width)
-        parts = [stretch.flat.read_rows(stretch.start, stretch.stop) for stretch in wanted]
+        wanted = slices_between(self.slices, start * self.width, stop * self.width)
+        parts = [piece.flat.read_rows(piece.start, piece.stop) for piece in wanted]
         return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(stop - start, self.width)
 
 
@@ -54,7 +54,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tiled(Rows):
-    """Boxes that cover a tensor, cut along any of its axes."""
+    """A tensor made of tiles, which may be cut along any of its axes."""
 
     tiles: tuple[Tile, ...]
     shape: Shape

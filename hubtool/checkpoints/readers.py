@@ -16,7 +16,7 @@ def _locate_tensorflow(tree: Tree) -> list[str]:
 
 
 def _read_tensorflow(paths: Mapping[str, Path]) -> Checkpoint:
-    """It needs no reading, as TensorFlow does the reading."""
+    """Returns the variables, with no second reading, because TensorFlow's own reader is the first."""
     return Checkpoint(format="tensorflow", tensors=TfCheckpoint(list(paths.values())).variables)
 
 

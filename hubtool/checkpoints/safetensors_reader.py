@@ -15,7 +15,7 @@ from hubtool.runtime.resources import memory_for
 from hubtool.tensors.dtypes import NAMES_BY_CODE, DType, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
 
-# What the library may take to parse each byte of a header.
+# The bytes of memory that the library may need to parse each byte of a header.
 _HEADER_GROWTH = 48
 
 
@@ -45,7 +45,7 @@ class Entry:
     shape: Shape
     dtype: DType
     offset: int
-    """From the start of the file."""
+    """In bytes from the start of the file."""
     size: int
 
     @property
@@ -63,7 +63,7 @@ def header_length(first_bytes: bytes, file_size: int, label: str) -> int:
 
 
 def parse_header(text: bytes, file_size: int, label: str) -> dict[str, Entry]:
-    """It checks for itself that the tensors fill the file, since the library cannot judge one that is on the Hub."""
+    """Returns the header's entries. Checks that they fill the file, as the library cannot for a file on the Hub."""
     start, entries = 8 + len(text), {}
     try:
         for name, stated in json.loads(text).items():
@@ -91,7 +91,7 @@ def _corrupt(label: str, how: str) -> InputError:
 
 @dataclass(frozen=True)
 class InFile(Rows):
-    """Rows that lie one after another in a file."""
+    """Rows that are contiguous in a file."""
 
     path: Path
     offset: int

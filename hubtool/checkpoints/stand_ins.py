@@ -57,7 +57,7 @@ _PACKAGES = (
 
 
 class StandIn:
-    """Keeps what an object would have been made from, and does nothing."""
+    """An inert object that only records the arguments and state of the object that it replaces."""
 
     name = ""
     arguments: tuple[Any, ...] = ()
@@ -85,7 +85,7 @@ def stand_in_for(name: str) -> Any:
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """The entries of a dictionary, or the attributes of an object such as argparse's Namespace."""
+    """Returns the entries of a dictionary, or the attributes of a stand-in such as argparse's Namespace."""
     fields = value.state if isinstance(value, StandIn) else value
     return dict(fields) if isinstance(fields, dict) else {}
 

@@ -1,4 +1,4 @@
-"""Finds a model's weights among all that a training script saved with them."""
+"""Finds a model's weights among everything that a training script saved with them."""
 
 import re
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors.lazy import LazyTensor
 
 Keys = tuple[Any, ...]
-"""The way from the top of a file to something in it."""
+"""The path of keys from the top of a file to a value in it."""
 
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "net", "module", "model_state")
 _AVERAGED = re.compile(r"(^|[_.])(ema|swa)([_.]|$)", re.I)
-_UNDER_LIGHTNINGS_AVERAGE = "current_model_state"
+_LIGHTNING_TRAINED_KEY = "current_model_state"
 _TRAINING_STATE = re.compile(
     r"(^|_)(optim|optimizers?|opt|schedulers?|scaler|criterion|loss|rng|loops|callbacks|metrics?|dataloader)(_|\d|$)",
     re.I,
@@ -36,7 +36,7 @@ class StateDicts:
 
 def find_state_dicts(saved: Unpickled, path: Path) -> StateDicts:
     found = list(_state_dicts(saved.content, ()))
-    usual = _usual_one(found)
+    usual = _usual_keys(found)
     loaded = f'torch.load({str(path)!r}, map_location="cpu", weights_only=False)'
     if usual is None and (model := _pickled_model(saved.content)) is not None:
         raise InputError(
@@ -58,8 +58,8 @@ def find_state_dicts(saved: Unpickled, path: Path) -> StateDicts:
             'Save that alone: torch.save(model.state_dict(), "weights.pth")'
         )
     rest = [keys for keys in found if keys != usual]
-    if (_UNDER_LIGHTNINGS_AVERAGE,) in rest:
-        trained: Keys = (_UNDER_LIGHTNINGS_AVERAGE,)
+    if (_LIGHTNING_TRAINED_KEY,) in rest:
+        trained: Keys = (_LIGHTNING_TRAINED_KEY,)
         averaged: Keys | None = usual
     else:
         trained, averaged = usual, next((keys for keys in rest if is_average(dotted(keys))), None)
@@ -93,7 +93,7 @@ def _state_dicts(value: Any, keys: Keys) -> Iterator[Keys]:
             yield from _state_dicts(entry, (*keys, key))
 
 
-def _usual_one(found: list[Keys]) -> Keys | None:
+def _usual_keys(found: list[Keys]) -> Keys | None:
     trained = [keys for keys in found if not is_average(dotted(keys))] or found
     named = [keys for keys in trained if keys and keys[-1] in _USUAL_KEYS]
     if named:

@@ -35,7 +35,7 @@ def holds_checkpoint(tree: Tree) -> bool:
 
 
 def checkpoint_names(tree: Tree) -> list[str]:
-    """The index, then each data file."""
+    """Returns the names of the index file and then of each data file."""
     prefix = _choose_prefix(tree)
     parts = [match for name in tree.names if (match := _PART.fullmatch(name)) and match["prefix"] == prefix]
     count = max((int(match["count"]) for match in parts if match["count"]), default=1)
@@ -136,21 +136,19 @@ class Reader:
             with chdir(self.prefix.parent):
                 return np.asarray(self._reader.get_tensor(name))
         except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
-            files = " or ".join(sorted(str(p) for p in self.prefix.parent.iterdir() if self._is_data_file(p)))
+            start = f"{self.prefix.name}.data-"
+            files = " or ".join(sorted(str(p) for p in self.prefix.parent.iterdir() if p.name.startswith(start)))
             raise InputError(
                 f"{files} is truncated or corrupt: {name} cannot be read ({summary_of(error, 160)}). Fetch it again."
             ) from None
 
-    def _is_data_file(self, path: Path) -> bool:
-        return path.name.startswith(f"{self.prefix.name}.data-")
-
 
 _reader: list[Reader] = []
-_held: dict[str, Array] = {}
+_last_variable: dict[str, Array] = {}
 
 
 def _open(prefix: Path) -> Reader:
-    _held.clear()
+    _last_variable.clear()
     _reader[:] = [Reader(prefix)]
     return _reader[0]
 
@@ -163,17 +161,17 @@ def _list_variables(prefix: Path) -> dict[str, tuple[Shape, str]]:
 
 def _read_rows(prefix: Path, name: str, transposed: bool, rows: slice) -> Array:
     reader = _reader[0] if _reader and _reader[0].prefix == prefix else _open(prefix)
-    if name not in _held:
-        _held.clear()
-        _held[name] = reader.value(name)
+    if name not in _last_variable:
+        _last_variable.clear()
+        _last_variable[name] = reader.value(name)
     if transposed:
-        return _transposed(_held[name][:, rows])
-    value = np.atleast_1d(_held[name])
+        return _transposed(_last_variable[name][:, rows])
+    value = np.atleast_1d(_last_variable[name])
     return value.reshape(len(value), math.prod(value.shape[1:]))[rows]
 
 
 def _transposed(matrix: Array) -> Array:
-    """In strips that stay in the processor's cache, which is twice as fast as one strided copy."""
+    """Transposes in strips that fit the CPU cache, which is twice as fast as one strided copy."""
     result = np.empty(matrix.shape[::-1], matrix.dtype)
     for start in range(0, len(matrix), _STRIP_ROWS):
         result[:, start : start + _STRIP_ROWS] = matrix[start : start + _STRIP_ROWS].T

@@ -1,4 +1,4 @@
-"""In a worker: torch's and safetensors' own readers, which share no offset or stride with hubtool's."""
+"""In a worker: reads and writes through torch and safetensors, which share no offset or stride with our readers."""
 
 import math
 import threading
@@ -34,7 +34,7 @@ def torch_load(path: Path) -> Any:
 
 
 def load_any(path: Path) -> dict[str, Any]:
-    """The tensors of one file, through the library that owns its format."""
+    """Returns the tensors of one file, read by its format's own library."""
     if path.suffix == ".safetensors":
         from safetensors.torch import load_file
 
@@ -51,7 +51,7 @@ def save_as_pickle(shards: list[Path], target: Path) -> None:
 
 
 def as_rows(tensor: Any) -> Array:
-    """A copy of a torch tensor, as a matrix with its first axis as rows."""
+    """Returns a copy of a torch tensor as a matrix whose rows are its first axis."""
     tensor = torch.atleast_1d(tensor.detach())
     values = tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy()
     matrix: Array = values.view(named(str(tensor.dtype).removeprefix("torch.")))
@@ -59,7 +59,7 @@ def as_rows(tensor: Any) -> Array:
 
 
 def through_torch(path: Path, content: Any, keys: Keys = ()) -> Any:
-    """The content of a pickle, in which each tensor now gets its values from `torch.load`."""
+    """Returns a copy of a pickle's content in which each tensor gets its values from `torch.load`."""
     if isinstance(content, LazyTensor):
         return replace(content, origin=_ThroughTorch(path, keys))
     if isinstance(content, dict):
@@ -95,7 +95,7 @@ class _OpenFiles:
     def rows(self, path: Path, keys: Keys, start: int, stop: int) -> Array:
         with self._lock:
             is_mapped = zipfile.is_zipfile(path)  # torch reads its old format whole, so one such file is open at most
-            if self._bytes_held > _REMAP_AFTER_BYTES if is_mapped else path not in self._contents:
+            if (is_mapped and self._bytes_held > _REMAP_AFTER_BYTES) or (not is_mapped and path not in self._contents):
                 self.close()
             if path not in self._contents:
                 self._contents[path] = torch_load(path)

@@ -15,18 +15,18 @@ DCP_METADATA = ".metadata"  # the one hidden file that is part of a checkpoint
 class Tree(Protocol):
     @property
     def label(self) -> str:
-        """How to name it in a message."""
+        """The tree's name in messages."""
 
     @property
     def names(self) -> list[str]:
-        """Its files, as sorted relative names with forward slashes."""
+        """The files, as sorted relative names with forward slashes."""
 
     @property
     def chosen(self) -> str | None:
         """The file or checkpoint prefix that the user pointed at, if they did not name the whole folder."""
 
     def fetch(self, names: Iterable[str]) -> dict[str, Path]:
-        """Local paths for these files, all under one folder."""
+        """Returns local paths for the named files, all under one folder."""
 
 
 class LocalTree:
@@ -48,7 +48,7 @@ def fetch_one(tree: Tree, name: str) -> Path:
 
 
 def config_in(tree: Tree) -> dict[str, Any]:
-    """Empty if it has no config.json."""
+    """Returns the tree's config.json, or {} if it has none."""
     return read_json(fetch_one(tree, "config.json")) if "config.json" in tree.names else {}
 
 

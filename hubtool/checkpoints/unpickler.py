@@ -39,12 +39,12 @@ class Unpickled:
 
     @property
     def foreign(self) -> list[str]:
-        """The names that are not known to be harmless."""
+        """The classes and functions that the pickle names and that are not known to be harmless."""
         return sorted(name for name in self.stood_in if not is_harmless(name))
 
 
 class Storage(NamedTuple):
-    """A tuple, so that the pickle which is handed one cannot point it at another file."""
+    """Where a storage lies in a file. It is immutable, so a pickle cannot point it at another file."""
 
     path: Path
     offset: int
@@ -109,7 +109,7 @@ class _Strided(Rows):
 
 
 def _tensor(storage: Storage, first: int, shape: Shape, steps: Shape, *rest: Any) -> LazyTensor:
-    """`rest` is whether it needs gradients, its hooks, and marks such as lazy negation."""
+    """Replaces torch's `_rebuild_tensor`. `rest` is requires_grad, the hooks, and flags such as lazy negation."""
     if not isinstance(storage, Storage) or not all(type(n) is int and n >= 0 for n in (first, *shape, *steps)):
         raise pickle.UnpicklingError
     if any(rest[2:]):

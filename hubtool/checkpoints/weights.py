@@ -1,4 +1,4 @@
-"""Finds and opens the weights of a folder in the Hub's layout: one file, or shards with an index."""
+"""Finds and opens safetensors and torch weights: one file, or shards with an index as on the Hub."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -27,13 +27,13 @@ _CLAIM = "Every tensor of the source, as hubtool reads it, equals what {} reads.
 
 
 def is_loaded_as_weights(name: str) -> bool:
-    """Whether some stock loader would read this file of a release folder as weights, perhaps in place of ours."""
+    """Whether a stock loader would read this file as weights, perhaps instead of the release's own."""
     weights = r"([^/]*\.safetensors|pytorch_model[^/]*\.bin)(\.index\.json)?"  # bert4torch reads every .safetensors
     return name == "adapter_config.json" or bool(re.fullmatch(weights, name))
 
 
 def weight_names(tree: Tree, choices: tuple[str, ...] = MODEL_FILES) -> list[str]:
-    """The files that hold the weights, the index first if there is one."""
+    """Returns the files that hold the weights, the index first if there is one."""
     first = next((name for name in choices if name in tree.names), None)
     if first is None:
         raise InputError(f"{tree.label} has no weights: none of {', '.join(choices)} is there. Check the path or id.")
@@ -86,7 +86,7 @@ def open_tensor_file(path: Path) -> Checkpoint:
 
 
 def with_alternative(found: StateDicts, checkpoint_at: Callable[[Keys], Checkpoint]) -> Checkpoint:
-    """The usual set of weights, which leads to the other if there are both trained and averaged ones."""
+    """Returns the usual set of weights. If there are trained and averaged sets, the other is its `alternative`."""
     usual = replace(checkpoint_at(found.usual), key=dotted(found.usual), others=found.others)
     if found.averaged is None:
         return usual
@@ -101,7 +101,7 @@ def with_alternative(found: StateDicts, checkpoint_at: Callable[[Keys], Checkpoi
 
 
 def open_weights(paths: Iterable[Path], remote: Mapping[str, Tensors] | None = None) -> Checkpoint:
-    """One file, or the files that `weight_names` listed. `remote` has the tensors of those that stay on the Hub."""
+    """Opens one file, or those that `weight_names` listed. `remote` has the tensors of shards left on the Hub."""
     tensors: dict[str, LazyTensor] = {}
     for name, found in (remote or {}).items():
         _add_shard(tensors, found, name)
@@ -135,7 +135,7 @@ def read_tensor_file(path: Path) -> dict[str, LazyTensor]:
 
 
 def read_weights(paths: Iterable[Path]) -> dict[str, LazyTensor]:
-    """The tensors alone, for a caller that has no use for a second set."""
+    """Returns only the usual set of tensors, and warns if the file has other sets."""
     listed = list(paths)
     checkpoint = open_weights(listed)
     warn_of_other_weights(checkpoint, listed[0].name)
@@ -143,7 +143,10 @@ def read_weights(paths: Iterable[Path]) -> dict[str, LazyTensor]:
 
 
 def warn_of_other_weights(checkpoint: Checkpoint, file: str) -> None:
-    if passed_over := [*checkpoint.others, *([checkpoint.alternative.key] if checkpoint.alternative else [])]:
+    passed_over = list(checkpoint.others)
+    if checkpoint.alternative:
+        passed_over.append(checkpoint.alternative.key)
+    if passed_over:
         log.warning(f"{file} also holds weights under {first_few(passed_over)}. To use those, save them alone.")
 
 

@@ -1,4 +1,4 @@
-"""Gets at the model inside what a trainer wrapped it in: DDP, torch.compile, an EMA, a Lightning module."""
+"""Unwraps a model's tensor names from a trainer's wrappers: DDP, torch.compile, an EMA, a Lightning module."""
 
 import re
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Naming:
 
     tensors: dict[str, LazyTensor]
     skipped: dict[str, str]
-    """By the source's names: what lay outside, and the rule that knows it."""
+    """The tensors left out, by their names in the source, each with the rule that leaves it out."""
 
     def without(self, rules: dict[str, str]) -> "Naming":
         skipped = {source: rule for name, rule in rules.items() for source in self.tensors[name].sources}
@@ -38,7 +38,7 @@ class Unwrapped:
     checkpoint: Checkpoint
     """The set of weights that was chosen."""
     namings: list[Naming]
-    """From the outermost to the innermost. Only the model's class can tell which is its own."""
+    """One for each depth, from the outermost to the innermost. Only the model's class can tell which is right."""
     is_averaged: bool | None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from hubtool.checkpoints.checkpoint import Checkpoint, SecondReading
 from hubtool.checkpoints.pickle_reader import unpickle
-from hubtool.checkpoints.pieces import EndToEnd, Stretch, cut
+from hubtool.checkpoints.pieces import Concatenated, FlatSlice, slices_between
 from hubtool.checkpoints.state_dicts import tensors_at
 from hubtool.checkpoints.torch_pickle import through_torch
 from hubtool.checkpoints.tree import Tree, fetch_one
@@ -29,7 +29,7 @@ _COPY = "The weights, joined from the ranks' float32 partitions, round to the ch
 
 
 def locate(tree: Tree) -> list[str]:
-    """The ranks' files, then those of any whole copy that Trainer saved beside them."""
+    """Returns the ranks' files, then those of any whole copy that Trainer saved beside them."""
     folder = None if tree.chosen else _step_folder(tree)
     if folder is None:
         return []
@@ -151,13 +151,14 @@ def _join(files: dict[str, dict[int, Path]], contents: dict[Path, Any]) -> dict[
 
 
 def _stages_1_and_2(model: Any, states: list[Any]) -> Iterator[tuple[str, LazyTensor]]:
-    """Each group of parameters was laid end to end, and then cut into one partition for each rank."""
+    """Yields the parameters. Each group of them was concatenated, then split into one partition for each rank."""
     for group, shapes in enumerate(model["param_shapes"]):
-        partitions = [_whole(state["single_partition_of_fp32_groups"][group]) for state in states]
+        partitions = [_whole_slice(state["single_partition_of_fp32_groups"][group]) for state in states]
         paddings = states[0].get("param_alignment_paddings")
         position = 0
         for index, (name, shape) in enumerate(shapes.items()):
-            yield name, _shaped(name, cut(partitions, position, position + math.prod(shape)), shape)
+            slices = slices_between(partitions, position, position + math.prod(shape))
+            yield name, _tensor_from_slices(name, slices, shape)
             position += math.prod(shape) + (paddings[group][index] if paddings else 0)
         alignment = 2 * len(states)
         if math.ceil(position / alignment) != math.ceil(sum(part.stop for part in partitions) / alignment):
@@ -165,34 +166,38 @@ def _stages_1_and_2(model: Any, states: list[Any]) -> Iterator[tuple[str, LazyTe
 
 
 def _stage_3(models: list[Any], states: list[Any]) -> Iterator[tuple[str, LazyTensor]]:
-    """Each parameter was cut into one share for each rank, and each rank laid its shares end to end."""
-    by_rank = [[_whole(flat) for flat in state["fp32_flat_groups"]] for state in states]
+    """Yields the parameters. Each was split into one share for each rank, and each rank concatenated its shares."""
+    by_rank = [[_whole_slice(flat) for flat in state["fp32_flat_groups"]] for state in states]
     position = 0
     for shapes in models[0]["param_shapes"]:
         for name, shape in shapes.items():
             share = math.ceil(math.prod(shape) / len(states))
-            shares = [stretch for flats in by_rank for stretch in cut(flats, position, position + share)]
-            yield name, _shaped(name, shares, shape)
+            shares = [piece for flats in by_rank for piece in slices_between(flats, position, position + share)]
+            yield name, _tensor_from_slices(name, shares, shape)
             position += share
     if any(sum(flat.stop for flat in flats) != position for flats in by_rank):
         raise ValueError("the partitions are not as long as the parameters")
     for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
-        yield name, _shaped(name, [_whole(model["frozen_param_fragments"][name]) for model in models], shape)
+        fragments = [_whole_slice(model["frozen_param_fragments"][name]) for model in models]
+        yield name, _tensor_from_slices(name, fragments, shape)
 
 
-def _whole(flat: LazyTensor) -> Stretch:
+def _whole_slice(flat: LazyTensor) -> FlatSlice:
     [length] = flat.shape
-    return Stretch(flat, 0, length)
+    return FlatSlice(flat, 0, length)
 
 
-def _shaped(name: str, stretches: list[Stretch], shape: Shape) -> LazyTensor:
-    if not stretches or sum(stretch.stop - stretch.start for stretch in stretches) < math.prod(shape):
+def _tensor_from_slices(name: str, slices: list[FlatSlice], shape: Shape) -> LazyTensor:
+    if not slices or sum(piece.stop - piece.start for piece in slices) < math.prod(shape):
         raise ValueError(f"the partitions end before {name} does")
-    return LazyTensor(tuple(shape), stretches[0].flat.dtype, EndToEnd(tuple(stretches), math.prod(shape[1:])))
+    return LazyTensor(tuple(shape), slices[0].flat.dtype, Concatenated(tuple(slices), math.prod(shape[1:])))
 
 
 def _whole_copy(model: Any, copy_files: list[Path], tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Stages 1 and 2 keep one. At stage 3 Trainer may have gathered one, in which some tensors have other names."""
+    """Returns the checkpoint's own copy of the whole model, or {} if it has none under the same names.
+
+    Stages 1 and 2 keep one. At stage 3 Trainer may have gathered one, in which some tensors have other names.
+    """
     for copy in (tensors_at(model, ("module",)), read_weights(copy_files) if copy_files else {}):
         shared = {name: tensor for name, tensor in copy.items() if name in tensors}
         if shared and all(tensor.shape == tensors[name].shape for name, tensor in shared.items()):

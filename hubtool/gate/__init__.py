@@ -1,1 +1,1 @@
-"""The gate, which holds each loader of a release to the truth of its source."""
+"""The gate, which compares each loader of a release with the truth of its source."""

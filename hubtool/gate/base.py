@@ -1,4 +1,4 @@
-"""What the gate is given: a truth, the loaders to hold to it, and a candidate for them to load.
+"""The gate's inputs: a truth, the loaders to compare with it, and a candidate for them to load.
 
 Each is plain data, because its methods run in a worker.
 """
@@ -12,16 +12,16 @@ from typing import Any, ClassVar
 from hubtool.runtime.workers import TORCH, Worker
 from hubtool.tensors.lazy import Array, Tensors
 
-# Of the largest output. docs/verification.md gives the honest and the planted errors on either side of it.
+# Relative to the largest output. docs/verification.md lists the errors of correct releases and of planted faults.
 TOLERANCE = 5e-5
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """What is being judged, whichever tool made it."""
+    """The release that is being verified, whichever tool made it."""
 
     folder: Path
-    """Its configs, tokenizer and other small files."""
+    """The folder of its configs, tokenizer and other small files."""
     tensors: Tensors
     is_sharded: bool = False
     is_slow_to_read: bool = False
@@ -30,11 +30,11 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Trial:
-    """What the truth was run on, and so what each loader is run on."""
+    """The inputs that the truth was run on. Each loader is run on the same."""
 
     inputs: Mapping[str, Any]
     texts: tuple[str, ...] = ()
-    """For the tokenizer, if the source has one."""
+    """Texts for the tokenizer, if the source has one."""
     layer_inputs: Mapping[str, Array] = field(default_factory=dict)
     """By module: an input to run that layer on alone."""
     with_weights: bool = False
@@ -43,7 +43,7 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """What a model did in a trial. What the truth's run has, some loader's must have too, or that is a gap."""
+    """A model's results in a trial. A result that the truth has and no loader has is a gap."""
 
     outputs: dict[str, Array]
     blocks: dict[str, Array] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class Expected:
     trial: Trial
     run: Run
     output_scales: dict[str, float] = field(default_factory=dict)
-    """An output that is named here is judged by the norm of its error over this. Others go by their largest value."""
+    """Scales for the norm of an output's error. Without one, the error is relative to the output's largest value."""
     layer_scales: dict[str, float] = field(default_factory=dict)
     checks: tuple[str, ...] = ()
     """Sentences for the card, on what the trial covered."""
@@ -76,20 +76,20 @@ class Truth(ABC):
     @property
     @abstractmethod
     def title(self) -> str:
-        """Ends the card's sentence "Stock transformers against ..."."""
+        """The end of the card's sentence "Stock transformers against ..."."""
 
     @abstractmethod
     def run(self) -> Expected: ...
 
     def memory(self) -> int:
-        """The bytes that `run` holds, beyond the frameworks and a few blocks of weights."""
+        """Returns the bytes that `run` needs, beyond the frameworks and a few blocks of weights."""
         return 0
 
     def check_lazy_run(self) -> None:  # noqa: B027
-        """Raises if the model can run only whole. It is asked before any work, where a whole one would not fit."""
+        """Raises if the model runs only fully in memory. Called before any work, if the whole model would not fit."""
 
     def refined(self, expected: Expected) -> Expected:
-        """Fairer scales that take more work to find. They are asked for only when an error nears the tolerance."""
+        """Returns `expected` with more accurate scales. This is slow, so it runs only for errors near the tolerance."""
         return expected
 
 
@@ -97,20 +97,20 @@ class Loader(ABC):
     """One way in which users open and run a release."""
 
     worker: ClassVar[Worker | None] = TORCH
-    """None for one that needs no framework, and so runs in the parent."""
+    """The worker to run in, or None for a loader that needs no framework and runs in the parent."""
 
     @property
     @abstractmethod
     def library(self) -> str:
-        """Its name in the record."""
+        """The library's name in the verification record."""
 
     @property
     def title(self) -> str:
-        """Starts the card's sentence "... against the truth"."""
+        """The start of the card's sentence "... against the truth"."""
         return self.library
 
     def applies_to(self, candidate: Candidate) -> bool:
-        """Asked in the parent. Such as false for timm and shards, which it cannot load."""
+        """Whether this loader can load the candidate. For example, timm cannot load shards. Runs in the parent."""
         return True
 
     @abstractmethod
@@ -119,4 +119,4 @@ class Loader(ABC):
 
     @abstractmethod
     def run(self, candidate: Candidate, trial: Trial) -> Run:
-        """Takes the weights from `candidate.tensors`, where 16-bit ones have their values from before rounding."""
+        """Runs the trial on `candidate.tensors`, in which 16-bit weights have their values from before rounding."""

@@ -1,4 +1,4 @@
-"""Compares what a loader's run gave with what the truth's did."""
+"""Compares a loader's run with the truth's run."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -25,19 +25,19 @@ def sample(first_item: Array) -> Array:
 
 
 def without_masked(values: Array) -> Array:
-    """With zero for each that is ruled out. As a scale, one of those would dwarf any error."""
+    """Returns the values with masked ones set to zero, since as a scale they would dwarf any error."""
     ruled_out = values <= _RULED_OUT
     return np.where(ruled_out, 0, values) if ruled_out.any() else values
 
 
 def norm(values: Array) -> float:
-    """Of those that are in play."""
+    """Returns the L2 norm of the values that are not masked."""
     flat = without_masked(values).ravel()
     return math.sqrt(np.einsum("i,i->", flat, flat, dtype=np.float64))
 
 
 def error_of(expected: Array, actual: Array | None, scale: float | None = None) -> float:
-    """The norm of the difference over `scale` or, with none, the largest difference over the largest value."""
+    """Returns the norm of the difference over `scale` or, if None, the largest difference over the largest value."""
     if actual is None or actual.shape != expected.shape:
         return math.inf
     if scale is not None and not math.isfinite(scale):  # over it, any error would be zero
@@ -73,7 +73,7 @@ def _layer_errors(expected: Expected, run: Run) -> dict[str, float]:
 
 
 def faults_in(measures: list[Measure], expected: Expected, run: Run) -> Iterator[str]:
-    """A sentence for each way in which the run differs."""
+    """Yields a sentence for each way in which the run differs from the truth's."""
     if not expected.run.outputs.keys() & run.outputs.keys():
         yield f"It gives none of the source's outputs: {first_few(expected.run.outputs)}."
     elif (worst := max(measures, key=lambda measure: measure.error)).error > worst.tolerance:
@@ -106,7 +106,7 @@ def _where_it_starts(expected: Expected, run: Run, tolerance: float) -> str:
 
 
 def _differences(key: str, expected: Any, actual: Any) -> Iterator[str]:
-    """A table may hold more than the source's does."""
+    """Yields a phrase for each difference. Keys that only `actual` has are ignored."""
     if isinstance(expected, dict) and isinstance(actual, dict):
         for inner, value in expected.items():
             yield from _differences(f"{key}.{inner}" if key else str(inner), value, actual.get(inner))

@@ -12,13 +12,13 @@ from hubtool.tensors.lazy import Tensors
 
 @dataclass(frozen=True, kw_only=True)
 class ComparedParts:
-    """What of the truth's run one loader's had too. It holds only names, so that the run's arrays can be freed."""
+    """The parts of the truth's run that one loader also gave. Only names are kept, so the arrays can be freed."""
 
     loader_title: str
     outputs: list[str]
     facts: list[str]
     lacking_facts: list[str]
-    """Those that the loader looked for, and did not find in the candidate."""
+    """Facts that the loader looked for and did not find in the candidate."""
     layers: bool
     weights: bool
 
@@ -43,17 +43,17 @@ class Coverage:
     compared: Mapping[str, Compared]
 
     def gaps(self) -> Iterator[str]:
-        """A sentence for each part of the source that was not compared."""
+        """Yields a sentence for each part of the source that was not compared."""
         source = self.expected.run
-        outputs = {name for reached in self.by_loader for name in reached.outputs}
+        outputs = {name for parts in self.by_loader for name in parts.outputs}
         if names := [name for name in source.outputs if name not in outputs]:
             yield f"The source gives {first_few(names)}, and the release lacks the weights or the code for that."
-        lacking = {name for reached in self.by_loader for name in reached.lacking_facts}
+        lacking = {name for parts in self.by_loader for name in parts.lacking_facts}
         if names := [name for name in source.facts if name in lacking or name not in self._facts_compared()]:
             yield f"The source has its {first_few(names)}, and the release has none to compare."
-        if source.layers and not any(reached.layers for reached in self.by_loader):
+        if source.layers and not any(parts.layers for parts in self.by_loader):
             yield f"No loader ran {first_few(source.layers, 2)} alone, so a faint fault in a layer could pass."
-        if source.weights and not any(reached.weights for reached in self.by_loader):
+        if source.weights and not any(parts.weights for parts in self.by_loader):
             yield "Once loaded, none of its weights has the name of one of the source's, so those were not compared."
         pairs = counterparts(self.compared, self.planned)
         is_named_alike = bool(self.compared) and len(pairs) == len(self.compared)
@@ -66,8 +66,8 @@ class Coverage:
 
     def on_outputs(self, truth_title: str) -> list[str]:
         return [
-            f"{reached.loader_title} against {truth_title}: {', '.join(f'`{name}`' for name in reached.outputs)}."
-            for reached in self.by_loader
+            f"{parts.loader_title} against {truth_title}: {', '.join(f'`{name}`' for name in parts.outputs)}."
+            for parts in self.by_loader
         ]
 
     def on_facts(self) -> list[str]:
@@ -76,7 +76,7 @@ class Coverage:
 
     def sentences(self, truth_title: str) -> list[str]:
         checks = [*self.on_outputs(truth_title), *self.expected.checks]
-        if any(reached.layers for reached in self.by_loader):
+        if any(parts.layers for parts in self.by_loader):
             checks.append("Each adapted layer was also run alone, and judged by the adapter's own effect on it.")
         if self.compared and not self._tensors_not_compared():
             checks.append("Every tensor was compared, whether or not the inputs reached it.")
@@ -88,11 +88,11 @@ class Coverage:
         return checks
 
     def _facts_compared(self) -> list[str]:
-        return [name for name in self.expected.run.facts if any(name in reached.facts for reached in self.by_loader)]
+        return [name for name in self.expected.run.facts if any(name in parts.facts for parts in self.by_loader)]
 
     def _tensors_not_compared(self) -> list[str]:
-        """Planned ones. Fingerprints of the loaded model reach them all, however the files name them."""
-        if any(reached.weights for reached in self.by_loader):
+        """Returns the planned tensors that were not compared. Fingerprints cover all, whatever their stored names."""
+        if any(parts.weights for parts in self.by_loader):
             return []
         pairs = counterparts(self.compared, self.planned).items()
         held = {ours for name, ours in pairs if self.compared[name].stored.shape == self.planned[ours].shape}

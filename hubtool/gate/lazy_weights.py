@@ -40,7 +40,7 @@ class NotLazy(Exception):
 
 @contextmanager
 def unwrapping_not_lazy() -> Iterator[None]:
-    """Raises NotLazy again where torch caught it, since `load_state_dict` keeps only the text of an error."""
+    """Re-raises a NotLazy that torch caught, since `load_state_dict` keeps only the text of an error."""
     NotLazy.last = None
     try:
         yield
@@ -89,7 +89,7 @@ class LazyWeight(torch.Tensor):  # type: ignore[misc]
         if operation._schema.is_mutable and (is_lazy or isinstance(kwargs.get("out"), LazyWeight)):
             if kind is not aten.copy_ or first.lazy.is_view:
                 raise NotLazy(f"it changes a lazy weight in place, with {kind.__name__}")
-            first.lazy.become(values_of(args[1]))
+            first.lazy.take_values_of(values_of(args[1]))
             return first
         if kind in _SAME_VALUES:
             return LazyWeight(first.lazy, first.dtype)
@@ -108,15 +108,15 @@ class LazyWeight(torch.Tensor):  # type: ignore[misc]
 
 
 def as_weight(tensor: LazyTensor, *, whole: bool) -> Any:
-    """In float32, if it is a float. Only matrices and larger are worth leaving on disk."""
+    """Returns a torch tensor, in float32 if it is a float. Only floats with two or more axes are left on disk."""
     if not is_float(tensor.dtype):
         return torch.from_numpy(np.array(tensor.whole()))
     weight = LazyWeight(of_tensor(tensor))
     return _real(weight) if whole or len(tensor.shape) < 2 or not tensor.size else weight
 
 
-def adopt(model: Any) -> None:
-    """What the loader made by joining tensors is now a weight in its own right, which may be given new values."""
+def make_parameters_writable(model: Any) -> None:
+    """Marks the parameters that the loader made by joining tensors as not views, so they can be given new values."""
     for weight in model.parameters():
         if isinstance(weight, LazyWeight):
             weight.lazy.is_view = False
@@ -154,7 +154,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
 
 
 def _deferred(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The operation's results as lazy weights, whose shapes come from running it on the meta device."""
+    """Returns the operation's results as lazy weights, whose shapes come from running it on the meta device."""
 
     def applied(to_argument: Callable[[Any], Any]) -> Any:
         return operation(*tree_map(lambda arg: to_argument(arg) if torch.is_tensor(arg) else arg, args), **kwargs)
@@ -179,7 +179,7 @@ def _deferred(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 def _by_rows(
     operation: Any, args: Sequence[Any], kwargs: dict[str, Any], index: int, shape: Sequence[int]
 ) -> Callable[[int, int], Array] | None:
-    """How to read some rows of the result without the rest, where there is a way."""
+    """Returns a function that reads some rows of the result without the rest, or None if that is not possible."""
     kind, first = operation.overloadpacket, args[0]
     if not all(values_of(arg).in_blocks for arg in tree_leaves(args) if isinstance(arg, LazyWeight)):
         return None

@@ -1,4 +1,4 @@
-"""The gate itself: holds each loader of a candidate to the truth, on the same inputs, and gives one record."""
+"""Runs the gate: compares each loader of a candidate with the truth on the same inputs, and returns one record."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,14 +27,14 @@ _NEAR_THE_TOLERANCE = 0.1
 
 @dataclass(frozen=True)
 class Gate:
-    """`open_gate` makes one before the release is written, so that the truth runs meanwhile."""
+    """The truth and the planned tensors. `open_gate` starts the truth, which runs while the release is written."""
 
     level: Level
     truth: Truth
     planned: Tensors
-    """What hubtool makes of the source, before rounding."""
+    """The tensors that hubtool computes from the source, before rounding."""
     before: Tensors = field(default_factory=dict)
-    """The base's version of each of those that an adapter changes."""
+    """The base's version of each tensor that an adapter changes."""
     running: Pending[Expected] | None = None
 
     def expected(self, meanwhile: Iterator[object] | None = None) -> Expected:
@@ -48,14 +48,14 @@ class Gate:
         return bool(self.running and not self.running.done())
 
     def raise_if_source_failed(self) -> None:
-        """Does not wait for the truth."""
+        """Raises if the truth's run has already failed. Does not wait for it."""
         if self.running and self.running.done():
             self.expected()
 
 
 @dataclass(frozen=True)
 class Proof:
-    """The gate's record, with two kinds of its sentences apart, for a format that joins several records."""
+    """The gate's record, with its sentences on outputs and on facts listed apart for formats that join records."""
 
     verification: Verification
     on_outputs: list[str] = field(default_factory=list)
@@ -83,7 +83,7 @@ def open_gate(level: Level, truth: Truth, planned: Tensors, before: Tensors) -> 
 
 
 def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_gaps: bool = False) -> Proof:
-    """Raises CheckFailed at any difference. A gap is a part of the source that the candidate does not have at all."""
+    """Raises CheckFailed if a loader differs from the truth or, unless `allow_gaps`, lacks a part of the source."""
     loaders = [loader for loader in loaders if loader.applies_to(candidate)]
     if not loaders:
         raise CheckFailed("No loader can open it, so nothing was compared.")
@@ -96,25 +96,25 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
         gate.expected(meanwhile)  # a source that does not run is reported before any fault of the release
     with step("Checking names and shapes"):
         for loader in loaders:
-            _ask(loader, partial(loader.check_names, candidate))
+            _in_worker(loader, partial(loader.check_names, candidate))
     if gate.level == "load":
         return Proof(Verification("load"))
 
     expected = gate.expected()
-    measures, faults, reached = [], [], []
+    measures, faults, by_loader = [], [], []
     for loader in loaders:
-        run, seen = _ask(loader, partial(_run, loader, candidate, as_read, expected.trial), meanwhile)
+        run, seen = _in_worker(loader, partial(_run, loader, candidate, as_read, expected.trial), meanwhile)
         for name, found in seen.items():
             compared[name].findings = found
         expected, own_measures = _measured(gate.truth, expected, loader.library, run)
         measures += own_measures
-        reached.append(compared_parts(loader, run, expected))
+        by_loader.append(compared_parts(loader, run, expected))
         if faults := list(faults_in(own_measures, expected, run)):
             break
     _compare_tensors(compared)
     if faults := [*faults, *stored.faults_in_tensors(compared)]:
         raise CheckFailed(" ".join(["Verification failed.", *filter(None, faults)]))
-    coverage = Coverage(expected, reached, gate.planned, compared)
+    coverage = Coverage(expected, by_loader, gate.planned, compared)
     for gap in coverage.gaps():
         if not allow_gaps:
             raise CheckFailed(f"Verification failed. {gap}")
@@ -138,7 +138,7 @@ def _source_fails(error: FrameworkError) -> InputError:
     return InputError(f"The source does not run in its own framework: {error}. {WITHOUT_RUNNING}")
 
 
-def _ask(loader: Loader, task: Callable[[], T], meanwhile: Iterator[object] | None = None) -> T:
+def _in_worker(loader: Loader, task: Callable[[], T], meanwhile: Iterator[object] | None = None) -> T:
     """Returns the result of a task in the loader's worker. With work to do `meanwhile`, its progress is shown."""
     if loader.worker is None:
         return task()
@@ -152,7 +152,7 @@ def _ask(loader: Loader, task: Callable[[], T], meanwhile: Iterator[object] | No
 def _run(
     loader: Loader, candidate: Candidate, as_read: Mapping[str, stored.Compared], trial: Trial
 ) -> tuple[Run, dict[str, stored.Findings]]:
-    """In the loader's worker, where these tensors are compared as they are read."""
+    """In the loader's worker: runs the loader, and compares the `as_read` tensors as it reads them."""
     tensors = {**candidate.tensors, **{name: each.as_loaded() for name, each in as_read.items()}}
     run = loader.run(replace(candidate, tensors=tensors), trial)
     return run, {name: each.findings for name, each in as_read.items()}

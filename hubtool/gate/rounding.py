@@ -16,13 +16,22 @@ _LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
 
 
 def sampled_rows(before: Tensors) -> dict[str, int]:
-    """The tensors of the sample, and how many of the first rows of each."""
+    """Returns the sampled tensors, each with the number of its first rows to read."""
     names = sorted(before, key=lambda name: (zlib.crc32(name.encode()), name))[:_SAMPLED_TENSORS]
     return {name: min(before[name].rows, _SAMPLED_ROWS if len(before[name].shape) < 3 else 1) for name in names}
 
 
+def sampled_bytes(before: Tensors) -> dict[str, int]:
+    """Returns how many of each source tensor's first bytes `rounding_loss` reads."""
+    return {
+        source: rows * before[name].width * before[name].dtype.itemsize
+        for name, rows in sampled_rows(before).items()
+        for source in before[name].sources
+    }
+
+
 def rounding_loss(exact: Tensors, before: Tensors, dtype: DType) -> float | None:
-    """The rounding error in the changed tensors over the change, on a fixed sample. The same on every machine."""
+    """Returns the rounding error relative to the adapter's change, on a sample that is the same on every machine."""
     if not is_half(dtype):
         return None
     lost: list[float] = []
@@ -51,12 +60,3 @@ def advise_on_rounding(lost: float | None, exact: Tensors, before: Tensors, larg
         if in_float16 < lost / 2:
             advice = f"--dtype float16 loses {in_float16:.0%} at the same size, and {advice}"
     log.warning(f"Rounding to 16 bits lost {lost:.0%} of the adapter's change. {advice}")
-
-
-def sampled_bytes(before: Tensors) -> dict[str, int]:
-    """Returns how many of each source tensor's first bytes `rounding_loss` reads."""
-    return {
-        source: rows * before[name].width * before[name].dtype.itemsize
-        for name, rows in sampled_rows(before).items()
-        for source in before[name].sources
-    }

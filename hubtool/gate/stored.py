@@ -1,4 +1,4 @@
-"""Holds each stored tensor to the planned one, in bounded memory. That reaches what no input does."""
+"""Compares each stored tensor with the planned one, in bounded memory. This covers weights that no input uses."""
 
 import math
 import re
@@ -15,24 +15,24 @@ from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
 from hubtool.tensors.ops import largest_magnitude
 
 _FLOAT32_NOISE = 2.0**-20
-# Of a block's largest value: room for another tool's float32 arithmetic, and for nothing else.
+# Relative to a block's largest value: room for another tool's float32 arithmetic, and for nothing else.
 _TOLERANCE = 1e-5
 
 Fault = Literal["differs", "not rounded", "rounded twice"]
 
 
-def plain_spelling(name: str) -> str:
-    """Old checkpoints call a layer norm's weight and bias gamma and beta."""
+def with_current_norm_names(name: str) -> str:
+    """Returns the name with a layer norm's old `gamma` and `beta` spelled `weight` and `bias`."""
     return re.sub(r"(?<=LayerNorm\.)gamma$", "weight", re.sub(r"(?<=LayerNorm\.)beta$", "bias", name))
 
 
 def counterparts(stored: Iterable[str], planned: Iterable[str]) -> dict[str, str]:
     """Pairs another tool's tensor names with ours. Either side may carry the model's prefix."""
-    ours = {plain_spelling(name): name for name in planned}
+    ours = {with_current_norm_names(name): name for name in planned}
     ours_without_prefix = {name.partition(".")[2]: original for name, original in ours.items()}
     pairs = {}
     for name in stored:
-        plain = plain_spelling(name)
+        plain = with_current_norm_names(name)
         if match := ours.get(plain) or ours.get(plain.partition(".")[2]) or ours_without_prefix.get(plain):
             pairs[name] = match
     return pairs
@@ -44,7 +44,7 @@ def not_finite(names: list[str]) -> CheckFailed:
 
 @dataclass
 class Findings:
-    """What has been seen of one tensor so far. Several threads add to it, so it holds only sets."""
+    """The results so far of comparing one tensor. Several threads add to it, so it holds only sets."""
 
     spans: set[tuple[int, int]] = field(default_factory=set)
     largest: set[float] = field(default_factory=set)
@@ -53,10 +53,10 @@ class Findings:
 
 @dataclass(eq=False)
 class Compared(Rows):
-    """Gives the planned values, and compares the stored ones with them on the way.
+    """Reads the planned values, and compares the stored ones with them as it does.
 
     No tolerance on 16-bit outputs tells a right merge from a wrong one. So a loader runs on the values from before
-    rounding, and each stored value has to be its own, rounded.
+    rounding, and each stored value must equal the planned value, rounded.
     """
 
     stored: LazyTensor
@@ -104,7 +104,7 @@ class Compared(Rows):
             import ml_dtypes
 
             info = ml_dtypes.finfo(stored.dtype)  # type: ignore[no-untyped-call]
-            step = np.ldexp(float(info.eps), np.frexp(got)[1] - 1) * (got != 0)
+            step = np.where(got != 0, np.ldexp(float(info.eps), np.frexp(got)[1] - 1), 0.0)
             gap -= np.maximum(step, float(info.smallest_subnormal)) / 2 + _FLOAT32_NOISE * np.abs(wanted).max()
             if (gap <= 0).all():
                 return None
@@ -114,7 +114,7 @@ class Compared(Rows):
 
 
 def paired(stored: Tensors, planned: Tensors, before: Tensors) -> dict[str, Compared]:
-    """A tensor with no counterpart is paired with itself: only the loaded model can judge it."""
+    """Pairs stored tensors with planned ones, or else with themselves: only the loaded model can check those."""
     compared = {name: Compared(tensor, tensor, None) for name, tensor in stored.items()}
     for name, ours in counterparts(stored, planned).items():
         if stored[name].shape == planned[ours].shape:

@@ -18,7 +18,7 @@ _PROBED_TOKENS = 1024
 
 
 def blocks_of(model: Any) -> dict[str, Any]:
-    """A block is a numbered child of a list of layers, such as `encoder.block.3`."""
+    """Returns the model's blocks: the numbered children of its lists of layers, such as `encoder.block.3`."""
 
     def is_block(name: str) -> bool:
         *parents, last = name.split(".")
@@ -74,19 +74,19 @@ def fingerprints(weights: Mapping[str, Any]) -> dict[str, Array]:
 
 
 def run_layer(module: Any, values: Array) -> Array:
-    """Alone and in float64. One skipped layer among hundreds can vanish in a model's rounding noise, but not here."""
+    """Runs one layer alone, in float64. In a whole model's run, rounding noise can hide one skipped layer."""
     tensors = (*module.named_parameters(), *module.named_buffers())
     wide = {name: tensor.detach().double() for name, tensor in tensors if tensor.is_floating_point()}
     with torch.no_grad():
         return sketch(np.asarray(torch.func.functional_call(module, wide, (torch.from_numpy(values),))))
 
 
-def input_for(layer: Any, name: str, reach: Sequence[int]) -> Array | None:
-    """None for a layer with its own idea of what it takes or returns. The whole model's run covers those."""
+def input_for(layer: Any, name: str, trained_tokens: Sequence[int]) -> Array | None:
+    """Returns a seeded input for the layer, or None for an unusual layer, which the whole model's run covers."""
     generator, kind = np.random.default_rng(zlib.crc32(name.encode())), type(layer)
     if kind is torch.nn.Embedding or kind.__name__.endswith("ScaledWordEmbedding"):
         some = generator.permutation(layer.num_embeddings)[:_PROBED_TOKENS]
-        return np.array([*some, *(token for token in reach if token < layer.num_embeddings)], np.int64)
+        return np.array([*some, *(token for token in trained_tokens if token < layer.num_embeddings)], np.int64)
     if kind is torch.nn.Linear:
         return probe_for(layer.in_features)
     if kind.__name__ == "Conv1D":

@@ -1,4 +1,4 @@
-"""The float32 values behind a lazy weight, and their fingerprint, which is taken as they pass.
+"""The float32 values behind a lazy weight, and their fingerprint, which is computed as they are read.
 
 A fingerprint is the weight times a few fixed random vectors, in float64. Any change to the weight shows in it.
 """
@@ -25,7 +25,7 @@ def probe_for(width: int) -> Array:
 
 
 def sketch(values: Array) -> Array:
-    """A few sums with random signs. They keep the norm of any difference, so a large model's record stays small."""
+    """Compresses the values to a few sums with random signs, which keep the norm of any difference."""
     flat = values.reshape(-1)
     if flat.size <= _SKETCH_ROWS * _PROBES:
         return flat.copy()
@@ -37,13 +37,13 @@ def sketch(values: Array) -> Array:
 class Values:
     shape: Shape
     read: Read
-    """Gives rows in float32, with the rest of the shape."""
+    """Returns rows `start` to `stop` in float32, with the other axes of the shape."""
     is_view: bool = False
-    """Whether they are another weight's, rearranged."""
+    """Whether these are another weight's values, rearranged."""
     in_blocks: bool = True
     """False where reading one row costs as much as reading all."""
-    _print: Array | None = field(default=None, init=False)
-    _printed: Array | None = field(default=None, init=False)
+    _fingerprint: Array | None = field(default=None, init=False)
+    _rows_done: Array | None = field(default=None, init=False)
 
     def spans(self) -> list[tuple[int, int]]:
         rows = self.shape[0] if self.shape else 1
@@ -51,9 +51,9 @@ class Values:
 
     def rows(self, start: int, stop: int) -> Array:
         block = self.read(start, stop)
-        if self._print is not None and self._printed is not None and not self._printed[start:stop].all():
-            self._print[start:stop] = block.astype(np.float64) @ probe_for(self.shape[-1]).T
-            self._printed[start:stop] = True
+        if self._fingerprint is not None and self._rows_done is not None and not self._rows_done[start:stop].all():
+            self._fingerprint[start:stop] = block.astype(np.float64) @ probe_for(self.shape[-1]).T
+            self._rows_done[start:stop] = True
         return block
 
     def whole(self) -> Array:
@@ -77,25 +77,25 @@ class Values:
         return self.shape == other.shape and all(np.array_equal(self.rows(*span), other.rows(*span)) for span in spans)
 
     def watch(self) -> None:
-        """From now on, rows that are read add to the fingerprint."""
-        if self._print is None:
-            self._print, self._printed = np.empty((*self.shape[:-1], _PROBES)), np.zeros(self.shape[0], bool)
+        """Starts adding each row that is read to the fingerprint."""
+        if self._fingerprint is None:
+            self._fingerprint, self._rows_done = np.empty((*self.shape[:-1], _PROBES)), np.zeros(self.shape[0], bool)
 
     def fingerprint(self) -> Array:
         if len(self.shape) < 2:
             return self.whole().astype(np.float64)
         self.watch()
-        assert self._print is not None and self._printed is not None
-        unread = [span for span in self.spans() if not self._printed[slice(*span)].all()]
+        assert self._fingerprint is not None and self._rows_done is not None
+        unread = [span for span in self.spans() if not self._rows_done[slice(*span)].all()]
         for _ in on_every_core(lambda span: self.rows(*span), unread):
             pass
-        return self._print
+        return self._fingerprint
 
     def copy(self) -> "Values":
         return replace(self, is_view=False)
 
-    def become(self, other: "Values") -> None:
-        self.read, self.in_blocks, self._print, self._printed = other.read, other.in_blocks, None, None
+    def take_values_of(self, other: "Values") -> None:
+        self.read, self.in_blocks, self._fingerprint, self._rows_done = other.read, other.in_blocks, None, None
 
     def item(self, index: int) -> "Values":
         def read(start: int, stop: int) -> Array:

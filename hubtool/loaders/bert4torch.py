@@ -20,9 +20,9 @@ _TENSORS_AT_A_TIME = 64
 @dataclass(frozen=True)
 class Bert4torchLoader(Loader):
     options: dict[str, bool | str]
-    """As on the card, such as `with_mlm`."""
+    """Arguments of `build_transformer_model`, as on the card, such as `with_mlm`."""
     outputs: tuple[str, ...]
-    """The truth's names for what it then returns, in order."""
+    """The truth's names for the model's outputs, in order."""
 
     @property
     def library(self) -> str:
@@ -71,6 +71,6 @@ class Bert4torchLoader(Loader):
 
 
 def _load_shard(model: Any, tensors: dict[str, Any], mapping: dict[str, str] | None) -> None:
-    """bert4torch's own loading, less the private step that opens a file: the gate has tensors, and perhaps no files."""
+    """Loads tensors through bert4torch, replacing its private step that opens a file, as there may be no files."""
     model.load_trans_ckpt = lambda path: tensors
     model.from_pretrained("shard.safetensors", mapping=mapping, verbose=0)

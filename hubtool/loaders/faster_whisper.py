@@ -23,9 +23,9 @@ _EDGE_FRAMES = 4  # the two libraries pad the end of a clip differently
 
 @dataclass(frozen=True)
 class StockWhisper(Truth):
-    """CTranslate2 shows plain logits only after Whisper's own prompt, which the source's trial does not start with.
+    """The planned weights, run in transformers after the gate has compared them with the source.
 
-    So this runs the planned weights, once the gate has held those to the source.
+    CTranslate2 gives plain logits only after Whisper's own prompt, which the source's trial does not start with.
     """
 
     side_files: Path
@@ -99,7 +99,7 @@ def _open(folder: Path) -> Any:
 
 
 def _logits(whisper: Any, features: Array, ids: list[int]) -> Array:
-    """For each token but the first. What follows the prompt is forced, and half of `max_length` may be drawn."""
+    """Returns logits for each token but the first. Tokens are forced, and half of `max_length` may be generated."""
     as_they_are = {"suppress_blank": False, "suppress_tokens": [], "return_logits_vocab": True}
     (result,) = whisper.model.generate(
         whisper.encode(features), [ids], beam_size=1, max_length=2 * len(ids), **as_they_are

@@ -34,7 +34,7 @@ def config_of(candidate: Candidate) -> dict[str, Any]:
 
 
 def preprocessing_in(config: Mapping[str, Any]) -> Preprocessing | None:
-    """None if the config has none, or one that only timm can express."""
+    """Returns the config's preprocessing, or None if it has none or only timm can express it."""
     try:
         if "preprocessing" in config:
             return Preprocessing(**config["preprocessing"])
@@ -60,7 +60,7 @@ def shapes_of(model: Any) -> dict[str, Shape]:
 
 
 def with_weights(model: Any, state: dict[str, Any]) -> Any:
-    """Loads strictly, but for the batch counters."""
+    """Loads `state` into the model and returns the model. Only the batch counters may be missing."""
     whole = model.state_dict()  # keeps the layers' versions, which MNASNet asks for
     for name in [name for name in whole if not name.endswith(BATCH_COUNTER)]:
         del whole[name]
@@ -70,7 +70,7 @@ def with_weights(model: Any, state: dict[str, Any]) -> Any:
 
 
 def pixels_through(prepare: Callable[[Any], Any], channels: int = 3) -> Any:
-    """One wide and one tall picture: patches of colour under fine grain, so that any change of resizing shows."""
+    """Returns a wide and a tall picture after `prepare`. Noise over colour patches shows any change of resizing."""
     from PIL import Image
 
     generator, pictures = np.random.default_rng(4), []
@@ -90,8 +90,8 @@ def run_on(model: Any, pixels: Any) -> Run:
 
     # The last of these to run is the classifier. Its input is compared too, since a new one may be all zeros.
     layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    for layer in layers[-1:]:
-        layer.register_forward_pre_hook(keep_features)
+    if layers:
+        layers[-1].register_forward_pre_hook(keep_features)
     with sampling_blocks(getattr(model, "timm_model", model)) as blocks:
         result = model.eval()(pixels)
     return Run(outputs=outputs | {"logits": getattr(result, "logits", result).numpy()}, blocks=blocks)

@@ -1,4 +1,4 @@
-"""A GGUF file as llama.cpp runs it, and the source's truth in the terms in which llama.cpp can answer."""
+"""The loader that runs a GGUF file in llama.cpp, and the source's truth in a form that llama.cpp can reproduce."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ _LOWEST = -70.0
 Prompt = tuple[int, ...]
 
 
-def below_the_top(logits: Array) -> Array:
-    """Logits and log-probabilities differ by a constant in each position, which this removes."""
+def relative_to_max(logits: Array) -> Array:
+    """Subtracts each position's top value, which makes logits and log-probabilities comparable."""
     return np.asarray(np.maximum(logits - logits.max(axis=-1, keepdims=True), _LOWEST))
 
 
 def continuations(expected: Expected) -> list[dict[Prompt, Array]]:
-    """For each row of the trial: each of its beginnings, with the source's logits for the next token."""
+    """Returns, for each row of the trial, each of its prefixes with the source's logits for the next token."""
     inputs, logits = expected.trial.inputs, expected.run.outputs.get("logits")
     is_text_alone = inputs.keys() == {"input_ids", "attention_mask"}
     if not is_text_alone or logits is None or STOP_TOKENS not in expected.run.facts:
@@ -44,13 +44,13 @@ def continuations(expected: Expected) -> list[dict[Prompt, Array]]:
 
 @dataclass(frozen=True, kw_only=True)
 class NextTokens(Truth):
-    """A few positions of the source's run, since the server takes a second or more to list one."""
+    """The source's logits at only a few positions, since the server takes a second or more for each."""
 
     source_title: str
     logits: Mapping[Prompt, Array]
     stop_tokens: Sequence[int]
     named_stops: Sequence[int]
-    """Those that the file's header names."""
+    """The stop tokens that the file's header names."""
     side_files: Path
     tolerance: float = TOLERANCE  # type: ignore[misc]
 
@@ -68,11 +68,14 @@ class NextTokens(Truth):
         # llama.cpp also stops at special tokens whose names it knows. A file must not add an ordinary one.
         could_stop = {*self.stop_tokens, *(set(self.named_stops) - tokenizer.added.keys())}
         inputs = {"prompts": list(self.logits), "width": logits.shape[1], "chats": list(chats), "stops": could_stop}
-        return Expected(Trial(inputs, texts), Run(outputs={"logits": below_the_top(logits)}, facts=facts))
+        return Expected(Trial(inputs, texts), Run(outputs={"logits": relative_to_max(logits)}, facts=facts))
 
 
 def chosen_positions(expected: Expected, vocab_size: int) -> dict[Prompt, Array]:
-    """The end of each row, which depends on all of it, and two earlier places. Converters may cut off padding."""
+    """Returns logits at the end of each row, which depends on the whole row, and at two earlier positions.
+
+    They are cut to `vocab_size`, since converters may drop the vocabulary's padding.
+    """
     rows = continuations(expected)
     first = list(rows[0])
     prompts = [first[0], first[len(first) // 2], *(max(row, key=len) for row in rows)]
@@ -87,7 +90,7 @@ class LlamaCpp(Loader):
 
     published: Path
     in_float32: Path
-    """The file to run: the same, or its float32 copy."""
+    """The file to run: the published one, or its float32 copy."""
 
     @property
     def library(self) -> str:
@@ -105,7 +108,7 @@ class LlamaCpp(Loader):
                 CHAT_TEMPLATE: {name: _rendered(server, name) for name in trial.inputs["chats"]},
                 STOP_TOKENS: sorted(server.stop_tokens() & trial.inputs["stops"]),
             }
-        return Run(outputs={"logits": below_the_top(np.stack(rows))}, facts=facts)
+        return Run(outputs={"logits": relative_to_max(np.stack(rows))}, facts=facts)
 
 
 def _rendered(server: Server, chat: str) -> str:

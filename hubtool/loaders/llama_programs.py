@@ -15,7 +15,7 @@ from typing import IO
 from hubtool.runtime.errors import InputError
 
 LIBRARY, SERVER, QUANTIZER = "llama.cpp", "llama-server", "llama-quantize"
-# Its input ends when hubtool does, however that comes about.
+# A script that kills the given processes when its stdin closes, which happens however hubtool exits.
 _WATCHER = "import os, sys\nfor pid in sys.stdin.read().split(): os.kill(int(pid), 9)"
 
 
@@ -34,7 +34,7 @@ class Running:
     log: IO[bytes]
 
     def output(self) -> str:
-        """Once the process has ended."""
+        """Returns what the process printed. Call it only after the process has ended."""
         self.log.seek(0)
         return self.log.read().decode(errors="replace")
 
@@ -46,7 +46,7 @@ class Running:
 
 @contextmanager
 def started(name: str, *arguments: str | Path, **settings: str) -> Iterator[Running]:
-    """`settings` go into its environment, in place of the user's, which could change what it computes."""
+    """Starts a program, with `settings` in its environment in place of the user's, which could change its results."""
     inherited = {
         key: value
         for key, value in os.environ.items()

@@ -1,4 +1,4 @@
-"""A llama-server of our own, on loopback, and the questions that the gate asks it."""
+"""Starts a private llama-server on loopback, and makes the gate's requests to it."""
 
 import secrets
 import time
@@ -53,13 +53,13 @@ class Server:
         return str(self._ask("/apply-template", messages=messages, chat_template_kwargs=variables)["prompt"])
 
     def stop_tokens(self) -> set[int]:
-        """Told to ignore them, the server rules each one out, and reports that among its settings."""
-        settings = self._draw([self._whole_token], ignore_eos=True)["generation_settings"]
+        """Returns the stop tokens. With `ignore_eos`, the server masks each one and lists them in its settings."""
+        settings = self._sample([self._whole_token], ignore_eos=True)["generation_settings"]
         return {entry["token"] for entry in settings["logit_bias"] if entry["bias"] is None}
 
     def likeliest(self, ids: Sequence[int], count: int) -> dict[int, float]:
-        """The log-probabilities of the `count` likeliest tokens to follow `ids`."""
-        drawn = self._draw(ids, n_probs=min(count, self.vocab_size))
+        """Returns the log-probabilities of the `count` likeliest tokens to follow `ids`."""
+        drawn = self._sample(ids, n_probs=min(count, self.vocab_size))
         entries = drawn["completion_probabilities"][0]["top_logprobs"]
         return {entry["id"]: np.nan if entry["logprob"] is None else entry["logprob"] for entry in entries}
 
@@ -68,7 +68,7 @@ class Server:
         values[list(likeliest)] = list(likeliest.values())
         return values
 
-    def _draw(self, ids: Sequence[int], **options: object) -> Any:
+    def _sample(self, ids: Sequence[int], **options: object) -> Any:
         forced = {"logit_bias": [[self._whole_token, _CERTAIN]], "samplers": ["top_k"], "top_k": 1}
         return self._ask("/completion", prompt=list(map(int, ids)), n_predict=1, **forced, **options)
 
@@ -91,7 +91,7 @@ def serving(model: Path) -> Iterator[Server]:
 
 
 def _is_ready(client: httpx2.Client, running: Running) -> bool:
-    """The system picks the port, and we ask the process for it, so the key cannot go to another program's."""
+    """Whether the server answers. The port is read from its process, so the key cannot go to another program."""
     with suppress(psutil.NoSuchProcess, psutil.AccessDenied, httpx2.TransportError):
         launched = psutil.Process(running.process.pid)
         for process in (launched, *launched.children(recursive=True)):

@@ -38,33 +38,33 @@ class SourceTokenizer:
         if self._stock is None:
             raise InputError("The source has no tokenizer to compare the file's with. Save it beside the weights.")
         self.added: dict[int, str] = {index: each.content for index, each in self._stock.added_tokens_decoder.items()}
-        self._cutter = self._stock
+        self._encoder = self._stock
         if (folder / "tokenizer.json").is_file():  # some classes put their own pre-tokenizer in place of the file's
-            self._cutter = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
-            known = self._cutter.get_added_vocab()
+            self._encoder = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+            known = self._encoder.get_added_vocab()
             added = sorted(self._stock.added_tokens_decoder.items())
-            self._cutter.add_tokens([token for _, token in added if token.content not in known])
+            self._encoder.add_tokens([token for _, token in added if token.content not in known])
 
     def ids(self, text: str) -> list[int]:
-        return list(self._cutter(text)["input_ids"])
+        return list(self._encoder(text)["input_ids"])
 
     def texts(self) -> tuple[str, ...]:
-        """Awkward ones, then the added tokens, then a sample of the vocabulary, which reaches rare merges."""
+        """Returns awkward texts, then the added tokens, then a sample of the vocabulary, which covers rare merges."""
         added = [text for _, text in sorted(self.added.items())]
-        drawn = np.random.default_rng(0).integers(0, len(self._cutter), _SAMPLED_TOKENS).tolist()
-        words = [self._cutter.decode([index]) for index in drawn if index not in self.added]
+        drawn = np.random.default_rng(0).integers(0, len(self._encoder), _SAMPLED_TOKENS).tolist()
+        words = [self._encoder.decode([index]) for index in drawn if index not in self.added]
         # llama.cpp makes special tokens of some that only look it, such as </s>.
         words = [word for word in words if word.isascii() and word.isprintable() and not {"<", "["} & set(word)]
         texts = [*AWKWARD_TEXTS]
         for pieces in (added, words):
             starts = range(0, len(pieces), _TOKENS_IN_A_TEXT)
             texts += ["A" + "".join(pieces[start : start + _TOKENS_IN_A_TEXT]) for start in starts]
-        if "Ġ" in self._cutter.get_vocab():  # after an added token, SentencePiece's own ports disagree about a space
+        if "Ġ" in self._encoder.get_vocab():  # after an added token, SentencePiece's own ports disagree about a space
             texts += [f"A {token}\n b {token} c" for token in added[:_SAMPLED_TOKENS]]
         return tuple(texts)
 
     def chats(self) -> dict[str, str]:
-        """Each chat that the template accepts, less the start token if tokenizing adds that."""
+        """Returns each chat that the template accepts, rendered, without the start token if tokenizing adds that."""
         template = self._stock.chat_template
         if not template or (isinstance(template, dict) and "default" not in template):
             return {}

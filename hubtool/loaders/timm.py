@@ -13,7 +13,7 @@ from hubtool.runtime.frameworks import timm, torch, transformers
 @dataclass(frozen=True)
 class TimmLoader(Loader):
     is_optional: bool = False
-    """Whether the release has another way in, so that timm need load it only if its config says that it can."""
+    """Whether the release has another loader, so that timm runs only if the config says that timm can load it."""
 
     @property
     def library(self) -> str:
@@ -45,7 +45,7 @@ class TimmInTransformers(Loader):
         return "pretrained_cfg" in config_of(candidate)
 
     def check_names(self, candidate: Candidate) -> None:
-        """They are those of the loader beside it."""
+        """Does nothing, as the release's other loader checks the same names."""
 
     def run(self, candidate: Candidate, trial: Trial) -> Run:
         model, report = transformers.TimmWrapperForImageClassification.from_pretrained(

@@ -24,7 +24,6 @@ class TorchvisionLoader(Loader):
     arch: str
     arguments: dict[str, Any]
     shapes: dict[str, Shape]
-    """Of torchvision's class."""
 
     @property
     def library(self) -> str:

@@ -45,7 +45,7 @@ class TransformersLoader(Loader):
         return lazily_or_whole(candidate.tensors, lambda whole: self._run(candidate, trial, whole=whole))
 
     def outputs(self, model: Any, candidate: Candidate, trial: Trial) -> Run:
-        """A subclass gives them under the truth's names."""
+        """Runs the model. A subclass overrides this to give the outputs the truth's names."""
         return run_model(model, trial.inputs)
 
     def facts(self, model: Any, config: Any, candidate: Candidate, trial: Trial) -> dict[str, Any]:
@@ -58,9 +58,8 @@ class TransformersLoader(Loader):
             behaviour.PROCESSOR_TEMPLATE: behaviour.processor_template_in({p.name: p for p in folder.iterdir()}),
         }
         if model.can_generate():
-            facts |= behaviour.generation_facts(
-                behaviour.generation_config_in(folder / "generation_config.json", model)
-            )
+            generation = behaviour.generation_config_in(folder / "generation_config.json", model)
+            facts |= behaviour.generation_facts(generation)
         if trial.texts:
             tokenizer = behaviour.load_tokenizer(folder, config, trust_remote_code=self.runs_tokenizer_code(candidate))
             facts |= behaviour.tokenizer_facts(tokenizer, trial.texts)
@@ -108,7 +107,7 @@ class SentenceTransformersLoader(TransformersLoader):
 
 
 def loader_for(stock: StockClass, files: Mapping[str, bytes]) -> tuple[Loader, LoaderRecord]:
-    """For the release of a transformers model with these small files."""
+    """Returns the loader, and its manifest record, for a transformers release with these small files."""
     trust = stock.trust_remote_code
     if sentences.MODULES in files:
         name = sentences.class_name(files.get(sentences.SETTINGS_FILE))

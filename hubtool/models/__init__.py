@@ -1,1 +1,1 @@
-"""What any transformers model needs, adapter or not: its layout, inputs, settings, side files and card facts."""
+"""What any transformers model needs, adapter or not: its layout, inputs, settings and side files."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hubtool.gate.base import Expected, Run, Trial, Truth
+from hubtool.gate.base import Expected, Trial, Truth
 from hubtool.gate.torch_run import fingerprints, watch_weights
 from hubtool.models import behaviour, sentences
 from hubtool.models.inputs import inputs_for, what_inputs_cover
@@ -26,9 +26,9 @@ class AsTrained:
     stock: StockClass
     tensors: Tensors
     config: dict[str, Any]
-    """From `settings.release_config`, before anything is made to agree."""
+    """The result of `settings.release_config`, before it is made to agree with the tokenizer."""
     own_files: dict[str, Path]
-    """Those that training saved."""
+    """The small files that training saved."""
     base_files: dict[str, Path] = field(default_factory=dict)
     recipe: Recipe
 
@@ -44,12 +44,12 @@ class AsTrained:
                     config.pad_token_id = pad
         return config
 
-    def observe(self, model: Any, reach: tuple[int, ...] = ()) -> Expected:
+    def observe(self, model: Any, trained_tokens: tuple[int, ...] = ()) -> Expected:
         """Runs the loaded model, and gathers every fact about it but its weights."""
         config = self.read_config()
         tokenizer = self._tokenizer(config)
         texts = behaviour.texts_for(tokenizer)
-        inputs = inputs_for(model, reach)
+        inputs = inputs_for(model, trained_tokens)
         watch_weights(model)
         run = replace(run_model(model, inputs), facts=self._facts(model, config, tokenizer, texts))
         if sentences.MODULES in self.own_files.keys() | self.base_files.keys():
@@ -76,7 +76,7 @@ class AsTrained:
             return None
 
     def _processor_template(self) -> object:
-        """Where it has one apart from the tokenizer's."""
+        """Returns the processor's chat template, or None if it has none apart from the tokenizer's."""
         keeps_the_bases = tokenizer_template(self.own_files) in (None, tokenizer_template(self.base_files))
         files = self.base_files | self.own_files if keeps_the_bases else self.own_files
         return behaviour.processor_template_in(files) if "chat_template.json" in files else None
@@ -117,7 +117,7 @@ def _tokenizer_settings(files: dict[str, Path]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class StockTruth(Truth):
-    """A whole model in the class that it was trained in."""
+    """The truth of a full checkpoint: the model in the class that it was trained in."""
 
     model: AsTrained
 
@@ -136,8 +136,7 @@ class StockTruth(Truth):
         def observe(whole: bool) -> Expected:
             model = self._load(whole)
             expected = self.model.observe(model)
-            run: Run = replace(expected.run, weights=fingerprints(model.state_dict()))
-            return replace(expected, run=run)
+            return replace(expected, run=replace(expected.run, weights=fingerprints(model.state_dict())))
 
         return lazily_or_whole(self.model.tensors, observe)
 

@@ -1,4 +1,4 @@
-"""In a worker: what decides a model's behaviour and shows in no logits, as facts for the gate to compare."""
+"""In a worker: gathers the facts that the gate compares, which decide a model's behaviour but show in no logits."""
 
 import json
 import re
@@ -66,7 +66,7 @@ def _plain(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def reads_padding(class_name: str) -> bool:
-    """A decoder classifies at the last token that is not padding, and a CTC head takes padding as its blank."""
+    """Whether the class reads the pad token: as CTC's blank, or to find the last token for a decoder to classify."""
     return class_name.endswith(("ForSequenceClassification", "ForCTC"))
 
 
@@ -97,7 +97,7 @@ _last_tokenizer: dict[object, Any] = {}
 
 
 def load_tokenizer(folder: Path, config: Any, *, trust_remote_code: bool, **settings: Any) -> Any:
-    """None where the folder has none. Given no files, transformers would make up an empty one."""
+    """Returns the folder's tokenizer, or None if it has none, where transformers would make up an empty one."""
     names = sorted(name for name in LocalTree(folder).names if is_carried(name) and name != "generation_config.json")
     if not has_tokenizer(names) and "tokenizer_config.json" not in names:
         return None
@@ -113,7 +113,7 @@ def load_tokenizer(folder: Path, config: Any, *, trust_remote_code: bool, **sett
 
 
 def texts_for(tokenizer: Any) -> tuple[str, ...]:
-    """Awkward text, and some of the tokenizer's own words and special tokens. None without a tokenizer."""
+    """Returns awkward texts and some of the tokenizer's own words and special tokens, or () without a tokenizer."""
     if tokenizer is None:
         return ()
     words = tokenizer.convert_ids_to_tokens(list(range(0, len(tokenizer), len(tokenizer) // 12 + 1)))
@@ -136,6 +136,13 @@ def tokenizer_facts(tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:
     return facts
 
 
+def _ids(tokenizer: Any, text: str) -> list[int] | str:
+    try:
+        return list(tokenizer(text)["input_ids"])
+    except Exception as error:  # one with no unknown token, or that wants more than text, must fail on both sides
+        return type(error).__name__
+
+
 def _rendered(tokenizer: Any, turns: list[dict[str, str]], *, ask: bool) -> str | None:
     try:
         return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=ask))
@@ -144,7 +151,7 @@ def _rendered(tokenizer: Any, turns: list[dict[str, str]], *, ask: bool) -> str 
 
 
 def warn_if_turns_do_not_stop(tokenizer: Any, stop_tokens: list[int]) -> None:
-    """A model that was trained on a chat template ends its answer as the template does."""
+    """Warns if the chat template ends an answer, as the trained model will, with a token that is no stop token."""
     turns = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Yes."}]
     text = _rendered(tokenizer, turns, ask=False) if tokenizer is not None and tokenizer.chat_template else None
     if text and "Yes." in text:
@@ -158,15 +165,8 @@ def warn_if_turns_do_not_stop(tokenizer: Any, stop_tokens: list[int]) -> None:
             )
 
 
-def _ids(tokenizer: Any, text: str) -> list[int] | str:
-    try:
-        return list(tokenizer(text)["input_ids"])
-    except Exception as error:  # one with no unknown token, or that wants more than text, must fail on both sides
-        return type(error).__name__
-
-
 def processor_template_in(files: Mapping[str, Path]) -> object:
-    """A processor's older file wins over the one that it shares with the tokenizer."""
+    """Returns the processor's chat template. The older chat_template.json wins over the tokenizer's template."""
     if "chat_template.json" in files:
         return read_json(files["chat_template.json"]).get("chat_template")
     return tokenizer_template(files)

@@ -1,4 +1,4 @@
-"""Seeded inputs for a transformers model: token ids, pictures and sounds. What takes a model runs in a worker."""
+"""Seeded inputs for a transformers model: token ids, pictures and sounds. Functions of a model run in a worker."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +12,7 @@ from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Array, Shape
 
 _TEXT_LENGTH, _LONGEST_TEXT = 32, 256
+_DECODER_SEED = 2
 _WHISPER_POSITIONS = 150  # three seconds of its thirty, which would take most of the gate's time
 _POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_target_positions")
 Media = dict[str, Array]
@@ -19,20 +20,20 @@ Media = dict[str, Array]
 PAST_EVERY_BUCKET = 140
 
 
-def inputs_for(model: Any, reach: Sequence[int]) -> dict[str, Array]:
-    """`reach` are tokens that the adapter added or trained."""
+def inputs_for(model: Any, trained_tokens: Sequence[int]) -> dict[str, Array]:
+    """Returns inputs for one forward pass. `trained_tokens`, which the adapter added or trained, are among them."""
     config, kind = model.config, model.main_input_name
     inputs: dict[str, Array] = {}
     if kind == "input_ids":
-        inputs["input_ids"], inputs["attention_mask"] = _text(model, 1, reach)
+        inputs["input_ids"], inputs["attention_mask"] = _text(model, 1, trained_tokens)
         if hasattr(config, "vision_config") and not hasattr(config, "image_token_id"):  # such as CLIP, which needs both
             inputs["pixel_values"] = noise((2, *image_shape(config.vision_config)))
-        elif _other_senses(model) and not config.is_encoder_decoder:
+        elif _media_configs(model) and not config.is_encoder_decoder:
             return with_media(model, inputs)
     elif kind == "pixel_values":
         inputs[kind] = noise((2, *image_shape(getattr(config, "vision_config", getattr(config, "encoder", config)))))
         if "input_ids" in inspect.signature(model.forward).parameters and not config.is_encoder_decoder:
-            inputs["input_ids"], inputs["attention_mask"] = _text(model, 1, reach)
+            inputs["input_ids"], inputs["attention_mask"] = _text(model, 1, trained_tokens)
     elif shape := _audio_shape(kind, config):
         inputs[kind] = noise(shape)
     else:
@@ -51,7 +52,7 @@ def inputs_for(model: Any, reach: Sequence[int]) -> dict[str, Array]:
         and hasattr(decoder_config, "vocab_size")
         and "Classification" not in type(model).__name__
     ):
-        inputs["decoder_input_ids"] = _text(model, 2, reach)[0][: len(inputs[kind])]
+        inputs["decoder_input_ids"] = _text(model, _DECODER_SEED, trained_tokens)[0][: len(inputs[kind])]
     return inputs
 
 
@@ -59,13 +60,13 @@ def is_whisper(config: Any) -> bool:
     return bool(config.model_type == "whisper")
 
 
-def _other_senses(model: Any) -> list[str]:
+def _media_configs(model: Any) -> list[str]:
     return [name for name in ("vision_config", "audio_config") if getattr(model.config, name, None) is not None]
 
 
 def what_inputs_cover(model: Any, inputs: Mapping[str, Array]) -> list[str]:
-    """For the card of a model that takes more than text."""
-    if not _other_senses(model):
+    """Returns the card's sentence on what the inputs held, if the model takes more than text."""
+    if not _media_configs(model):
         return []
     if "pixel_values" in inputs or "input_features" in inputs:
         return [f"The inputs held {'a picture' if 'pixel_values' in inputs else 'a sound'} as well as text."]
@@ -80,16 +81,40 @@ def cannot_run(model: Any, cause: str) -> InputError:
     )
 
 
-def _text(model: Any, seed: int, reach: Sequence[int]) -> tuple[Array, Array]:
-    config = model.config.get_text_config(decoder=seed == 2 or None)
+def _text(model: Any, seed: int, trained_tokens: Sequence[int]) -> tuple[Array, Array]:
+    config = model.config.get_text_config(decoder=True if seed == _DECODER_SEED else None)
     past_every_bucket = getattr(config, "relative_attention_max_distance", 0) + 12
     limits = [limit - 2 for key in _POSITION_LIMITS if (limit := getattr(config, key, None) or 0) > 2]
-    length = min(max(_TEXT_LENGTH, past_every_bucket, len(reach) + 4), _LONGEST_TEXT, *limits)
+    length = min(max(_TEXT_LENGTH, past_every_bucket, len(trained_tokens) + 4), _LONGEST_TEXT, *limits)
     pad_id = getattr(config, "pad_token_id", None) or 0
-    ids, mask = token_batch(seed, config.vocab_size, length, pad_id if 0 <= pad_id < config.vocab_size else 0, reach)
+    if not 0 <= pad_id < config.vocab_size:
+        pad_id = 0
+    ids, mask = token_batch(seed, config.vocab_size, length, pad_id, trained_tokens)
     for kind in ("image", "video", "audio"):  # a placeholder token would ask for features that are not there
         ids[ids == getattr(model.config, f"{kind}_token_id", None)] = 0
     return ids, mask
+
+
+def token_batch(
+    seed: int, vocab_size: int, length: int, pad_id: int, trained_tokens: Sequence[int] = ()
+) -> tuple[Array, Array]:
+    """Returns two rows of ids and their mask. The first row is full, and the second is padded on the right."""
+    generator = np.random.default_rng(seed)
+    ids = generator.integers(0, vocab_size, (2, length), dtype=np.int64)
+    mask = np.ones_like(ids)
+    mask[1, max(1, length * 2 // 3) :] = 0
+    wanted = list(dict.fromkeys([vocab_size - 1, *trained_tokens]))[: int(mask.sum()) - 2]
+    places = generator.permutation(np.flatnonzero(mask))[: len(wanted)]
+    ids.flat[places] = wanted[: len(places)]
+    ids[mask == 0] = pad_id
+    return ids, mask
+
+
+def padded_row(seed: int, vocab_size: int, length: int, pad_id: int) -> tuple[Array, Array]:
+    """Returns one row with a little padding, for inputs so long that a second row would cost too much."""
+    ids, mask = token_batch(seed, vocab_size, length, pad_id)
+    padding = ((0, 0), (0, 4))
+    return np.pad(ids[:1], padding, constant_values=pad_id), np.pad(mask[:1], padding)
 
 
 def _audio_shape(kind: str, config: Any) -> Shape | None:
@@ -115,17 +140,20 @@ def image_shape(config: Any) -> Shape:
 
 
 def with_media(model: Any, text: dict[str, Array]) -> dict[str, Array]:
-    """The text after as many placeholders as the media fill, or the text alone where no usual form is taken."""
+    """Returns the text with a picture or sound and its placeholders, or alone if the model takes no usual form."""
     from hubtool.gate.lazy_weights import NotLazy
 
     for kind, forms in (("image", _pictures), ("audio", _sounds)):
         token = getattr(model.config, f"{kind}_token_id", None)
         encode = getattr(model, f"get_{kind}_features", None) or getattr(model.base_model, f"get_{kind}_features", None)
-        for media in forms(model) if token is not None and encode else ():
+        if token is None or not encode:
+            continue
+        for media in forms(model):
             try:
                 with torch.no_grad():
-                    features = encode(**{name: torch.from_numpy(values) for name, values in media.items()})  # type: ignore[misc]
-                return _placed(model, text, media, token, _count(features, model.config.get_text_config().hidden_size))
+                    features = encode(**{name: torch.from_numpy(values) for name, values in media.items()})
+                count = _placeholder_count(features, model.config.get_text_config().hidden_size)
+                return _with_placeholders(model, text, media, token, count)
             except NotLazy:
                 raise
             except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
@@ -136,9 +164,7 @@ def with_media(model: Any, text: dict[str, Array]) -> dict[str, Array]:
 def _pictures(model: Any) -> Iterator[Media]:
     config = getattr(model.config, "vision_config", None)
     takes = inspect.signature(model.forward).parameters
-    if "image_grid_thw" in takes and hasattr(
-        config, "spatial_merge_size"
-    ):  # as Qwen-VL takes them: a row for each patch
+    if "image_grid_thw" in takes and hasattr(config, "spatial_merge_size"):  # Qwen-VL takes a row for each patch
         side, frames = 2 * config.spatial_merge_size, getattr(config, "temporal_patch_size", 1)  # type: ignore[union-attr]
         width = getattr(config, "in_channels", 3) * frames * config.patch_size**2  # type: ignore[union-attr]
         yield {"pixel_values": noise((side * side, width)), "image_grid_thw": np.array([[1, side, side]])}
@@ -159,7 +185,7 @@ def _sounds(model: Any) -> Iterator[Media]:
     yield features
 
 
-def _count(features: Any, width: int) -> int:
+def _placeholder_count(features: Any, width: int) -> int:
     features = getattr(features, "pooler_output", features)
     parts = features if isinstance(features, list | tuple) else [features]
     if any(part.shape[-1] != width for part in parts):
@@ -167,8 +193,8 @@ def _count(features: Any, width: int) -> int:
     return sum(part.numel() // width for part in parts)
 
 
-def _placed(model: Any, text: dict[str, Array], media: Media, token: Any, count: int) -> dict[str, Array]:
-    """In the first row alone."""
+def _with_placeholders(model: Any, text: dict[str, Array], media: Media, token: Any, count: int) -> dict[str, Array]:
+    """Returns the first row of the text with `count` placeholder tokens inserted, together with the media."""
     start = getattr(model.config, "vision_start_token_id", None) if "pixel_values" in media else None
     row = text["input_ids"][0]
     ids = np.array([[*row[:2], *([] if start is None else [start]), *[token] * count, *row[2:]]], np.int64)
@@ -176,23 +202,3 @@ def _placed(model: Any, text: dict[str, Array], media: Media, token: Any, count:
     if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
         inputs["mm_token_type_ids"] = (ids == token).astype(np.int64)
     return inputs
-
-
-def token_batch(seed: int, vocab_size: int, length: int, pad_id: int, reach: Sequence[int] = ()) -> tuple[Array, Array]:
-    """Two rows of ids and their mask. The first row is full, and the second is padded on the right."""
-    generator = np.random.default_rng(seed)
-    ids = generator.integers(0, vocab_size, (2, length), dtype=np.int64)
-    mask = np.ones_like(ids)
-    mask[1, max(1, length * 2 // 3) :] = 0
-    wanted = list(dict.fromkeys([vocab_size - 1, *reach]))[: int(mask.sum()) - 2]
-    places = generator.permutation(np.flatnonzero(mask))[: len(wanted)]
-    ids.flat[places] = wanted[: len(places)]
-    ids[mask == 0] = pad_id
-    return ids, mask
-
-
-def padded_row(seed: int, vocab_size: int, length: int, pad_id: int) -> tuple[Array, Array]:
-    """One full row and then a little padding, for inputs so long that a second row would cost too much."""
-    ids, mask = token_batch(seed, vocab_size, length, pad_id)
-    padding = ((0, 0), (0, 4))
-    return np.pad(ids[:1], padding, constant_values=pad_id), np.pad(mask[:1], padding)

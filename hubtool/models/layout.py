@@ -19,7 +19,7 @@ class StoredExperts:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Names are the model's own, unless they say otherwise."""
+    """A model's tensors. Names are those of the loaded model, unless a field says otherwise."""
 
     stock: StockClass
     class_name: str
@@ -35,7 +35,7 @@ class Layout:
     ties: list[list[str]] = field(default_factory=list)
     optional: frozenset[str] = frozenset()
     fused: frozenset[str] = frozenset()
-    """Made from several stored tensors on load, or from a part of one."""
+    """Tensors that loading makes from several stored tensors, or from a part of one."""
     experts: dict[str, StoredExperts] = field(default_factory=dict)
     unused_on_disk: tuple[str, ...] = ()
     head: str | None = None

@@ -14,21 +14,21 @@ from hubtool.runtime.frameworks import transformers
 @dataclass(frozen=True, kw_only=True)
 class LayoutQuery:
     folder: Path
-    """Holds a config.json of the right type, and any code."""
+    """A folder with a config.json of the right model type, and any code."""
     config: dict[str, Any]
     candidates: list[StockClass]
     last_resorts: tuple[StockClass, ...] = ()
-    """Tried only if no candidate has all the trained weights, under any name."""
+    """Classes to try only if no candidate has all the trained weights, under any name."""
     stored: list[str]
     """The names in the model's files."""
     trained: set[str]
-    """The weights that training changed, by the names that it knew them by."""
+    """The weights that training changed, by their names in training."""
     heights: dict[str, int] = field(default_factory=dict)
-    """How many rows some of those had in training."""
+    """How many rows some of the trained weights had in training."""
 
 
 def layout_from_model(question: LayoutQuery) -> Layout:
-    """Takes the first class that has most of the trained weights, best of all under their very names."""
+    """Returns the layout of the first class that has the most trained weights, preferring exact name matches."""
     found: dict[StockClass, tuple[MetaModel, dict[str, str]]] = {}
     failure = "none of its classes is in transformers"
     for stock in dict.fromkeys((*question.candidates, *question.last_resorts)):

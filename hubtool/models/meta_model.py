@@ -33,14 +33,11 @@ class MetaModel:
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._state.items()}
 
     def name_on_load(self, disk_name: str) -> tuple[str, bool]:
-        """The model's name for a stored tensor, and whether loading fuses or splits it."""
+        """Returns the model's name for a stored tensor, and whether loading fuses or splits it."""
         name, converter = self._renamed(disk_name)
         if name not in self._state and disk_name in self._state:
             return disk_name, False
         return name, converter is not None
-
-    def _converted_by(self, disk_name: str) -> str | None:
-        return self._renamed(disk_name)[1]
 
     def _renamed(self, disk_name: str) -> tuple[str, str | None]:
         from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -51,7 +48,7 @@ class MetaModel:
         return name, pattern
 
     def split_products(self, disk_names: Iterable[str]) -> set[str]:
-        """Every tensor that loading makes by fusing or splitting stored ones."""
+        """Returns every tensor that loading makes by fusing or splitting stored ones."""
         products = set()
         for first in {name for name, converted in map(self.name_on_load, disk_names) if converted}:
             products.add(first)
@@ -62,14 +59,14 @@ class MetaModel:
         return products
 
     def stored_experts(self, disk_names: Iterable[str]) -> dict[str, StoredExperts]:
-        """For each tensor of three axes that loading takes as it is, transposes, or stacks from matrices."""
+        """Returns how each 3-D tensor is stored, if loading copies it, transposes it or stacks it from matrices."""
         feeding: dict[str, list[str]] = {}
         for disk_name in sorted(disk_names, key=natural_order):
             if len(self.shapes.get(name := self.name_on_load(disk_name)[0], ())) == 3:
                 feeding.setdefault(name, []).append(disk_name)
         found = {}
         for name, stored in feeding.items():
-            by_pattern = {disk_name: self._converted_by(disk_name) for disk_name in stored}
+            by_pattern = {disk_name: self._renamed(disk_name)[1] for disk_name in stored}
             steps = [step for step in self._transforms if by_pattern[stored[0]] in step.source_patterns]
             recipe = [(type(op).__name__, getattr(op, "dim", None)) for step in steps[:1] for op in step.operations]
             if len(stored) == 1 and recipe in ([], [("Transpose", None)]):
@@ -81,7 +78,7 @@ class MetaModel:
         return found
 
     def ties(self) -> list[list[str]]:
-        """Groups of names that are one tensor in memory."""
+        """Returns the groups of names that are one tensor in memory."""
         self.model.tie_weights()
         groups: dict[int, list[str]] = {}
         for name, tensor in self.model.state_dict(keep_vars=True).items():
@@ -89,16 +86,16 @@ class MetaModel:
         return [names for names in groups.values() if len(names) > 1]
 
     def optional(self) -> set[str]:
-        """Tensors that the class can do without."""
+        """Returns the tensors that the class can load without."""
         patterns = self.model._keys_to_ignore_on_load_missing or ()
         return {name for name in self.shapes if any(re.search(pattern, name) for pattern in patterns)}
 
-    def passes_over(self, disk_name: str) -> bool:
-        """Whether the class knows that it has no use for this stored tensor."""
+    def ignores(self, disk_name: str) -> bool:
+        """Whether the class is declared to ignore this stored tensor."""
         return any(re.search(pattern, disk_name) for pattern in self.model._keys_to_ignore_on_load_unexpected or ())
 
     def unfilled(self, stored: Collection[str], *, is_untied: bool) -> list[str]:
-        """The tensors that the class needs, and that the stored ones do not supply."""
+        """Returns the tensors that the class needs and the stored ones do not supply."""
         filled = {self.name_on_load(disk_name)[0] for disk_name in stored} | self.split_products(stored)
         # transformers 5 ties a missing T5 head silently, whatever the config says.
         kept_apart = {self.head()} if is_untied else set()
@@ -114,9 +111,8 @@ def check_keys(folder: Path, stock: StockClass, stored: Mapping[str, Shape]) -> 
     """Raises unless `stored` fills the class. Returns the tensors that the class has no use for."""
     meta_model = MetaModel(read_config(folder, stock), stock)
     loaded = {disk_name: meta_model.name_on_load(disk_name) for disk_name in stored}
-    missing = meta_model.unfilled(
-        stored, is_untied=read_json(folder / "config.json").get("tie_word_embeddings") is False
-    )
+    is_untied = read_json(folder / "config.json").get("tie_word_embeddings") is False
+    missing = meta_model.unfilled(stored, is_untied=is_untied)
     if missing := [name for name in missing if not name.startswith(stock.may_lack)]:
         raise CheckFailed(f"{stock.name} needs {first_few(missing)}, which the weights lack.")
     if misshapen := [

@@ -16,9 +16,9 @@ from hubtool.runtime.progress import log
 
 _GENERATION = "generation_config.json"
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
-_WHOLE = "processor_config.json"
+_PROCESSOR_CONFIG = "processor_config.json"
 # Each part's key in that file, which overrules the part's own file.
-_PARTS = {
+_PROCESSOR_PARTS = {
     "image_processor": "preprocessor_config.json",
     "feature_extractor": "preprocessor_config.json",
     "video_processor": "video_preprocessor_config.json",
@@ -32,7 +32,7 @@ def release_files(
     own_files: Mapping[str, Path],
     base_files: Mapping[str, Path],
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The config once it agrees, and every small file. One that needs no change keeps its bytes."""
+    """Returns the final config and the content of every small file. A file that needs no change keeps its bytes."""
     paths, config = carried_paths(base_files, own_files), copy.deepcopy(config)
     saved = read_json(paths[_GENERATION]) if _GENERATION in paths else None
     stated = text_part(config) | config
@@ -123,12 +123,11 @@ def _warn_of_a_lost_language(tokenizer: dict[str, Any], generation: dict[str, An
 
 
 def _warn_of_a_lost_target(tokenizer: dict[str, Any], generation: dict[str, Any], vocabulary: Vocabulary) -> None:
-    """NLLB, mBART and M2M100 translate into whichever language's token their output starts with."""
+    """Warns if generation does not start with the target language's token, as NLLB, mBART and M2M100 need."""
     language = tokenizer.get("tgt_lang")
     token = vocabulary.ids.get(str(language), vocabulary.ids.get(f"__{language}__")) if language else None
-    if token is not None and token not in (
-        generation.get(f"{key}_token_id") for key in ("forced_bos", "decoder_start")
-    ):
+    starts = (generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id"))
+    if token is not None and token not in starts:
         log.warning(
             f"The tokenizer was set to translate into {language}, but generation does not start with that token. "
             f"To fix the language, pass --set generation.forced_bos_token_id={token}"
@@ -136,17 +135,17 @@ def _warn_of_a_lost_target(tokenizer: dict[str, Any], generation: dict[str, Any]
 
 
 def processor_files(carried: Mapping[str, Path], own: Mapping[str, Path]) -> dict[str, bytes]:
-    """Those that the release needs in place of the carried ones, or beside them."""
+    """Returns the processor files that the release needs instead of the carried ones, or beside them."""
     files = {}
-    if _WHOLE in carried and _WHOLE not in own:
-        settings = read_json(carried[_WHOLE])
-        saved = [part for part, name in _PARTS.items() if part in settings and name in own]
+    if _PROCESSOR_CONFIG in carried and _PROCESSOR_CONFIG not in own:
+        settings = read_json(carried[_PROCESSOR_CONFIG])
+        saved = [part for part, name in _PROCESSOR_PARTS.items() if part in settings and name in own]
         # Pictures and sounds share a file's name, and the file says which it is for.
-        replaced = [part for part in saved if f"{part}_type" in read_json(own[_PARTS[part]])] or saved
+        replaced = [part for part in saved if f"{part}_type" in read_json(own[_PROCESSOR_PARTS[part]])] or saved
         if replaced:
             kept = {key: value for key, value in settings.items() if key not in replaced}
-            files[_WHOLE] = json_bytes(kept, sort_keys=False)
-    is_processor = any(name.endswith(_WHOLE) for name in carried)
+            files[_PROCESSOR_CONFIG] = json_bytes(kept, sort_keys=False)
+    is_processor = any(name.endswith(_PROCESSOR_CONFIG) for name in carried)
     has_template_file = bool(carried.keys() & {"chat_template.jinja", "chat_template.json"})
     if is_processor and not has_template_file and isinstance(template := tokenizer_template(own), str):
         files["chat_template.jinja"] = template.encode()  # a processor does not look in the tokenizer's settings

@@ -1,4 +1,4 @@
-"""A checkpoint's folder, with the small files that training saved just once, in the run's folder above it."""
+"""Adds to a checkpoint's folder the small files that training saved only once, in the run's folder above it."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -30,7 +30,7 @@ _GROUPS = {
 }
 
 
-class _InRun(LocalTree):
+class _TreeWithRunFiles(LocalTree):
     def __init__(self, tree: LocalTree, above: dict[str, Path]) -> None:
         self.root, self.label, self.chosen, self._above = tree.root, tree.label, tree.chosen, above
         self.names = sorted({*tree.names, *above})
@@ -40,13 +40,14 @@ class _InRun(LocalTree):
 
 
 def with_run_files(source: OpenedSource, ignore: Sequence[str]) -> OpenedSource:
-    """They are pinned by their plain names, so a copy that has them all in one folder gives the same release."""
+    """Adds the run's files, pinned by plain names so that a copy with all in one folder gives the same release."""
     tree, stated = source.tree, source.source
     if not isinstance(tree, LocalTree) or (tree.chosen and tree.chosen not in _MAIN_FILES):
         return source
     names = LocalTree(tree.root).names if tree.chosen else tree.names  # the file stands for its whole folder
     above: dict[str, Path] = {}
-    for folder in () if stated.hub or stated.url else _runs_above(tree.root.resolve()):
+    run_folders = () if stated.hub or stated.url else _runs_above(tree.root.resolve())
+    for folder in run_folders:
         found = [name for name in _lacking(folder, [*names, *above]) if not is_ignored(name, ignore)]
         if found := [name for name in found if name in stated.files or not stated.files]:
             log.warning(
@@ -54,11 +55,11 @@ def with_run_files(source: OpenedSource, ignore: Sequence[str]) -> OpenedSource:
                 f"If they are another run's: {advice_to_ignore(found)}"
             )
             above |= {name: folder / name for name in found}
-    return replace(source, tree=_InRun(tree, above | {name: tree.root / name for name in names}))
+    return replace(source, tree=_TreeWithRunFiles(tree, above | {name: tree.root / name for name in names}))
 
 
 def _runs_above(folder: Path) -> Iterable[Path]:
-    """A named adapter lies inside its checkpoint, which lies inside its run."""
+    """Yields the parent folders that belong to the run. A named adapter is in a checkpoint, which is in a run."""
     for inner in (folder, folder.parent):
         is_saved_by_trainer = any((inner / name).is_file() for name in _OF_TRAINER)
         is_in_trainers = not is_saved_by_trainer and any((inner.parent / name).is_file() for name in _OF_TRAINER)
@@ -78,11 +79,11 @@ def _lacking(folder: Path, present: Collection[str]) -> list[str]:
     for main, further in _GROUPS.items():
         if matching(main) and not any(fnmatchcase(name, each) for name in at_the_top for each in (main, *further)):
             found += matching(main, *further)
-    return sorted(name for name in found if name != "config.json" or _is_a_models(folder / name))
+    return sorted(name for name in found if name != "config.json" or _is_model_config(folder / name))
 
 
-def _is_a_models(config: Path) -> bool:
-    """A project's folder may hold any program's config.json."""
+def _is_model_config(config: Path) -> bool:
+    """Whether transformers saved this config.json. A project's folder may hold any program's."""
     try:
         return "transformers_version" in read_json(config)
     except InputError:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def lazily_or_whole(tensors: Tensors, action: Callable[[bool], T]) -> T:
-    """`action` loads and runs a model of these tensors. It is told whether to hold all of them in memory."""
+    """Calls `action(whole=False)`, with lazy weights. If that fails, calls it again with all weights in memory."""
     try:
         return action(False)
     except (HubtoolError, OSError):
@@ -47,8 +47,8 @@ def as_state(tensors: Tensors, *, whole: bool) -> dict[str, Any]:
 
 
 def load(stock: StockClass, config: Any, state: dict[str, Any], **options: Any) -> tuple[Any, list[str]]:
-    """The model in float32, and the weights that `state` did not supply."""
-    from hubtool.gate.lazy_weights import adopt
+    """Returns the model in float32, and the names of the weights that `state` did not supply."""
+    from hubtool.gate.lazy_weights import make_parameters_writable
 
     # An auto class takes no state, so it only chooses the class.
     model_class = type(MetaModel(config, stock).model) if stock.is_auto else stock.resolve()
@@ -63,22 +63,22 @@ def load(stock: StockClass, config: Any, state: dict[str, Any], **options: Any) 
         experts_implementation="eager",  # takes one expert at a time
         **options,
     )
-    adopt(model)
+    make_parameters_writable(model)
     absent = sorted({*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])})
     return model.eval(), [name for name in absent if not name.startswith(stock.may_lack)]
 
 
 def run_model(model: Any, inputs: Mapping[str, Array]) -> Run:
     torch.manual_seed(0)  # a few models draw masks even when evaluating
-    with sampling_blocks(model.base_model) as blocks, _taking_a_short_clip(model, inputs):
+    with sampling_blocks(model.base_model) as blocks, _allowing_short_clip(model, inputs):
         result = model(**{name: torch.from_numpy(values.copy()) for name, values in inputs.items()}, return_dict=True)
     floats = {name: value for name, value in result.items() if torch.is_tensor(value) and value.is_floating_point()}
     return Run(outputs={name: value.float().numpy() for name, value in floats.items() if value.numel()}, blocks=blocks)
 
 
 @contextmanager
-def _taking_a_short_clip(model: Any, inputs: Mapping[str, Array]) -> Iterator[None]:
-    """Whisper's class insists on a full window, though its layers take any length."""
+def _allowing_short_clip(model: Any, inputs: Mapping[str, Array]) -> Iterator[None]:
+    """Lets Whisper run on a short clip. Its class insists on a full window, though its layers take any length."""
     with ExitStack() as undo:
         if is_whisper(model.config) and "input_features" in inputs:
             positions = inputs["input_features"].shape[-1] // 2
@@ -89,15 +89,15 @@ def _taking_a_short_clip(model: Any, inputs: Mapping[str, Array]) -> Iterator[No
         yield
 
 
-class _FarEnough(Exception):
+class _FirstBlockDone(Exception):
     pass
 
 
 def run_first_block(model: Any, inputs: Mapping[str, Array]) -> None:
     def stop(*_: Any) -> None:
-        raise _FarEnough
+        raise _FirstBlockDone
 
     for block in blocks_of(model.base_model).values():
         block.register_forward_hook(stop)
-    with suppress(_FarEnough):
+    with suppress(_FirstBlockDone):
         run_model(model, inputs)

@@ -26,7 +26,7 @@ _LONG_TEXT_WORDS = 600
 
 
 def module_files(tree: Tree) -> list[str]:
-    """None for a tree that is not a sentence-transformers model."""
+    """Returns the files of a sentence-transformers model's modules, or [] if the tree is not such a model."""
     if MODULES not in tree.names:
         return []
     path = fetch_one(tree, MODULES)
@@ -51,7 +51,7 @@ def module_files(tree: Tree) -> list[str]:
 
 
 def is_module_file(name: str, names: Collection[str]) -> bool:
-    """Among the files that were taken from one source."""
+    """Whether `name` belongs to sentence-transformers. `names` are all the files taken from its source."""
     return MODULES in names and (name in _TOP_FILES or ("/" in name and "chat_templates/" not in name))
 
 
@@ -62,7 +62,7 @@ def require_library() -> None:
 def with_embeddings(
     run: Run, model: Any, files: Mapping[str, Path], texts: Sequence[str], *, trust_remote_code: bool
 ) -> Run:
-    """The library reads every small file itself, and is handed the model, which is already loaded."""
+    """Returns `run` with the embeddings added. The library reads the small files, and is given the loaded model."""
     import sentence_transformers
     from sentence_transformers.base.modules.transformer import Transformer
 
@@ -88,6 +88,6 @@ def with_embeddings(
 
 
 def class_name(settings: bytes | None) -> str:
-    """The class that loads a model, from the content of its settings file."""
+    """Returns the name of the class that loads a model, given the content of its settings file."""
     stated = json.loads(settings or b"{}").get("model_type")
     return stated if stated in ("CrossEncoder", "SparseEncoder") else "SentenceTransformer"

@@ -15,7 +15,7 @@ from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log
 
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
-# They say how training ran, or where. The release has the base's value for each, or none.
+# Keys that say how or where training ran. The release has the base's value for each, or none.
 _TRAINING_ONLY = re.compile(
     r"use_cache|quantization_config|gradient_checkpointing|output_(attentions|hidden_states|router_logits)"
     r"|_?name_or_path|_?attn_implementation.*|_pre_quantization_dtype|_flash_attn_2_enabled|unsloth_.*"
@@ -33,7 +33,7 @@ GENERATION_KEYS = (
 
 
 def overlaid(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A table in `changes` changes only the keys that it has."""
+    """Returns a copy of `values` with `changes` applied. A nested table changes only the keys that it has."""
     result = copy.deepcopy(dict(values))
     for key, value in changes.items():
         is_text = isinstance(value, str) and value != "never"  # early_stopping is true, false or "never"
@@ -52,20 +52,21 @@ def text_part(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def trained_config(base: dict[str, Any] | None, own_files: Mapping[str, Path], recipe: Recipe) -> dict[str, Any]:
-    """The config.json that was saved in training, or else the base's, with the recipe's `[config]` over it."""
+    """Returns the config.json that training saved, or else the base's, with the recipe's `[config]` applied."""
     config = base or {}
     if "config.json" in own_files:
         saved = read_json(own_files["config.json"])
         if base is None:
-            config = _less_training_keys(saved, {})
+            config = _without_training_keys(saved, {})
         elif is_training_arguments(saved):
-            config = overlaid(base, placed({key: saved[key] for key in _AMONG_ARGUMENTS if saved.get(key)}, base))
+            stated = {key: saved[key] for key in _AMONG_ARGUMENTS if saved.get(key)}
+            config = overlaid(base, placed_in_config(stated, base))
         elif "model_type" not in saved:  # a few keys that a script wrote by hand
-            config = overlaid(base, placed(_less_training_keys(saved, base), base))
+            config = overlaid(base, placed_in_config(_without_training_keys(saved, base), base))
         elif saved["model_type"] == base.get("model_type"):
-            config = _in_the_bases_type(_less_training_keys(saved, base), base)
+            config = _with_base_dtype_and_class(_without_training_keys(saved, base), base)
         elif saved["model_type"] == text_part(base).get("model_type"):
-            text = _in_the_bases_type(_less_training_keys(saved, text_part(base)), text_part(base))
+            text = _with_base_dtype_and_class(_without_training_keys(saved, text_part(base)), text_part(base))
             config = base | {"text_config": {key: value for key, value in text.items() if key != "architectures"}}
         else:
             raise InputError(
@@ -73,27 +74,27 @@ def trained_config(base: dict[str, Any] | None, own_files: Mapping[str, Path], r
                 f"{base.get('model_type')}. Pass the model that it was trained on with --base or, if that file is "
                 f"another model's, {advice_to_ignore(['config.json'])}"
             )
-    return overlaid(config, placed(recipe.config, config))
+    return overlaid(config, placed_in_config(recipe.config, config))
 
 
-def _less_training_keys(saved: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+def _without_training_keys(saved: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
     kept = {}
     notes = ("model_name", "max_seq_length") if "unsloth_version" in saved and "auto_map" not in saved else ()
     for key, value in saved.items():
         if not _TRAINING_ONLY.fullmatch(key) and key not in notes:
             is_part = key.endswith(("_config", "coder")) and isinstance(value, dict)
-            kept[key] = _less_training_keys(value, base.get(key) or {}) if is_part else value
+            kept[key] = _without_training_keys(value, base.get(key) or {}) if is_part else value
         elif key in base:
             kept[key] = base[key]
     return kept
 
 
-def _in_the_bases_type(saved: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
-    """The base's weights keep their type and their class, whatever training loaded them as."""
+def _with_base_dtype_and_class(saved: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+    """Returns the saved config with the base's dtype and class, whatever training loaded the weights as."""
     kept: dict[str, Any] = {}
     for key, value in saved.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict) and "model_type" in value:
-            kept[key] = _in_the_bases_type(value, base[key])
+            kept[key] = _with_base_dtype_and_class(value, base[key])
         elif key not in (*_DTYPE_KEYS, "architectures"):
             kept[key] = value
     kept |= {key: base[key] for key in (*_DTYPE_KEYS, "architectures") if key in base}
@@ -105,7 +106,7 @@ def _in_the_bases_type(saved: dict[str, Any], base: dict[str, Any]) -> dict[str,
 def generation_changes(
     config: dict[str, Any], own_files: Mapping[str, Path], base_files: Mapping[str, Path]
 ) -> dict[str, Any]:
-    """What training set in the config, and a generation config that was saved earlier would overrule."""
+    """Returns the generation settings that training put in the config, which an older generation config overrules."""
     files = {**base_files, **own_files} if "generation_config.json" in own_files else base_files
     if not {"generation_config.json", "config.json"} <= files.keys():
         return {}
@@ -145,7 +146,7 @@ def stored_as(config: dict[str, Any], dtype: str) -> dict[str, Any]:
 
 
 def _labels(trained: dict[str, Any], layout: Layout, recipe: Recipe) -> list[str] | None:
-    """New label names, where there are any."""
+    """Returns new label names, or None to keep the config's."""
     resized = layout.size_changes.get("num_labels")
     count = resized or len(trained.get("id2label") or ()) or trained.get("num_labels", 2)
     if recipe.labels is None:
@@ -171,8 +172,8 @@ def _warn_of_unnamed_labels(config: dict[str, Any], class_name: str) -> None:
         )
 
 
-def placed(changes: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """The same changes, in the part of this config that has each key and in its spelling."""
+def placed_in_config(changes: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the changes, each moved to the part of the config that has its key, and spelled as it is there."""
     result, text = copy.deepcopy(dict(changes)), config.get("text_config")
     if isinstance(result.get("architectures"), str):
         result["architectures"] = [result["architectures"]]
@@ -182,12 +183,12 @@ def placed(changes: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, A
         inner = {key: result[key] for key in (*of_text, *of_both)} | result.get("text_config", {})
         result = {key: value for key, value in result.items() if key not in of_text or key in config}
         if inner:
-            result["text_config"] = placed(inner, text)
+            result["text_config"] = placed_in_config(inner, text)
     return _in_its_rope_spelling(result, config)
 
 
 def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """In transformers 5's spelling. Of a model with two kinds of layers, those that scaling applies to."""
+    """Returns the RoPE settings in transformers 5's spelling. With two kinds of layers, those of the scaled kind."""
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     rope = dict(rope.get("full_attention", rope)) if isinstance(rope, dict) else {}
     if "type" in rope:
@@ -196,7 +197,10 @@ def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _in_its_rope_spelling(changes: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 4 has `rope_scaling` and `rope_theta`. Version 5 has one table, which they replace or cannot reach."""
+    """Respells RoPE changes for the config: version 4's `rope_scaling` and `rope_theta`, or version 5's table.
+
+    In a version 5 config, the older keys would replace the whole table or have no effect.
+    """
     tables = [changes[key] for key in ROPE_KEYS[:2] if key in changes]
     is_flat = all(isinstance(table, dict) and not any(isinstance(v, dict) for v in table.values()) for table in tables)
     if not changes.keys() & set(ROPE_KEYS) or not is_flat:

@@ -53,26 +53,25 @@ _VOCABULARY_FILES = ("tokenizer.json", *VOCABULARIES, "*.spm", "*.tiktoken", "te
 
 
 def of_base(tree: Tree, *, with_modules: bool = False) -> list[str]:
-    """The small files to take from a published model."""
+    """Returns the small files to take from a published model."""
     names = [name for name in tree.names if _matches(name, (*_SAVED_BY_TRANSFORMERS, *_IN_SOME_BASES, *_DESCRIBING))]
     return [*names, *_code_in(tree), *(sentences.module_files(tree) if with_modules else ())]
 
 
 def of_trainer(tree: Tree, base: Tree | None) -> list[str]:
-    """The small files to take from a folder that training saved."""
+    """Returns the small files to take from a folder that training saved."""
     usual = (*_SAVED_BY_TRANSFORMERS, *_DESCRIBING, _TRAINING_HISTORY)
     rare = [name for name in tree.names if _matches(name, _IN_SOME_BASES) and not name.endswith((".csv", ".tsv"))]
     code = [name for name in _code_in(tree) if name != "zero_to_fp32.py"]
     if base is not None:
         rare = [name for name in rare if name in base.names]
         code = [name for name in fnmatch.filter(tree.names, "*.py") if name in base.names or "tokeniz" in name]
-    return list(
-        dict.fromkeys([*(n for n in tree.names if _matches(n, usual)), *rare, *code, *sentences.module_files(tree)])
-    )
+    common = [name for name in tree.names if _matches(name, usual)]
+    return list(dict.fromkeys([*common, *rare, *code, *sentences.module_files(tree)]))
 
 
 def _code_in(tree: Tree) -> list[str]:
-    """Its Python files, if a config names any."""
+    """Returns the tree's Python files if a config has an `auto_map`, or else []."""
     code = [name for name in tree.names if _matches(name, ("*.py",))]
     configs = [name for name in tree.names if _matches(name, ("config.json", "*r_config.json"))] if code else []
     return code if any("auto_map" in read_json(path) for path in tree.fetch(configs).values()) else []
@@ -81,7 +80,7 @@ def _code_in(tree: Tree) -> list[str]:
 def take(
     opened: OpenedSource, needed: list[str], side_files: list[str], weights: Collection[str] = ()
 ) -> FetchedSource:
-    """`weights` are those of the needed files that may stay on the Hub."""
+    """Fetches the needed files and the side files. `weights` are the needed files that may stay on the Hub."""
     pinned = opened.source.files
 
     def is_wanted(name: str) -> bool:
@@ -107,7 +106,7 @@ def has_tokenizer(names: Collection[str]) -> bool:
 
 
 def sets_tokenizer(names: Collection[str]) -> bool:
-    """Training may save a tokenizer's settings, and lean on the base for its vocabulary."""
+    """Whether the files have a tokenizer, or only its settings, which then go with the base's vocabulary."""
     return has_tokenizer(names) or "tokenizer_config.json" in names
 
 
@@ -120,7 +119,7 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def carried_paths(base: Mapping[str, Path], trainer: Mapping[str, Path]) -> dict[str, Path]:
-    """Of the files that were taken, those that go into the release. Training's own win."""
+    """Returns the fetched files that go into the release. Training's files win over the base's."""
     inherited, own = (
         {name: path for name, path in taken.items() if is_carried(name) or sentences.is_module_file(name, taken)}
         for taken in (base, trainer)
@@ -135,7 +134,7 @@ def carried_paths(base: Mapping[str, Path], trainer: Mapping[str, Path]) -> dict
 
 
 def content_of(name: str, path: Path) -> tuple[str, bytes]:
-    """Under the name that the release gives it: a module's pickled weights become safetensors."""
+    """Returns a file's name and bytes in the release. A module's pickled weights become safetensors."""
     refuse_lfs_pointer(path)
     if not name.endswith("/pytorch_model.bin"):
         return name, read_bytes(path)
@@ -146,7 +145,7 @@ def content_of(name: str, path: Path) -> tuple[str, bytes]:
 
 
 def _overruling(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[str]:
-    """Versions of transformers keep one setting in different files, and a loader that finds both prefers these."""
+    """Yields base files that would overrule training's, since a setting's file varies by transformers version."""
     settings = read_json(own["tokenizer_config.json"]) if "tokenizer_config.json" in own else {}
     if "special_tokens_map.json" in base:
         tokens = read_json(base["special_tokens_map.json"]).items()
@@ -166,7 +165,7 @@ def _overruling(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[s
 
 
 def _has_new_tokens(base: Mapping[str, Path], own: Mapping[str, Path]) -> bool:
-    """Among the vocabulary proper. Added tokens are kept apart from it, so the base's files still hold."""
+    """Whether training added to the vocabulary proper. Added tokens do not count, as they are stored apart."""
     if "tokenizer.json" not in base.keys() & own.keys() or not base.keys() & set(VOCABULARIES) - own.keys():
         return False
     old, new = (read_vocabulary({"tokenizer.json": files["tokenizer.json"]}) for files in (base, own))
@@ -181,5 +180,5 @@ def tokenizer_template(files: Mapping[str, Path]) -> object:
 
 
 def _content(vocabulary: Path) -> object:
-    """Saving again changes a JSON vocabulary's bytes, and not its tokens."""
+    """Returns a vocabulary file's content. JSON is parsed, since saving again changes its bytes but not its tokens."""
     return read_json(vocabulary) if vocabulary.suffix == ".json" else read_bytes(vocabulary)

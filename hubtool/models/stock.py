@@ -36,13 +36,13 @@ class StockClass:
 
 
 def preload(*class_names: str) -> None:
-    """Imports while the parent is still writing."""
+    """Imports the classes ahead of time, while the parent is still writing."""
     for name in class_names:
         getattr(transformers, name, None)
 
 
 def read_config(folder: Path, stock: StockClass, values: Mapping[str, Any] | None = None) -> Any:
-    """The folder's config or, given `values`, what it would be if its config.json held those."""
+    """Returns the folder's config or, given `values`, the config as if its config.json held those."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=stock.trust_remote_code)
     if values is None:
         return config
@@ -54,13 +54,13 @@ def read_config(folder: Path, stock: StockClass, values: Mapping[str, Any] | Non
 
 
 def config_for(model_class: Any, config: Any) -> Any:
-    """A copy, as the auto classes would pass it: a language model inside a larger one gets only its own part."""
+    """Returns a copy of the config as an auto class would pass it: only the text part, for a language model."""
     is_text_part = model_class.config_class is config.sub_configs.get("text_config")
     return copy.deepcopy(config.get_text_config() if is_text_part else config)
 
 
 def with_sizes(config: Any, sizes: Mapping[str, int]) -> Any:
-    """A copy with another `vocab_size` or `num_labels`."""
+    """Returns a copy of the config with another `vocab_size` or `num_labels`."""
     config = copy.deepcopy(config)
     for key, value in sizes.items():
         setattr(config.get_text_config(decoder=True) if key == "vocab_size" else config, key, value)

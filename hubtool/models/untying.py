@@ -37,7 +37,7 @@ class _Ramp(Rows):
 
 
 def tied_head_scale(folder: Path, stock: StockClass, config: dict[str, Any]) -> float | None:
-    """In a worker: the tied model's logits over the untied one's, with made-up weights. None if that is no scale."""
+    """In a worker: returns the ratio of tied to untied logits on made-up weights, or None if it is no known scale."""
     as_tied, as_untied = (read_config(folder, stock, values) for values in (config, untied(config)))
     meta_model = MetaModel(as_untied, stock)
     tensors = {

@@ -11,11 +11,11 @@ from hubtool.runtime.files import read_json, read_text
 @dataclass(frozen=True)
 class Vocabulary:
     ids: dict[str, int]
-    """A SentencePiece model's own pieces are not among them."""
+    """Each token's id. A SentencePiece model's own pieces are not included."""
     roles: dict[str, str]
-    """Such as `eos`: the token that plays it."""
+    """The token for each role, such as `eos`."""
     added: frozenset[str]
-    """Those that tokenizer.json lists apart from its vocabulary."""
+    """The tokens that tokenizer.json lists apart from its vocabulary."""
 
     def id_of(self, role: str) -> int | None:
         return self.ids.get(self.roles.get(role, ""))
@@ -26,7 +26,7 @@ class Vocabulary:
 
 
 def spelling(token: object) -> object:
-    """A special token is saved as its text, or as a table that holds it."""
+    """Returns the text of a special token, which is saved as text or as a table, or of each one in a list."""
     if isinstance(token, list):
         return [spelling(each) for each in token]
     return token.get("content") if isinstance(token, dict) else token

@@ -1,4 +1,4 @@
-"""What a route gives the pipeline. docs/design.md shows where it fits."""
+"""The interface of a route, the plan that it gives, and the reading of `--base`. See docs/design.md."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -40,9 +40,9 @@ class Plan:
 
     family: str
     tensors: dict[str, LazyTensor]
-    """Before rounding: computed ones are float32."""
+    """The tensors before rounding. Computed ones are float32."""
     dtypes: dict[str, DType]
-    """The source's type for each, which is the default for storing it."""
+    """Each tensor's dtype in the source, which is the default for storing it."""
     files: dict[str, bytes]
     source_tensors: Collection[str]
     skipped: dict[str, str]
@@ -52,7 +52,7 @@ class Plan:
     """The main loader, as the manifest names it."""
     truth: Truth
     loaders: tuple[Loader, ...]
-    """Each one that the gate holds to the truth."""
+    """The loaders that the gate compares with the truth."""
     inferred: dict[str, object] = field(default_factory=dict)
     before: dict[str, LazyTensor] = field(default_factory=dict)
     """The base's version of each tensor that an adapter changes."""
@@ -73,7 +73,7 @@ class Plan:
         }
 
     def rounding_loss(self, dtype: str | None) -> float | None:
-        """The share of an adapter's change that storing it loses. It is the same on every machine."""
+        """Returns the share of an adapter's change that is lost in `dtype`. It is the same on every machine."""
         return rounding_loss(self.tensors, self.before, main_dtype(self.stored(dtype)))
 
 
@@ -103,12 +103,12 @@ class Route(ABC):
 
     @staticmethod
     def implied_source(recipe: Recipe) -> Source | None:
-        """For a recipe that names its weights without saying where they are."""
+        """Returns the source of a recipe that names its weights without saying where they are, or None."""
         return None
 
     @staticmethod
     def release_name(request: Request, tree: Tree) -> tuple[str, bool] | None:
-        """A better name than the source's own, and whether it is free of local paths, so that it may be stored."""
+        """Returns a better name than the source's, and whether it may be stored because no local path went into it."""
         return None
 
     @abstractmethod
@@ -116,7 +116,7 @@ class Route(ABC):
 
 
 def given_base(request: Request, revisions: Mapping[str, str | None]) -> tuple[Source, Path | None] | None:
-    """The base as a source, and a local copy of it to read instead. `revisions` are those that the checkpoint pins."""
+    """Returns the user's base, if any, and a local copy to read instead. `revisions` are the checkpoint's pins."""
     stated = request.recipe.base
     if not request.base:
         return (stated, None) if stated.place else None

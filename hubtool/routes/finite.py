@@ -21,12 +21,12 @@ class _Finite(Rows):
 
 
 def require_finite(tensors: Tensors) -> None:
-    """Reads them now."""
+    """Reads the tensors now, and raises if any holds NaN or infinity."""
     floats = {name: tensor for name, tensor in tensors.items() if is_float(tensor.dtype)}
     if broken := [name for name, tensor in floats.items() if not all(map(all_finite, tensor.blocks()))]:
         raise not_finite(broken)
 
 
 def refusing_nan(tensor: LazyTensor, name: str) -> LazyTensor:
-    """The same tensor, which is checked as it is read."""
+    """Returns the same tensor, which now raises if NaN or infinity is read from it."""
     return replace(tensor, origin=_Finite(tensor, name)) if is_float(tensor.dtype) else tensor

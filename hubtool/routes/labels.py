@@ -19,7 +19,7 @@ _BY_INDEX = ("idx_to_class", "id2label", "label_names", "classes", "class_names"
 def agreed_labels(
     given: list[str] | None, checkpoint: Checkpoint, classes: int, config: Mapping[str, Any]
 ) -> list[str] | None:
-    """The user's or, with none, those in `config` or in the checkpoint."""
+    """Returns the user's labels, or else those in `config` or the checkpoint. Raises if the two contradict."""
     saved = checkpoint.saved
     own = _saved_labels([config, saved, *(fields_of(saved.get(key)) for key in ("hyper_parameters", "args"))], classes)
     if own is None:
@@ -30,7 +30,7 @@ def agreed_labels(
 
 
 def _saved_labels(places: list[Mapping[str, Any]], classes: int) -> tuple[str, list[str]] | None:
-    """The key that they were saved under, and the names."""
+    """Returns the key that the labels were saved under and the labels, or None."""
     for place in places:
         for key in (*_BY_NAME, *_BY_INDEX):
             by_index = _by_index(place.get(key), is_inverted=key in _BY_NAME)
@@ -48,7 +48,7 @@ def _by_index(value: Any, *, is_inverted: bool) -> dict[str, str]:
 
 
 def _refuse_contradiction(given: list[str], key: str, own: list[str]) -> None:
-    """Other words for the classes are the user's to choose. A class's own name at another place is a mistake."""
+    """Refuses a saved label at another index, which is a mistake. New names for the classes only get a warning."""
     names = [name.casefold() for name in own]
     moved = [
         f"'{label}' is class {names.index(label.casefold())}, not {index}"

@@ -13,7 +13,7 @@ ROUTES: tuple[type[Route], ...] = (AdapterRoute, TensorFlowRoute, ImageRoute, Fu
 
 
 def stated_route(recipe: Recipe) -> type[Route] | None:
-    """The route that the recipe names, or that its keys leave as the only one."""
+    """Returns the route that the recipe names or that its keys imply, or None."""
     by_family = {family: route for route in ROUTES for family in route.families}
     if recipe.family is None:
         return ImageRoute if recipe.weights and not recipe.source.place else None
@@ -33,8 +33,10 @@ def recognised_route(tree: Tree) -> type[Route]:
 
 
 def refuse_foreign_keys(recipe: Recipe, route: type[Route]) -> None:
-    """A key that does nothing would let its writer believe that it did."""
+    """Refuses recipe keys that only other routes read, which would silently do nothing."""
     others = frozenset().union(*(other.recipe_keys for other in ROUTES)) - route.recipe_keys
-    stated = {*recipe.stated(), *(["base"] if recipe.base.place else [])}
+    stated = set(recipe.stated())
+    if recipe.base.place:
+        stated.add("base")
     if idle := sorted(stated & others):
         raise InputError(f"{first_few(idle)} does not apply to {route.description}. Remove it.")

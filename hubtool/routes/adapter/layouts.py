@@ -1,4 +1,4 @@
-"""Finds the class that an adapter was trained on, and its layout: from the files where they tell, or else by asking."""
+"""Finds the class that an adapter was trained on, and its layout: from the files, or else from transformers."""
 
 from dataclasses import replace
 from typing import Any
@@ -44,7 +44,7 @@ def find_layout(request: Request, sources: Sources) -> Layout:
 
 
 def _has_other_sizes(trained: dict[str, Any], base: dict[str, Any]) -> bool:
-    """Whether training changed a whole number of the config, or the count of its labels."""
+    """Whether training changed an integer setting of the config, or the number of labels."""
     for own, original in ((trained, base), (text_part(trained), text_part(base))):
         numbers = {key: value for key, value in own.items() if isinstance(value, int) and not key.endswith("token_id")}
         if any(original.get(key, value) != value for key, value in numbers.items()):

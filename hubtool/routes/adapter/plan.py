@@ -64,9 +64,9 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         loader_record=loader_record,
         truth=UnmergedTruth(
             merged.trained,
-            reach=(*merged.reach, *added),
+            trained_tokens=(*merged.trained_tokens, *added),
             changes_base=sources.config.changes_base,
-            held_bytes=_held_by_peft(sources),
+            held_bytes=_bytes_held_by_peft(sources),
             rescaled_head=layout.head if scale != 1 else None,
         ),
         loaders=(loader,),
@@ -87,8 +87,8 @@ def _tied_head_scale(sources: Sources, layout: Layout, config: dict[str, Any]) -
     return scale
 
 
-def _held_by_peft(sources: Sources) -> int:
-    """The adapter's factors and, for DoRA's lengths, a few float64 copies of the largest weight that it adapts."""
+def _bytes_held_by_peft(sources: Sources) -> int:
+    """Returns the bytes that peft needs: the factors and, for DoRA, a few float64 copies of the largest weight."""
     modules = sources.adapter.parts.values()
     factors = 4 * sum(tensor.size for parts in modules for tensor in parts.values())
     sizes = [parts["lora_A"].width * parts["lora_B"].rows for parts in modules if {"lora_A", "lora_B"} <= parts.keys()]

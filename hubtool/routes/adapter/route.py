@@ -23,7 +23,7 @@ from hubtool.routes.adapter.saved.unsaved import (
     refuse_disguised_pissa,
     refuse_the_bases_labels,
     refuse_unsaved_arguments,
-    with_its_class,
+    with_trained_class,
 )
 from hubtool.routes.adapter.weights import FRAMEWORKS, require_peft_path
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
@@ -43,9 +43,9 @@ class AdapterRoute(Route):
         source = with_run_files(source, request.recipe.ignore)
         self._request, tree, ignore = request, source.tree, request.recipe.ignore
         self._weights = adapter_weights(tree)
-        config = _read_config(tree)
-        refuse_disguised_pissa(tree)
         path = fetch_one(tree, CONFIG_NAME)
+        config = read_adapter_config(path)
+        refuse_disguised_pissa(tree)
         self._peft_reason = reason_for_peft(config, path) if config.peft_type in METHODS else config.peft_type
         if self._peft_reason:
             require_peft_path(request, self._peft_reason)
@@ -55,7 +55,7 @@ class AdapterRoute(Route):
         base = _open_base(request, config, tree)
         base_config = read_json(fetch_one(base.tree, "config.json"))
         refuse_quantized(base.tree.label, base_config)
-        self._config = config = with_its_class(config, base_config, request.recipe)
+        self._config = config = with_trained_class(config, base_config, request.recipe)
         self._base_weights = weight_names(base.tree)
         self.runs_source_code = side_files.runs_own_code(base_config, trusted=request.trust_remote_code)
 
@@ -87,7 +87,7 @@ class AdapterRoute(Route):
     @staticmethod
     def release_name(request: Request, tree: Tree) -> tuple[str, bool]:
         adapter_weights(tree)
-        base, copy = locate_base(request, _read_config(tree), tree)
+        base, copy = locate_base(request, read_adapter_config(fetch_one(tree, CONFIG_NAME)), tree)
         return f"{short_name(base, copy)}-finetune", bool(base.hub)
 
     def plan(self) -> Plan:
@@ -100,10 +100,6 @@ class AdapterRoute(Route):
             base_weights=self._base_weights,
         )
         return plan_merge(self._request, sources, self._peft_reason)
-
-
-def _read_config(tree: Tree) -> AdapterConfig:
-    return read_adapter_config(fetch_one(tree, CONFIG_NAME))
 
 
 def _open_base(request: Request, config: AdapterConfig, adapter: Tree) -> OpenedSource:

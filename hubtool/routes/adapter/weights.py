@@ -32,19 +32,19 @@ FRAMEWORKS = ("torch", "transformers", "peft")
 
 @dataclass(frozen=True, kw_only=True)
 class Merged:
-    """Under the names that the release stores them by."""
+    """The result of a merge, with tensors under their names in the release."""
 
     layout: Layout
     tensors: dict[str, LazyTensor]
     before: dict[str, LazyTensor]
     source_tensors: list[str]
-    """Those that the plan must account for. The ones that peft reads are accounted for by `load_unmerged`."""
+    """The tensors that the plan must account for. `load_unmerged` accounts for those that peft reads."""
     skipped: dict[str, str]
     trained: TrainedAdapter
     is_untied: bool
     untied_head: str | None
     is_streamed: bool
-    reach: list[int] = field(default_factory=list)
+    trained_tokens: list[int] = field(default_factory=list)
     config_changes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -94,17 +94,18 @@ def streamed(request: Request, sources: Sources) -> Merged:
         for disk_name, tensor in experts.merge_experts(name, parts, config, layout, base).items():
             stored = stored_name.get(name, disk_name)
             tensors[stored], before[stored] = tensor, base[disk_name]
+    side_keys = [key for file in sources.side_weights.values() for tensor in file.values() for key in tensor.sources]
     return Merged(
         layout=layout,
         tensors=tensors,
         before=before,
-        source_tensors=[*base, *sources.own, *_side_tensors(sources)],
+        source_tensors=[*base, *sources.own, *side_keys],
         skipped=adapter.skipped | side.skipped | skipped_in_merge(tensors, layout, adapter),
         trained=_trained(request, sources, layout, side),
         is_untied=merge.untied,
         untied_head=stored_name.get(layout.head or "") if merge.untied else None,
         is_streamed=True,
-        reach=[token for indices, _ in merger.token_rows.values() for token in indices],
+        trained_tokens=[token for indices, _ in merger.token_rows.values() for token in indices],
     )
 
 
@@ -162,7 +163,3 @@ def _trained(request: Request, sources: Sources, layout: Layout, side: SideWeigh
         is_resized="vocab_size" in layout.size_changes,
         switched_on=tuple(sources.config.switched_on()),
     )
-
-
-def _side_tensors(sources: Sources) -> list[str]:
-    return [key for file in sources.side_weights.values() for tensor in file.values() for key in tensor.sources]

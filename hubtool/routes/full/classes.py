@@ -30,7 +30,7 @@ _EVERY_LAYER_HAS = ("self_attn.o_proj.weight", "mlp.down_proj.weight", "post_att
 class ClassSearch:
     label: str
     folder: Path
-    """Holds a config.json of the right type, and any code."""
+    """A folder with a config.json of the right model type, and any code."""
     config: dict[str, Any]
     namings: list[dict[str, Shape]]
     is_class_known: bool
@@ -44,9 +44,9 @@ class _Fit:
     depth: int
     missing: list[str]
     unused: list[str]
-    """That no rule leaves out."""
-    strange: list[str]
-    """Those of the unused that are not known to be harmless either."""
+    """Tensors that the class does not use and that no rule leaves out."""
+    unexpected: list[str]
+    """The unused tensors that are not known to be harmless either."""
     exact: int
     """How many names are the class's own, with no prefix added or taken away."""
 
@@ -56,7 +56,7 @@ class _Fit:
 
 
 def find_class(search: ClassSearch) -> tuple[int, Layout]:
-    """The index of the naming to use, and the layout under it."""
+    """Returns the index of the naming to use, and the layout under that naming."""
     try:
         config = read_config(search.folder, StockClass("AutoModel", search.trust_remote_code), search.config)
     except (ValueError, KeyError, TypeError, OSError) as error:
@@ -91,10 +91,10 @@ def _choose(search: ClassSearch, config: Any) -> _Fit:
     stock = _stated(search)
     stated = _fit(search, config, stock) if stock else None
     if stated and search.is_class_known:
-        return _unless_faulty(search, stated)
+        return _require_fit(search, stated)
     # Weights that only lack the stated class's head are more likely cut short than those of a model without one.
-    if stated and stated.exact and not stated.strange and not (stated.missing and stated.unused):
-        return _unless_faulty(search, stated)
+    if stated and stated.exact and not stated.unexpected and not (stated.missing and stated.unused):
+        return _require_fit(search, stated)
     fits = [fit for stock in _candidates(search, config) if (fit := _fit(search, config, stock))]
     if not fits:
         raise InputError(f"transformers has no class for {search.label}. Upgrade it, or pass --trust-remote-code.")
@@ -107,7 +107,7 @@ def _choose(search: ClassSearch, config: Any) -> _Fit:
             f"The tensors of {search.label} fit {', '.join(names)} alike. "
             "Name the one that was trained, with --set config.architectures=CLASS"
         )
-    return perfect[0] if perfect else _unless_faulty(search, min(fits, key=lambda fit: fit.faults))
+    return perfect[0] if perfect else _require_fit(search, min(fits, key=lambda fit: fit.faults))
 
 
 def _stated(search: ClassSearch) -> StockClass | None:
@@ -132,7 +132,7 @@ def _candidates(search: ClassSearch, config: Any) -> list[StockClass]:
 
 
 def _is_usual(class_name: str, config: Any) -> bool:
-    """Tells apart the classes of an encoder that have the same tensors."""
+    """Whether this is the usual class among an encoder's classes that have the same tensors."""
     if class_name.endswith(("ForCausalLM", "LMHeadModel")):
         return bool(getattr(config, "is_decoder", True))
     if class_name.endswith("ForMaskedLM"):
@@ -149,43 +149,39 @@ def _fit(search: ClassSearch, config: Any, stock: StockClass) -> _Fit | None:
     for depth, shapes in enumerate(search.namings):
         unused = [name for name in shapes if meta_model.name_on_load(name)[0] not in meta_model.shapes]
         unused = [name for name in unused if not rule_for(name)]
-        strange = [name for name in unused if not (is_from_pretraining(name) or meta_model.passes_over(name))]
+        unexpected = [name for name in unused if not (_PRETRAINING.fullmatch(name) or meta_model.ignores(name))]
         missing = meta_model.unfilled(shapes, is_untied=search.config.get("tie_word_embeddings") is False)
         lacks_pooler = any(name.startswith(_POOLER) for name in missing)  # a bare encoder is often saved without it
         own = StockClass(stock.name, stock.trust_remote_code, (_POOLER,) if lacks_pooler else ())
         missing = [name for name in missing if not name.startswith(_POOLER)]
-        fits.append(_Fit(own, depth, missing, unused, strange, len(shapes.keys() & meta_model.shapes.keys())))
+        fits.append(_Fit(own, depth, missing, unused, unexpected, len(shapes.keys() & meta_model.shapes.keys())))
     return min(fits, key=lambda fit: (fit.faults, 0 if search.is_class_known else -fit.exact))
 
 
-def _unless_faulty(search: ClassSearch, fit: _Fit) -> _Fit:
+def _require_fit(search: ClassSearch, fit: _Fit) -> _Fit:
     if fit.missing:
-        also = f", and has {first_few(fit.strange, 3)}" if fit.strange else ""
+        also = f", and has {first_few(fit.unexpected, 3)}" if fit.unexpected else ""
         raise InputError(
             f"{search.label} is not a whole {fit.stock.name}: it lacks {first_few(fit.missing, 3)}{also}. If it is "
             "of another class, name that with --set config.architectures=CLASS; or pass its own base with --base."
         )
-    if fit.strange:
-        patterns = dict.fromkeys(f"*{name.rpartition('.')[0]}.*" if "." in name else f"*{name}" for name in fit.strange)
+    if fit.unexpected:
+        patterns = [f"*{name.rpartition('.')[0]}.*" if "." in name else f"*{name}" for name in fit.unexpected]
         raise InputError(
-            f"{search.label} has {first_few(fit.strange)}, which {fit.stock.name} has no place for, so a release "
+            f"{search.label} has {first_few(fit.unexpected)}, which {fit.stock.name} has no place for, so a release "
             f"would not be the model that was trained. To publish the rest without them, pass "
-            f"{advice_to_ignore(list(patterns))}"
+            f"{advice_to_ignore(patterns)}"
         )
     return fit
 
 
 def rule_for(name: str) -> str | None:
-    """The rule that leaves out a tensor of no use to the class."""
+    """Returns the rule that leaves out a tensor that the class does not use, or None."""
     return "a buffer that today's class computes" if _STALE.fullmatch(name) else trainers_rule_for(name)
 
 
-def is_from_pretraining(name: str) -> bool:
-    return bool(_PRETRAINING.fullmatch(name))
-
-
-def plain_decoder(config: dict[str, Any], shapes: dict[str, Shape]) -> Layout | None:
-    """None unless the names and the config leave no doubt."""
+def plain_decoder_layout(config: dict[str, Any], shapes: dict[str, Shape]) -> Layout | None:
+    """Returns the layout of a Llama-style decoder, or None unless the names and the config leave no doubt."""
     class_name, is_tied = stated_class(config) or "", config.get("tie_word_embeddings")
     if class_name.lower() != f"{config.get('model_type')}forcausallm".replace("_", "") or "auto_map" in config:
         return None

@@ -22,7 +22,7 @@ from hubtool.models.untying import untied
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.base import Plan
 from hubtool.routes.finite import refusing_nan
-from hubtool.routes.full.classes import ClassSearch, find_class, plain_decoder
+from hubtool.routes.full.classes import ClassSearch, find_class, plain_decoder_layout
 from hubtool.routes.full.weights import refuse_what_is_not_a_plain_model, stored_types, weights_to_store
 from hubtool.routes.labels import agreed_labels
 from hubtool.runtime import extras
@@ -46,12 +46,12 @@ class Sources:
     trust_remote_code: bool
 
 
-class _Found(NamedTuple):
+class _FoundLayout(NamedTuple):
     depth: int
-    """Which naming is the model's."""
+    """The index of the naming that is the model's."""
     layout: Layout
-    unasked: ClassSearch | None = None
-    """What transformers is yet to be asked."""
+    skipped_search: ClassSearch | None = None
+    """The class search that was skipped, if the layout came from the files alone."""
 
 
 def plan_full(recipe: Recipe, sources: Sources) -> Plan:
@@ -119,14 +119,14 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         skipped=weights.naming.skipped,
         card=card,
         loader_record=loader_record,
-        truth=CrossCheckedTruth(model, checkpoint.tensors, checkpoint.second_readings, found.unasked),
+        truth=CrossCheckedTruth(model, checkpoint.tensors, checkpoint.second_readings, found.skipped_search),
         loaders=(loader,),
         inferred={"class": layout.class_name, "checkpoint": checkpoint.format},
     )
 
 
 def _without_the_bases_pooling(sources: Sources) -> Sources:
-    """A model with a head has no use for it."""
+    """Drops the base's sentence-transformers files, which a model with a head does not use."""
     files = sources.base_files
     return replace(sources, base_files={name: files[name] for name in files if not is_module_file(name, files)})
 
@@ -145,7 +145,7 @@ def _refuse_other_weights(label: str, checkpoint: Checkpoint, recipe: Recipe) ->
 
 
 def _trained_config(base: dict[str, Any] | None, sources: Sources, recipe: Recipe) -> dict[str, Any]:
-    """A whole model's own config says what it is, so the base's counts only where there is none."""
+    """Returns the model's config. The base's counts only if the checkpoint has none of its own."""
     config = trained_config(base, sources.own_files, recipe)  # which refuses a base of another type
     if "config.json" in sources.own_files and "model_type" in read_json(sources.own_files["config.json"]):
         config = trained_config(None, sources.own_files, recipe)
@@ -182,13 +182,13 @@ def _search(sources: Sources, unwrapped: Unwrapped, config: dict[str, Any], reci
     )
 
 
-def _find_layout(search: ClassSearch) -> _Found:
+def _find_layout(search: ClassSearch) -> _FoundLayout:
     for depth, shapes in enumerate(search.namings):
-        if layout := plain_decoder(search.config, shapes):
-            return _Found(depth, layout, replace(search, namings=[shapes], is_class_known=True))
+        if layout := plain_decoder_layout(search.config, shapes):
+            return _FoundLayout(depth, layout, replace(search, namings=[shapes], is_class_known=True))
     extras.require("transformers", FRAMEWORKS, "Finding this model's class")
     with step("Asking transformers how the model is laid out"):
-        return _Found(*TORCH.call(find_class, search))
+        return _FoundLayout(*TORCH.call(find_class, search))
 
 
 @dataclass(frozen=True)
@@ -197,12 +197,12 @@ class CrossCheckedTruth(StockTruth):
 
     saved: Tensors
     second_readings: list[SecondReading]
-    unasked: ClassSearch | None
-    """Set where the layout came from the files alone. The class would silently pass over a tensor that it lacks."""
+    skipped_search: ClassSearch | None
+    """A class search that planning skipped. It runs here, as loading silently ignores tensors that the class lacks."""
 
     def run(self) -> Expected:
-        if self.unasked:
-            find_class(self.unasked)
+        if self.skipped_search:
+            find_class(self.skipped_search)
         claims = cross_check(self.saved, self.second_readings)
         expected = super().run()
         return replace(expected, checks=(*expected.checks, *claims))

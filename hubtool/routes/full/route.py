@@ -43,7 +43,7 @@ class FullRoute(Route):
         _refuse_two_saves(tree, ignore)
         base = _open_base(request)
         own_config, base_config = config_in(tree), config_in(base.tree) if base else {}
-        # Beside a lone file, a config of some other model is none of ours.
+        # Beside a lone file, the config of some other model is not part of the source.
         is_foreign = bool(base) and own_config.get("model_type") != base_config.get("model_type")
         own = side_files.of_trainer(tree, base.tree if base else None)
         if tree.chosen and tree.chosen not in MODEL_FILES and (is_foreign or not own_config):
@@ -82,7 +82,7 @@ class FullRoute(Route):
 
     @staticmethod
     def release_name(request: Request, tree: Tree) -> tuple[str, bool] | None:
-        """A step's folder is named for its run, as Trainer names the repo that it pushes to."""
+        """Names a step's folder after its run, as Trainer names the repo that it pushes to."""
         _locate(tree)
         folder = Path(tree.label).resolve()
         if isinstance(tree, LocalTree) and re.fullmatch(r"checkpoint-\d+|global_step\d+", folder.name):
@@ -114,7 +114,7 @@ class FullRoute(Route):
 
 
 def _locate(tree: Tree) -> readers.Located:
-    """Refuses a run's folder, which holds several checkpoints and is none itself."""
+    """Locates the checkpoint. Refuses a run's folder, which holds several checkpoints and is not one itself."""
     holding = {posixpath.dirname(name) for name in tree.names if name.endswith((*TENSOR_SUFFIXES, *_DISTRIBUTED))}
     runs = sorted({folder.partition("/")[0] for folder in holding if folder}, key=natural_order)
     located = readers.locate(tree)
@@ -128,7 +128,7 @@ def _locate(tree: Tree) -> readers.Located:
 
 
 def _refuse_two_saves(tree: Tree, ignore: list[str]) -> None:
-    """Saving in shards leaves an earlier save's single file in place, and loaders prefer that."""
+    """Refuses a single file beside shards: saving shards leaves an older file in place, and loaders prefer it."""
     single, index = MODEL_FILES[:2]
     has_shards = index in tree.names and any(re.fullmatch(r"model-\d+-of-\d+\.safetensors", n) for n in tree.names)
     if has_shards and single in tree.names and not tree.chosen and not is_ignored(index, ignore):

@@ -66,7 +66,7 @@ def _are_same(first: LazyTensor, second: LazyTensor) -> bool:
 
 
 def stored_types(tensors: dict[str, LazyTensor], checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, DType]:
-    """Each tensor's own, unless the trainer kept float32 weights for a model of another type."""
+    """Returns each tensor's own dtype, or the config's if the trainer kept float32 master weights."""
     types = {name: tensor.dtype for name, tensor in tensors.items()}
     stated = str(config.get("dtype") or config.get("torch_dtype"))
     if checkpoint.has_master_weights and is_known(stated) and is_float(named(stated)):

@@ -1,4 +1,4 @@
-"""In a worker: what torchvision knows about an architecture, and whether timm has the same one."""
+"""In a worker: describes a torchvision architecture, checks whether timm has it, and makes the release's config."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -9,7 +9,7 @@ from hubtool.runtime.errors import InputError, did_you_mean
 from hubtool.runtime.frameworks import timm, torch, torchvision
 from hubtool.tensors.lazy import Shape
 
-# Their builders switch on an input transform along with pretrained weights, and can leave out the auxiliary heads.
+# Architectures whose builders add an input transform with pretrained weights, and can leave out the auxiliary heads.
 _INCEPTION_LIKE = {"googlenet": "aux1.", "inception_v3": "AuxLogits."}
 # timm's loaders would take an `architecture` whose tensors differ from torchvision's, and make up the weights.
 _NOT_FOR_TIMM = "torchvision_architecture"
@@ -21,9 +21,9 @@ class Architecture:
     arguments: dict[str, Any]
     shapes: dict[str, Shape]
     preprocessing: Preprocessing
-    """Of the stated weight set, or else of the first."""
+    """The preprocessing of the stated weight set, or else of the first."""
     timm_layers: dict[str, str] | None
-    """Its first convolution and its classifier, if timm has a model with the same name and the same tensors."""
+    """The names of the first convolution and the classifier, if timm has a model of the same name and tensors."""
 
 
 def libraries_with(arch: str) -> list[str]:
@@ -53,7 +53,7 @@ def imagenet_labels() -> list[str]:
 
 
 def build(arch: str, arguments: dict[str, Any]) -> Any:
-    """On the meta device, where the builder allows it."""
+    """Builds the model, on the meta device if its builder allows that."""
     with torch.device("cpu" if arch.startswith("regnet") else "meta"):
         return torchvision.models.get_model(arch, **arguments).eval()
 
@@ -76,7 +76,7 @@ def describe_architecture(arch: str, weights: str | None, crop: int | None, stor
 
 
 def classes_in(stored: dict[str, Shape], head: str) -> int:
-    """The rows of the head, which a dropout before it may have moved. Zero if there is none."""
+    """Returns the rows of the head, which a dropout before it may have renamed, or 0 if there is no head."""
     places = (f"{place}.weight" for place in (head, f"{head}.1", head.removesuffix(".1")))
     return next((stored[name][0] for name in places if stored.get(name)), 0)
 
@@ -113,7 +113,7 @@ def release_config(architecture: Architecture, steps: Preprocessing, labels: lis
 
 
 def crop_share(crop: int, resize: int) -> float:
-    """The shortest decimal from which timm, rounding down, gets the resize back."""
+    """Returns the shortest `crop_pct` from which timm, rounding down, gets the resize back."""
     candidates = (math.floor(crop / resize * 10**digits) / 10**digits for digits in range(1, 12))
     return float(next(share for share in candidates if share and math.floor(crop / share) == resize))
 

@@ -19,12 +19,12 @@ from hubtool.runtime.workers import TORCH, FrameworkError
 # The training script's arguments that change what the model computes once it is trained, and timm's names for them.
 _MODEL_ARGUMENTS = {"num_classes": "num_classes", "gp": "global_pool", "in_chans": "in_chans", "bn_eps": "bn_eps"}
 _DATA_ARGUMENTS = ("in_chans", "input_size", "img_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
-# They make timm open files, or return something else than the model.
+# Arguments that make timm open files, or return something other than the model.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir", "features_only", "device")
 
 
 def in_timm(recipe: Recipe, source: ImageSource, arch: str, otherwise: InputError | None = None) -> ImageModel:
-    """`otherwise` is the error for weights that do not fit."""
+    """Returns the checkpoint as a timm model. `otherwise` is the error to raise if the weights do not fit."""
     if foreign := [key for key in ("weights", "transform_input") if getattr(recipe, key) is not None]:
         raise InputError(f"{first_few(foreign)} applies to torchvision's models, and this is timm's. Remove it.")
     try:

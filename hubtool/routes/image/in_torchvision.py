@@ -20,7 +20,7 @@ _OFFICIAL = "https://download.pytorch.org/"
 
 
 def script_preprocessing(source: ImageSource) -> dict[str, Any]:
-    """What torchvision's reference training script validated with."""
+    """Returns the preprocessing that torchvision's reference training script validated with, or {}."""
     arguments = source.script_arguments
     sizes = {step: arguments.get(f"val_{step}_size") for step in ("resize", "crop")}
     is_usable = all(isinstance(size, int) and size > 0 for size in sizes.values())

@@ -19,7 +19,7 @@ class ImageModel:
     labels: list[str] | None
     config: dict[str, Any]
     assumed: dict[str, Any]
-    """Settings that nothing stated."""
+    """Settings that neither the source nor the recipe stated."""
     library_name: str
     card_values: dict[str, Any]
     loader_record: LoaderRecord
@@ -37,7 +37,7 @@ def named_or_numbered(labels: list[str] | None, classes: int) -> list[str]:
 
 
 def fits_one_file(recipe: Recipe, fitted: Fitted) -> bool:
-    """timm cannot load shards."""
+    """Whether the weights fit in one shard, which timm requires."""
     tensors = fitted.tensors.values()
     if recipe.dtype is None:
         return sum(tensor.nbytes for tensor in tensors) <= recipe.max_shard_size

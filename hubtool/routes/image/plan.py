@@ -17,45 +17,45 @@ from hubtool.runtime.workers import TORCH
 
 
 def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> Plan:
-    placed = _place(recipe, source, origin)
-    tensors, classes = placed.fitted.tensors, placed.config["num_classes"]
-    if placed.assumed:
+    image_model = _model_in_its_library(recipe, source, origin)
+    tensors, classes = image_model.fitted.tensors, image_model.config["num_classes"]
+    if image_model.assumed:
         log.warning(
-            f"Assuming {', '.join(f'{k}={value}' for k, value in placed.assumed.items())}. --set overrides each."
+            f"Assuming {', '.join(f'{k}={value}' for k, value in image_model.assumed.items())}. --set overrides each."
         )
-    if head := placed.fitted.moved_head:
-        log.warning(f"The head is {head}. Assuming that it differs from {placed.arch}'s own by a dropout alone.")
+    if head := image_model.fitted.moved_head:
+        log.warning(f"The head is {head}. Assuming that it differs from {image_model.arch}'s own by a dropout alone.")
     metadata = {
-        "library_name": placed.library_name,
+        "library_name": image_model.library_name,
         "pipeline_tag": "image-classification" if classes else "image-feature-extraction",
         "base_model": origin.hub,
     }
-    values = placed.card_values | {
-        "arch": placed.arch,
+    values = image_model.card_values | {
+        "arch": image_model.arch,
         "num_classes": classes,
-        "assumed": list(placed.assumed),
-        "named_labels": placed.labels is not None,
+        "assumed": list(image_model.assumed),
+        "named_labels": image_model.labels is not None,
         "is_averaged": source.unwrapped.is_averaged,
         "moved_head": head,
     }
-    title = f"{placed.arch} image {'classifier' if classes else 'encoder'}"
+    title = f"{image_model.arch} image {'classifier' if classes else 'encoder'}"
     return Plan(
-        family=placed.family,
+        family=image_model.family,
         tensors={name: refusing_nan(tensor, name) for name, tensor in tensors.items()},
         dtypes={name: tensor.dtype for name, tensor in tensors.items()},
-        files={"config.json": json_bytes(placed.config)},
+        files={"config.json": json_bytes(image_model.config)},
         source_tensors=source.unwrapped.checkpoint.tensors,
         skipped=source.naming.skipped,
-        card=CardFacts(f"{placed.family}.md.jinja", title, metadata, values),
-        loader_record=placed.loader_record,
-        truth=placed.truth,
-        loaders=placed.loaders,
-        inferred={"arch": placed.arch, "assumed": list(placed.assumed)},
+        card=CardFacts(f"{image_model.family}.md.jinja", title, metadata, values),
+        loader_record=image_model.loader_record,
+        truth=image_model.truth,
+        loaders=image_model.loaders,
+        inferred={"arch": image_model.arch, "assumed": list(image_model.assumed)},
     )
 
 
-def _place(recipe: Recipe, source: ImageSource, origin: Source) -> ImageModel:
-    """In torchvision wherever it has the same model, since timm and transformers may then load the release too."""
+def _model_in_its_library(recipe: Recipe, source: ImageSource, origin: Source) -> ImageModel:
+    """Picks the library. torchvision is preferred, since timm and transformers may then load the release too."""
     arch = recipe.arch or source.arch
     if not arch:
         raise InputError(

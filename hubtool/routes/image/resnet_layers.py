@@ -15,7 +15,7 @@ _LAYER = re.compile(r"conv1|bn1|fc|layer[1-4]\.\d+\.(conv[1-3]|bn[1-3]|downsampl
 
 
 def text_files(arch: str, tensors: Tensors) -> dict[str, LazyTensor | Array]:
-    """By file name: a tensor, or a layer's parameters."""
+    """Returns the content of each file by its name: a tensor, or a layer's parameters."""
     modules = sorted({name.rpartition(".")[0] for name in tensors})
     if other := [module for module in modules if not _LAYER.fullmatch(module)]:
         raise InputError(
@@ -51,7 +51,7 @@ def _parts(module: str, tensors: Tensors) -> Iterator[tuple[str, LazyTensor | Ar
 
 
 def _stride(module: str, tensors: Tensors) -> int:
-    """The stem halves the picture. So does the first block of each later stage, in its first 3x3 and its shortcut."""
+    """Returns 2 for the stem, and for the first 3x3 and the shortcut of each later stage's first block; else 1."""
     block = re.match(r"layer[2-4]\.0\.", module)
     if not block:
         return 2 if module == "conv1" else 1

@@ -1,4 +1,4 @@
-"""What an image model's checkpoint says of itself: its architecture, preprocessing and classes."""
+"""Reads an image model's checkpoint and what it says of itself, and fits its tensors to an architecture."""
 
 import re
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class ImageSource:
     naming: Naming
     config_file: Path | None
     config: dict[str, Any]
-    """timm's, if one lies beside the weights."""
+    """timm's config, if one lies beside the weights."""
     script_arguments: dict[str, Any]
 
     @property
@@ -61,7 +61,7 @@ def open_source(recipe: Recipe, path: Path, config_file: Path | None) -> ImageSo
 
 
 def _current_name(name: str) -> str:
-    """With DenseNet's old `norm.1` as `norm1`."""
+    """Returns the name with DenseNet's old `norm.1` spelled `norm1`."""
     return re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", name)
 
 
@@ -72,9 +72,9 @@ def overrides_in(recipe: Recipe) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Fitted:
     tensors: dict[str, LazyTensor]
-    """Under the architecture's names."""
+    """The tensors under the architecture's names."""
     moved_head: str | None
-    """Where the checkpoint had its head, if not where the architecture does."""
+    """The head's name in the checkpoint, if that differs from the architecture's."""
     problems: list[str]
 
 
@@ -98,7 +98,7 @@ def fit(source: ImageSource, expected: dict[str, Shape]) -> Fitted:
 
 
 def _moved_head(source: ImageSource, *, lacking: set[str], extra: set[str]) -> tuple[str, str] | None:
-    """The old and the new name of a head that was replaced by Sequential(Dropout, Linear), or the other way round."""
+    """Returns the old and new names of a head that was replaced by Sequential(Dropout, Linear), or the reverse."""
     modules = [{name.rpartition(".")[0] for name in names} for names in (extra, lacking)]
     parts = [{name.rpartition(".")[2] for name in names} for names in (extra, lacking)]
     if any(len(found) != 1 for found in modules) or any(found != {"weight", "bias"} for found in parts):

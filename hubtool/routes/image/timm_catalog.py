@@ -16,7 +16,7 @@ class TimmRecipe:
     name: str
     """An architecture, perhaps with the tag of a weight set."""
     folder: Path | None = None
-    """Holds the source's own config, which timm then reads itself."""
+    """The folder of the source's own config, which timm then reads itself."""
     arguments: dict[str, Any] = field(default_factory=dict)
     data_arguments: dict[str, Any] = field(default_factory=dict)
     """The preprocessing, as timm's scripts take it."""
@@ -38,14 +38,14 @@ class TimmRecipe:
 @dataclass(frozen=True)
 class TimmModel:
     recipe: TimmRecipe
-    """With what the weights and the preprocessing imply."""
+    """The recipe, with the arguments that the weights and the preprocessing imply."""
     shapes: dict[str, Shape]
     classes: int
     config: dict[str, Any]
 
 
 def describe_timm(recipe: TimmRecipe, stored: dict[str, Shape], stated: dict[str, Any]) -> TimmModel:
-    """`stated` is the source's config, if it has one."""
+    """Builds the model, and returns its shapes and release config. `stated` is the source's config, if any."""
     arch, model = recipe.name.partition(".")[0], recipe.build()
     usual = model.pretrained_cfg
     _, *size = timm.data.resolve_data_config(recipe.data_arguments, model=model)["input_size"]
@@ -77,6 +77,6 @@ def describe_timm(recipe: TimmRecipe, stored: dict[str, Shape], stated: dict[str
         kept += ["test_input_size", "test_crop_pct"]
     settings = steps | {key: usual[key] for key in kept if usual.get(key) is not None}
     config = {"architecture": arch, "num_classes": model.num_classes, "pretrained_cfg": settings}
-    return TimmModel(
-        recipe, shapes_of(model), model.num_classes, config | ({"model_args": arguments} if arguments else {})
-    )
+    if arguments:
+        config["model_args"] = arguments
+    return TimmModel(recipe, shapes_of(model), model.num_classes, config)

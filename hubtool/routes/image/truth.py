@@ -24,7 +24,7 @@ class Original:
     saved: Tensors
     second_readings: list[SecondReading]
     tensors: Tensors
-    """The saved ones, under the architecture's names."""
+    """The saved tensors, under the architecture's names."""
     labels: list[str] | None
 
 
@@ -63,7 +63,7 @@ class TorchvisionTruth(_ImageTruth):
         return torchvision.models.get_model(self.arch, **self.arguments), pixels_through(self._own_preprocessing())
 
     def _own_preprocessing(self) -> Any:
-        """The weight set's own transforms, or timm's from the source's config, with what was overridden."""
+        """Returns the weight set's transforms, or timm's from the source's config, with the overrides applied."""
         if self.timm_preprocessing:
             own = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=self.timm_preprocessing))
             resize, crop, _, scale = own.transforms

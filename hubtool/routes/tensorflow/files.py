@@ -42,13 +42,13 @@ _OTHER_TOKENIZERS = re.compile(r"(.*/)?(tokenizer|added_tokens|[^/]*keep_tokens)
 
 
 @dataclass(frozen=True)
-class Chosen:
-    """By their names in the source."""
+class ChosenFiles:
+    """The files to take, by their names in the source."""
 
     parts: list[str]
     """The index, then each data file."""
     beside: dict[str, str]
-    """By kind."""
+    """The side files by kind, such as `vocab`."""
     further_configs: list[str]
 
     @property
@@ -56,17 +56,17 @@ class Chosen:
         return [*self.parts, *self.beside.values(), *self.further_configs]
 
 
-def choose_files(tree: Tree, ignore: Sequence[str]) -> Chosen:
+def choose_files(tree: Tree, ignore: Sequence[str]) -> ChosenFiles:
     parts = tf_checkpoint.checkpoint_names(tree)
     names = [name for name in tree.names if not is_ignored(posixpath.basename(name), ignore)]
     found = {kind: _beside(tree, names, parts[0], patterns) for kind, patterns in _SIDE_FILES.items()}
     further = (_beside(tree, names, parts[0], (name,)) for name in _FURTHER_CONFIGS)
     beside = {kind: name for kind, name in found.items() if name}
-    return Chosen(parts, beside, [name for name in further if name and name != found["config"]])
+    return ChosenFiles(parts, beside, [name for name in further if name and name != found["config"]])
 
 
 def _beside(tree: Tree, names: list[str], index: str, patterns: tuple[str, ...]) -> str | None:
-    """In the checkpoint's folder or, failing that, in one above it within the source."""
+    """Returns the matching file in the checkpoint's folder, or else in a folder above it within the source."""
     folder = index
     while folder:
         folder = posixpath.dirname(folder)
@@ -80,7 +80,7 @@ def _beside(tree: Tree, names: list[str], index: str, patterns: tuple[str, ...])
     return None
 
 
-def refuse_the_rest(tree: Tree, chosen: Chosen, ignore: Sequence[str]) -> None:
+def refuse_other_files(tree: Tree, chosen: ChosenFiles, ignore: Sequence[str]) -> None:
     if {"vocab", "sentencepiece"} <= chosen.beside.keys():
         first, second = (posixpath.basename(chosen.beside[kind]) for kind in ("vocab", "sentencepiece"))
         raise InputError(
@@ -92,15 +92,15 @@ def refuse_the_rest(tree: Tree, chosen: Chosen, ignore: Sequence[str]) -> None:
     folder = posixpath.dirname(chosen.parts[0])
     other_steps = [name for name in tree.names if _PART.search(name) and posixpath.dirname(name) == folder]
     harmless = [name for name in tree.names if any(re.fullmatch(rule, name) for rule in _HARMLESS.values())]
-    inside = _Inside(tree, posixpath.commonpath(tree.names))
+    inside = _InnerTree(tree, posixpath.commonpath(tree.names))
     known = {inside.shortened(name) for name in (*chosen.names, *other_steps, *harmless)}
     tokenizers = [name for name in inside.names if _OTHER_TOKENIZERS.fullmatch(name) and not is_ignored(name, ignore)]
     refuse_unaccounted(inside, [*unaccounted(inside, known, ignore), *tokenizers])
 
 
 @dataclass(frozen=True)
-class _Inside:
-    """A tree from within the one folder that an archive wraps everything in, if it has one."""
+class _InnerTree:
+    """A view of a tree from inside the one folder that an archive wraps everything in, if it has one."""
 
     tree: Tree
     folder: str

@@ -11,10 +11,10 @@ from hubtool.runtime.progress import log
 @dataclass(frozen=True)
 class Marks:
     has: tuple[str, ...]
-    """Each is the start of some variable's name."""
+    """Prefixes that must each start some variable's name."""
     lacks: tuple[str, ...] = ()
     config_key: str | None = None
-    """A key that its config turns on, where the variables alone do not tell it from another family."""
+    """A key that the family's config turns on, if the variables alone do not tell it from another family."""
     yields_to: str | None = None
     """A far commoner family. When both fit, this one is taken only if the user names it."""
 
@@ -29,9 +29,9 @@ class Marks:
 
 def choose_family(source: TfSource, families: Mapping[str, Marks], refused: Mapping[str, Marks]) -> str:
     where, named = source.checkpoint.prefix, source.recipe.family
-    everyone = {**families, **refused}
-    fitting = [name for name, marks in everyone.items() if marks.fit(source)]
-    fitting = [name for name in fitting if everyone[name].stated_in(source)] or fitting
+    all_families = {**families, **refused}
+    fitting = [name for name, marks in all_families.items() if marks.fit(source)]
+    fitting = [name for name in fitting if all_families[name].stated_in(source)] or fitting
     if not fitting:
         raise InputError(
             f"No family knows the variables of {where}: {first_few(source.checkpoint.variables) or 'it has none'}. "

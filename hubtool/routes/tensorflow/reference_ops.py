@@ -44,7 +44,7 @@ def causal_bias(length: int) -> Any:
 
 
 def attend(query: Any, key: Any, value: Any, heads: int, bias: Any) -> Any:
-    """Unscaled attention over [batch, position, heads * size] inputs."""
+    """Computes unscaled attention over [batch, position, heads * size] inputs."""
     q, k, v = (tf.reshape(x, (*x.shape[:2], heads, -1)) for x in (query, key, value))
     weights = tf.nn.softmax(tf.einsum("bqhd,bkhd->bhqk", q, k) + bias)
     return tf.reshape(tf.einsum("bhqk,bkhd->bqhd", weights, v), query.shape)

@@ -17,7 +17,7 @@ _IDEOGRAPHS = ("CJK UNIFIED IDEOGRAPH", "CJK COMPATIBILITY IDEOGRAPH")
 
 
 def vocabulary_ids(path: Path, *, as_bert4keras: bool) -> dict[str, int]:
-    """Google's code counts lines, and bert4keras different tokens, so they disagree from a repeated token on."""
+    """Returns each token's id. Google's code counts lines and bert4keras distinct tokens, so repeats shift ids."""
     ids: dict[str, int] = {}
     for number, line in enumerate(read_text(path).rstrip("\n \t").split("\n")):
         ids[line.strip(" \t")] = len(ids) if as_bert4keras else number
@@ -36,18 +36,18 @@ def wordpiece_ids(
             if cut_words and phrase.strip() and phrase in vocabulary:
                 tokens.append(phrase)
             else:
-                tokens += [piece for word in _words(phrase) for piece in _spelt(word, vocabulary)]
+                tokens += [piece for word in _words(phrase) for piece in _word_pieces(word, vocabulary)]
         rows.append([vocabulary[token] for token in (*tokens, "[SEP]")])
     return rows
 
 
 def t5_ids(pieces: Any, texts: Sequence[str]) -> list[list[int]]:
-    """`pieces` is a SentencePieceProcessor."""
+    """Returns T5's ids for each text. `pieces` is a SentencePieceProcessor."""
     return [[*pieces.encode(text), pieces.eos_id()] for text in texts]
 
 
 def albert_ids(pieces: Any, texts: Sequence[str], *, lowercase: bool) -> list[list[int]]:
-    """Google's ALBERT drops accents first, and afterwards parts a comma from the number before it."""
+    """Returns ids as Google's ALBERT does: it drops accents first, and later splits a comma from a number."""
     rows = []
     for text in texts:
         text, tokens = _without_accents(" ".join(text.split()), "NFKD"), ["[CLS]"]
@@ -83,7 +83,7 @@ def _words(text: str) -> Iterator[str]:
             word += character
 
 
-def _spelt(word: str, vocabulary: Mapping[str, int]) -> list[str]:
+def _word_pieces(word: str, vocabulary: Mapping[str, int]) -> list[str]:
     pieces, start = [], 0
     while start < len(word):
         beginnings = (("##" if start else "") + word[start:stop] for stop in range(len(word), start, -1))

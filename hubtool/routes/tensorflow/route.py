@@ -14,7 +14,7 @@ from hubtool.release.verification import Level
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
 from hubtool.routes.tensorflow.encoder.families import ENCODERS, REFUSED
 from hubtool.routes.tensorflow.encoder.plan import plan_encoder
-from hubtool.routes.tensorflow.files import choose_files, refuse_the_rest
+from hubtool.routes.tensorflow.files import choose_files, refuse_other_files
 from hubtool.routes.tensorflow.marks import Marks, choose_family
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.t5.plan import plan_t5
@@ -43,8 +43,8 @@ class TensorFlowRoute(Route):
     def __init__(self, request: Request, source: OpenedSource) -> None:
         self._request = request
         chosen, pins = choose_files(source.tree, request.recipe.ignore), source.source.files
-        if not request.fetcher.from_manifest:  # whose pins say what the publisher chose
-            refuse_the_rest(source.tree, chosen, request.recipe.ignore)
+        if not request.fetcher.from_manifest:  # a manifest's pins already say what the publisher chose
+            refuse_other_files(source.tree, chosen, request.recipe.ignore)
         # Pins that version 0.1.0 wrote lack these, and must still hold.
         if unpinned := [name for name in chosen.further_configs if pins and posixpath.basename(name) not in pins]:
             chosen = replace(chosen, further_configs=[name for name in chosen.further_configs if name not in unpinned])

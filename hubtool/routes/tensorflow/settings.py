@@ -37,20 +37,20 @@ _TOKENIZER_AS_BUILT: dict[str, tuple[object, ...]] = {
 class Setting(NamedTuple):
     value: Any
     origin: str
-    """The name of its file, or "[config]" for the recipe's table."""
+    """The name of the setting's file, or "[config]" for the recipe's table."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class KnownKeys:
     used: Collection[str] = ()
     fixed: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
-    """Keys that would make it another model, each with the values that do not."""
+    """Keys that could change the model, each with its allowed values."""
     harmless: Mapping[str, str] = field(default_factory=dict)
-    """By the name of each rule, patterns of keys, with spaces between them."""
+    """By rule name: patterns of harmless keys, separated by spaces."""
 
 
 def read_settings(files: Iterable[Path], overrides: Mapping[str, Any]) -> dict[str, Setting]:
-    """A null says nothing, so it is left out. Files must agree, unless the recipe settles the key."""
+    """Returns the settings that are not null. Raises if two files disagree on a key that the recipe does not set."""
     settings = {key: Setting(value, "[config]") for key, value in overrides.items()}
     for path in files:
         for key, value in read_json(path).items():
@@ -68,22 +68,22 @@ def read_settings(files: Iterable[Path], overrides: Mapping[str, Any]) -> dict[s
 def account_for(
     settings: Mapping[str, Setting], known: KnownKeys, *, title: str, ignore: Collection[str], is_released: bool
 ) -> None:
-    """`is_released` is for a release's own source, whose publisher has already answered for unknown keys."""
+    """Refuses unsupported settings. With `is_released`, unknown keys only warn, as the publisher accepted them."""
     fixed, harmless = {**_TOKENIZER_AS_BUILT, **known.fixed}, {**_HARMLESS_IN_ANY_CONFIG, **known.harmless}
     for key, (value, origin) in settings.items():
         if key in known.used or f"{origin}:{key}" in ignore:
             continue
-        way_out = f"If it had no effect in training, delete it or pass --set ignore={origin}:{key}."
+        advice = f"If it had no effect in training, delete it or pass --set ignore={origin}:{key}."
         if key in fixed:
             if value not in fixed[key]:
                 raise InputError(
                     f"{origin} sets {key} to {value!r}, but this checkpoint as {title} has "
-                    f"{' or '.join(map(repr, fixed[key]))}, and hubtool cannot compute it otherwise. {way_out}"
+                    f"{' or '.join(map(repr, fixed[key]))}, and hubtool cannot compute it otherwise. {advice}"
                 )
         elif not _is_harmless(key, harmless):
             unknown = f"{origin} sets {key}, which hubtool does not know for {title}, and which may change the model."
             if not is_released:
-                raise InputError(f"{unknown} {way_out}")
+                raise InputError(f"{unknown} {advice}")
             log.warning(unknown)
 
 

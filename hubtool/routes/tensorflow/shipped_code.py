@@ -9,7 +9,7 @@ _FOLDER = Path(__file__).parent / "shipped"
 
 
 def packaged(reference: str) -> dict[str, bytes]:
-    """The file behind an `auto_map` reference, `module.Class`."""
+    """Returns the name and content of the file that an `auto_map` reference, `module.Class`, points to."""
     name = f"{reference.partition('.')[0]}.py"
     return {name: (_FOLDER / name).read_text(encoding="utf-8").encode()}  # the same line ends on every system
 

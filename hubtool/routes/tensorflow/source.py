@@ -16,6 +16,8 @@ from hubtool.runtime.progress import log
 from hubtool.tensors.dtypes import is_float
 from hubtool.tensors.lazy import LazyTensor, Shape
 
+_SPELLINGS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_new", "swish": "silu", "silu": "silu"}
+
 
 class Row(NamedTuple):
     """One line of a family's table."""
@@ -35,37 +37,34 @@ class TfSource:
     is_checked: bool
     """Whether the gate will run."""
     is_released: bool
-    """Whether a release that is being checked or rebuilt names these very files."""
+    """Whether these are the pinned files of a release that is being checked or rebuilt."""
     config_file: Path | None
     further_configs: tuple[Path, ...]
-    """transformers' own, where they lie beside the checkpoint too."""
+    """transformers' own config files, if they lie beside the checkpoint too."""
     gin_file: Path | None
     vocab_file: Path | None
     sentencepiece_file: Path | None
 
-    @property
-    def config_files(self) -> list[Path]:
-        return [path for path in (self.config_file, *self.further_configs) if path]
-
     @cached_property
     def _settings(self) -> dict[str, Setting]:
-        return read_settings(self.config_files, self.recipe.config)
+        files = [path for path in (self.config_file, *self.further_configs) if path]
+        return read_settings(files, self.recipe.config)
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """Every config as one, under the recipe's `[config]`."""
+        """All the configs merged, with the recipe's `[config]` applied."""
         return {key: setting.value for key, setting in self._settings.items()}
 
     def origin(self, key: str) -> str:
         return self._settings[key].origin
 
     def account_for(self, known: KnownKeys, title: str, settings: Mapping[str, Setting] | None = None) -> None:
-        """By default, for the configs' settings."""
+        """Refuses unknown or unsupported `settings`, which default to those of the configs."""
         settings = self._settings if settings is None else settings
         account_for(settings, known, title=title, ignore=self.recipe.ignore, is_released=self.is_released)
 
     def account_for_one(self, key: str, only: object) -> None:
-        """For a key whose one right value is known late."""
+        """Refuses any value but `only` for a key whose right value is not known until later."""
         if key in self._settings:
             self.account_for(KnownKeys(fixed={key: (only,)}), "hubtool reads it", {key: self._settings[key]})
 
@@ -75,7 +74,7 @@ class TfSource:
         return stated
 
     def lowercases(self, has_capitals: bool, vocabulary: Path) -> bool:
-        """As the recipe says, or else a config, or else the vocabulary."""
+        """Whether text is lower-cased, according to the recipe, or else a config, or else the vocabulary."""
         lowercase = self.config.get("do_lower_case") if self.recipe.lowercase is None else self.recipe.lowercase
         if lowercase is None:
             lowercase = not has_capitals
@@ -106,7 +105,7 @@ class TfSource:
         return shape
 
     def count(self, prefix: str) -> int:
-        """How many blocks there are, given a prefix such as `encoder/block_`. A gap shows later, as missing."""
+        """Returns the number of blocks under a prefix such as `encoder/block_`. A gap is reported later as missing."""
         numbered = re.compile(rf"{re.escape(prefix)}(\d{{1,4}})/")
         numbers = [int(found[1]) for name in self.checkpoint.variables if (found := numbered.match(name))]
         return max(numbers, default=0) + 1
@@ -154,9 +153,6 @@ class TfSource:
             raise InputError(
                 f"{self.checkpoint.prefix} lacks {first_few(missing)}. Use a checkpoint of the whole model."
             )
-
-
-_SPELLINGS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_new", "swish": "silu", "silu": "silu"}
 
 
 def known_activation(name: object, source: TfSource) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.routes.tensorflow.source import TfSource
-from hubtool.routes.tensorflow.wordpiece import cls_and_sep, kept_whole
+from hubtool.routes.tensorflow.wordpiece import added_tokens_entry, bert_post_processor
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes, refuse_lfs_pointer
@@ -53,7 +53,7 @@ def t5_tokenizer(path: Path, rows: int) -> dict[str, bytes]:
 
 
 def albert_tokenizer(source: TfSource, rows: int, config: Mapping[str, object]) -> tuple[dict[str, bytes], bool]:
-    """The files, and whether they lower-case."""
+    """Returns the tokenizer's files, and whether it lower-cases."""
     path = source.sentencepiece_file
     assert path
     pieces = _pieces(model := open_model(path), path, rows)
@@ -70,10 +70,10 @@ def albert_tokenizer(source: TfSource, rows: int, config: Mapping[str, object]) 
     special_ids = {token: pieces.index(token) for token in specials.values()}
     description = {
         "version": "1.0",
-        "added_tokens": kept_whole(special_ids),
+        "added_tokens": added_tokens_entry(special_ids),
         "normalizer": {"type": "Sequence", "normalizers": _albert_normalizers(model, lowercase)},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
-        "post_processor": cls_and_sep(special_ids),
+        "post_processor": bert_post_processor(special_ids),
         "decoder": spaces,
         "model": {"type": "Unigram", "unk_id": 1, "vocab": list(zip(pieces, scores, strict=True))},
     }

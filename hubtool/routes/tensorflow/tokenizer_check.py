@@ -49,14 +49,14 @@ def expected_ids(source: TfSource, kind: TokenizerKind | None, *, lowercase: boo
 
 
 def _texts(vocabulary: Iterable[str]) -> tuple[str, ...]:
-    """Some of its own words too, in both cases, since a small vocabulary may spell nothing else."""
+    """Returns awkward texts, and vocabulary words in both cases, since a small vocabulary may spell nothing else."""
     words = [word for token in vocabulary if _OWN_WORD.fullmatch(word := token.lstrip("\u2581"))]
     own = " ".join(words[:: len(words) // _OWN_WORDS + 1])
     return (*AWKWARD_TEXTS, own, own.upper())
 
 
 def preload_jieba() -> None:
-    """Reads its dictionary while the parent is still writing."""
+    """Loads jieba's dictionary ahead of time, while the parent is still writing."""
     import jieba
 
     jieba.initialize()

@@ -43,12 +43,12 @@ class Vocabulary:
         )
 
     def tokenizer_json(self) -> bytes:
-        """BERT's tokenizer, in the `tokenizers` library's format."""
+        """Returns BERT's tokenizer in the `tokenizers` library's format."""
         ids = {token: index for index, token in enumerate(self.tokens)}
         special_ids = {token: ids[token] for token in self.special_tokens.values()}
         description = {
             "version": "1.0",
-            "added_tokens": kept_whole(special_ids),
+            "added_tokens": added_tokens_entry(special_ids),
             "normalizer": {
                 "type": "BertNormalizer",
                 "clean_text": True,
@@ -57,7 +57,7 @@ class Vocabulary:
                 "lowercase": self.lowercase,
             },
             "pre_tokenizer": {"type": "BertPreTokenizer"},
-            "post_processor": cls_and_sep(special_ids),
+            "post_processor": bert_post_processor(special_ids),
             "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
             "model": {
                 "type": "WordPiece",
@@ -70,20 +70,18 @@ class Vocabulary:
         return json.dumps(description, ensure_ascii=False).encode()
 
 
-def kept_whole(special_ids: dict[str, int]) -> list[dict[str, object]]:
-    """A tokenizer.json's `added_tokens`."""
+def added_tokens_entry(special_ids: dict[str, int]) -> list[dict[str, object]]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     in_order = sorted((index, token) for token, index in special_ids.items())
     return [{"id": index, "content": token, **flags, "special": True} for index, token in in_order]
 
 
-def cls_and_sep(special_ids: dict[str, int]) -> dict[str, object]:
-    """A tokenizer.json's `post_processor`."""
+def bert_post_processor(special_ids: dict[str, int]) -> dict[str, object]:
     return {"type": "BertProcessing", "sep": ["[SEP]", special_ids["[SEP]"]], "cls": ["[CLS]", special_ids["[CLS]"]]}
 
 
 def read_vocabulary(source: TfSource, rows: int) -> Vocabulary:
-    """A token's id is its line number. `rows` is the height of the embedding."""
+    """Reads vocab.txt, where a token's id is its line number. `rows` is the number of rows in the embedding."""
     path = source.vocab_file
     assert path
     # Not splitlines(): U+2028 and U+0085 are tokens in real vocabularies.

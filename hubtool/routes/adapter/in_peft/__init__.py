@@ -1,1 +1,1 @@
-"""In a worker: the adapter as peft itself runs and merges it. Only this package reaches into peft's internals."""
+"""In a worker: the adapter as peft itself runs and merges it. Only this package uses peft's internals."""

@@ -1,4 +1,4 @@
-"""In a worker: peft's own merge, in memory, for methods that have no streamed rule. The gate judges the result."""
+"""In a worker: peft's own merge, in memory, for methods that have no streamed rule. The gate checks the result."""
 
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ def merge_in_memory(trained: TrainedAdapter, folder: Path) -> tuple[dict[str, An
 
 
 def _give_each_module_its_own_weights(model: Any) -> None:
-    """peft merges in place, so a delta would also reach every module that shares the weight."""
+    """Copies shared weights. peft merges in place, so a delta would change every module that shares one."""
     seen = set()
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):

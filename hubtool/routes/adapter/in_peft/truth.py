@@ -29,12 +29,12 @@ class UnmergedTruth(Truth):
     tolerance: ClassVar[float] = 1e-3
 
     trained: TrainedAdapter
-    reach: tuple[int, ...]
+    trained_tokens: tuple[int, ...]
     """Tokens that the adapter added or trained."""
     changes_base: bool
     held_bytes: int
     rescaled_head: str | None = None
-    """A head that untying moved the class's scale into, so that only the logits can judge it."""
+    """The head, if untying multiplied it by the class's scale. Only the logits can then check it."""
 
     @property
     def title(self) -> str:
@@ -46,7 +46,7 @@ class UnmergedTruth(Truth):
     def check_lazy_run(self) -> None:
         def start(whole: bool) -> None:
             model = load_unmerged(self.trained, whole=whole).get_base_model()
-            run_first_block(model, inputs_for(model, self.reach))
+            run_first_block(model, inputs_for(model, self.trained_tokens))
 
         lazily_or_whole(self.trained.model.tensors, start)
 
@@ -63,17 +63,18 @@ class UnmergedTruth(Truth):
         return replace(expected, output_scales={n: max(s, effects[n]) for n, s in expected.output_scales.items()})
 
     def _run(self, whole: bool) -> tuple[Expected, bool]:
-        """Also returns whether some layer alone shows that the adapter does anything."""
+        """Returns the expected results, and whether a layer run alone already shows that the adapter has an effect."""
         model = load_unmerged(self.trained, whole=whole).get_base_model()
-        with noting_bypassed_layers(model) as bypassed:
-            observed = self.trained.model.observe(model, self.reach)
+        with _recording_bypassed_layers(model) as bypassed:
+            observed = self.trained.model.observe(model, self.trained_tokens)
         if bypassed:
-            observed = self.trained.model.observe(with_changes_in_weights(model, bypassed), self.reach)
+            observed = self.trained.model.observe(_with_changes_in_weights(model, bypassed), self.trained_tokens)
         run = observed.run
 
         layer_inputs, layers, effects = {}, {}, {}
         for name, (module, plain) in _wrapped_layers(model).items():
-            if f"{name}.weight" != self.rescaled_head and (values := input_for(plain, name, self.reach)) is not None:
+            values = None if f"{name}.weight" == self.rescaled_head else input_for(plain, name, self.trained_tokens)
+            if values is not None:
                 layer_inputs[name], layers[name] = values, run_layer(module, values)
                 effects[name] = norm(layers[name] - run_layer(plain, values)) if _is_tuner(module) else 0.0
         weights, adapted_parameters = _weights(model)
@@ -91,7 +92,7 @@ class UnmergedTruth(Truth):
         return expected, (moved or adapted_parameters) and not self.changes_base
 
     def _effects(self, expected: Expected) -> dict[str, float]:
-        """How far the adapter moves each output."""
+        """Returns the norm of the adapter's change to each output."""
 
         def effects_over(model: Any) -> dict[str, float]:
             without = run_model(model, expected.trial.inputs).outputs
@@ -124,7 +125,7 @@ def _adapts_parameter(module: Any) -> bool:
 
 
 def _wrapped_layers(model: Any) -> dict[str, tuple[Any, Any]]:
-    """By name: each layer that peft has wrapped, and the base's own layer inside it."""
+    """Returns, by name, each layer that peft has wrapped and the base's own layer inside it."""
     layers = {}
     for name, module in model.named_modules():
         if name.endswith(("base_layer", "token_adapter")) or _adapts_parameter(module):
@@ -137,7 +138,7 @@ def _wrapped_layers(model: Any) -> dict[str, tuple[Any, Any]]:
 
 
 def _weights(model: Any) -> tuple[dict[str, Array], bool]:
-    """Fingerprints of what a merged model must hold, by its names, and whether peft adapts any bare parameter."""
+    """Returns the fingerprints that a merged model must have, by its names, and whether peft adapts a parameter."""
     state = {name.replace(".modules_to_save.default", ""): weight for name, weight in model.state_dict().items()}
     weights = fingerprints({name: w for name, w in state.items() if not name.endswith(".default.weight")})
     wrappers = {name: module for name, module in model.named_modules() if _adapts_parameter(module)}
@@ -153,8 +154,8 @@ def _weights(model: Any) -> tuple[dict[str, Array], bool]:
 
 
 @contextmanager
-def noting_bypassed_layers(model: Any) -> Iterator[list[Any]]:
-    """The list is filled once the model has run."""
+def _recording_bypassed_layers(model: Any) -> Iterator[list[Any]]:
+    """Yields a list that is filled on exit with the LoRA layers whose weight was read but that were never called."""
     layers = [module for module in model.modules() if type(module) is peft.tuners.lora.Linear]
     called, read, bypassed = set(), set(), list[Any]()
 
@@ -170,7 +171,7 @@ def noting_bypassed_layers(model: Any) -> Iterator[list[Any]]:
     bypassed += [layer for layer in layers if layer in read - called and not layer.use_dora["default"]]
 
 
-def with_changes_in_weights(model: Any, layers: list[Any]) -> Any:
+def _with_changes_in_weights(model: Any, layers: list[Any]) -> Any:
     """Makes `weight` give the adapted matrix, for these layers alone."""
 
     class Adapted(peft.tuners.lora.Linear):  # type: ignore[misc]

@@ -1,9 +1,7 @@
-"""In a worker: the base with the adapter on it, as peft runs it. This is the truth that a merge is held to."""
+"""In a worker: loads the base with the adapter on it, as peft runs it. A merge is compared with this model."""
 
 import dataclasses
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,21 +24,21 @@ _KEY = re.compile(rf"{re.escape(PEFT_PREFIX)}(?P<module>.+?)(?P<rest>(\.base_lay
 
 @dataclass(frozen=True, kw_only=True)
 class TrainedAdapter:
-    """What it takes to load the model as it was trained."""
+    """Everything needed to load the model as it was trained."""
 
     model: AsTrained
     """The base's weights, with the settings of training."""
     config_file: Path
     tensors: Tensors
-    """The adapter's."""
+    """The adapter's tensors."""
     beside: tuple[Tensors, ...]
-    """Each further file of weights that training saved."""
+    """The tensors of each further weights file that training saved."""
     is_resized: bool
     switched_on: tuple[str, ...]
 
 
 def load_base(trained: TrainedAdapter, *, whole: bool) -> tuple[Any, list[str]]:
-    """Also returns the weights that the base's files lack."""
+    """Returns the base model as training had it, and the names of the weights that its files lack."""
     base = trained.model
     config, state = base.read_config(), as_state(base.tensors, whole=whole)
     if trained.beside or trained.is_resized:
@@ -65,7 +63,7 @@ def _change_as_training_did(
 
 
 def _resized(tensor: Any, shape: Shape, vocabulary: int | None) -> Any:
-    """As `resize_token_embeddings` leaves it, with no weight read. New rows that matter come from the adapter."""
+    """Resizes as `resize_token_embeddings` does, reading no weights. New rows that matter come from the adapter."""
     for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=False)):
         if old != new == vocabulary and tensor.ndim == len(shape):
             added = torch.zeros(*tensor.shape[:axis], max(new - old, 0), *tensor.shape[axis + 1 :])
@@ -81,15 +79,16 @@ def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
     for key in [key for key in state if ".modules_to_save." in key]:
         state.setdefault(re.sub(r"\.modules_to_save(\.default)?", "", key), state.pop(key))
     values = read_json(trained.config_file)
-    state, changes = in_current_names(state, values, base, trained.model.stock)
+    state, changes = _in_current_names(state, values, base, trained.model.stock)
     supplied = {key.removeprefix(PEFT_PREFIX).replace(".base_layer", "") for key in state}
     if unsaved := [name for name in absent if name not in supplied]:
         raise unsaved_weights(unsaved, type(base).__name__)
 
     re._MAXCACHE = 1 << 16  # type: ignore[attr-defined]  # peft tries each pattern on each layer, and `re` keeps 512
     config = _peft_config(values | changes, trained)
+    # Today's peft refuses to start training some of Mamba's layers. An adapter that has them was trained already.
     try:
-        with _as_older_peft_allowed(), unwrapping_not_lazy():
+        with mock.patch.object(peft.tuners.tuners_utils, "_check_lora_target_modules_mamba"), unwrapping_not_lazy():
             model = peft.get_peft_model(base, config)
             report = peft.set_peft_model_state_dict(model, state)
     except (RuntimeError, ValueError, KeyError, TypeError) as error:
@@ -100,7 +99,7 @@ def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
         raise InputError(f"peft has no place for {first_few(unused)} of the adapter. {WRONG_BASE}")
     trainable = {name for name, weight in model.named_parameters() if weight.requires_grad and ".default" in name}
     if not values.get("target_parameters"):
-        trainable -= _without_experts_that_peft_added(model, report.missing_keys)
+        trainable -= _disable_added_experts(model, report.missing_keys)
     if lacking := sorted(trainable.intersection(report.missing_keys)):
         raise InputError(f"The adapter is partial: it lacks {first_few(lacking)}. Save it again, whole.")
     for module in model.modules():
@@ -109,8 +108,8 @@ def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
     return model.eval()
 
 
-def _without_experts_that_peft_added(model: Any, unsaved: list[str]) -> set[str]:
-    """On loading, peft takes a target such as `up_proj` to mean the fused experts too. Switches those off."""
+def _disable_added_experts(model: Any, unsaved: list[str]) -> set[str]:
+    """Zeroes and returns the factors that peft added to fused experts, by matching a target such as `up_proj`."""
     added = set()
     for name, module in model.named_modules():
         factors = {f"{name}.lora_{part}.default.weight" for part in "AB"}
@@ -120,15 +119,8 @@ def _without_experts_that_peft_added(model: Any, unsaved: list[str]) -> set[str]
     return added
 
 
-@contextmanager
-def _as_older_peft_allowed() -> Iterator[None]:
-    """Today's peft refuses to start training some of Mamba's layers. An adapter that has them was trained already."""
-    with mock.patch.object(peft.tuners.tuners_utils, "_check_lora_target_modules_mamba"):
-        yield
-
-
 def _peft_key(key: str) -> str:
-    """As today's peft saves it."""
+    """Returns the key as today's peft saves it."""
     name = re.sub(r"(\.lora_\w+)\.default", r"\1", bare_key(key))
     return PEFT_PREFIX + name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 
@@ -150,10 +142,10 @@ def _peft_config(values: dict[str, Any], trained: TrainedAdapter) -> Any:
     return config_class(**values)
 
 
-def in_current_names(
+def _in_current_names(
     state: dict[str, Any], config: dict[str, Any], model: Any, stock: StockClass
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The adapter's tensors, and the changes to its config."""
+    """Returns the adapter's tensors under today's module names, and the matching changes to its config."""
     modules = dict(model.named_modules())
     keys = {key: match for key in state if (match := _KEY.fullmatch(key))}
     if not (unknown := {match["module"] for match in keys.values()} - modules.keys()):

@@ -23,7 +23,7 @@ def fits(weight: LazyTensor, update: Update, *, transposed: bool) -> bool:
 
 
 def merged(weight: LazyTensor, update: Update, *, transposed: bool) -> LazyTensor:
-    """`transposed` is for weights stored as [in, out]: embeddings and GPT-2's Conv1D."""
+    """Returns the weight with the update applied. `transposed` is for [in, out] weights: embeddings and Conv1D."""
     parts = filter(None, (weight, update.up, update.down, update.rank_weights, update.magnitude))
     sources = frozenset().union(*(part.sources for part in parts))
     return LazyTensor(weight.shape, FLOAT32, _Merged(weight, update, transposed), sources)
@@ -63,7 +63,7 @@ class _Factors:
         return block
 
 
-@lru_cache(maxsize=2)  # only the tensors in hand, or memory would grow with the model
+@lru_cache(maxsize=2)  # only the tensors being read, or memory would grow with the model
 def _prepared(tensor: _Merged) -> _Factors:
     update = tensor.update
     up, down = update.factors()

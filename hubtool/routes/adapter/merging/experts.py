@@ -18,11 +18,12 @@ from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors, from_array
 
 
 def trained_names(adapter: AdapterTensors, config: AdapterConfig) -> set[str]:
-    """What the adapter changes. For a bare parameter, peft's keys name only the module that holds it."""
+    """Returns the weights that the adapter changes. For a bare parameter, peft's keys name only its module."""
     leaves = {target.rpartition(".")[2] for target in config.target_parameters or ()}
     names = adapter.weight_names()
     for module in adapter.parts:
-        parameters = set(filter(config.targets_parameter, (f"{_holder(module)}.{leaf}" for leaf in leaves)))
+        holder = module.replace(".base_layer", "")
+        parameters = set(filter(config.targets_parameter, (f"{holder}.{leaf}" for leaf in leaves)))
         if parameters and not config.targets(module):
             names = (names - {f"{module}.weight"}) | parameters
     return names
@@ -31,7 +32,7 @@ def trained_names(adapter: AdapterTensors, config: AdapterConfig) -> set[str]:
 def split_off(
     adapter: AdapterTensors, config: AdapterConfig, layout: Layout
 ) -> tuple[AdapterTensors, dict[str, Tensors]]:
-    """The rest of the adapter, and the factors of each adapted parameter."""
+    """Returns the adapter without its bare parameters, and the factors of each of those parameters."""
     by_holder: dict[str, list[str]] = {}
     for name in filter(config.targets_parameter, layout.shapes):
         by_holder.setdefault(name.rpartition(".")[0], []).append(name)
@@ -47,14 +48,10 @@ def split_off(
     return replace(adapter, parts=parts), factors
 
 
-def _holder(module: str) -> str:
-    return module.replace(".base_layer", "")
-
-
 def merge_experts(
     name: str, parts: Tensors, config: AdapterConfig, layout: Layout, base: Tensors
 ) -> dict[str, LazyTensor]:
-    """By the names in the base's files."""
+    """Returns the merged experts of one parameter, by their names in the base's files."""
     (count, height, width), stored = layout.shapes[name], layout.experts[name]
     down, up = parts.get("lora_A"), parts.get("lora_B")
     by_input = name.rpartition(".")[0] in layout.conv1d
@@ -96,7 +93,7 @@ def _whole(tensor: LazyTensor) -> Array:
 
 @dataclass(frozen=True)
 class _ColumnsOf(Rows):
-    """peft interleaves the experts' columns."""
+    """One expert's columns of `up`, in which peft interleaves the experts."""
 
     up: LazyTensor
     expert: int

@@ -1,8 +1,8 @@
-"""How an adapter's names meet the base's, worked out from the files alone wherever they are enough."""
+"""Matches an adapter's tensor names to the base's from the files alone, where those are enough."""
 
 from typing import Any
 
-from hubtool.gate.stored import plain_spelling
+from hubtool.gate.stored import with_current_norm_names
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.stock import StockClass
 from hubtool.routes.adapter.saved.config import AdapterConfig
@@ -49,7 +49,7 @@ def layout_from_files(
         raise NeedsTheModel("The adapter says that the base stores its weights transposed")
 
     touched = adapter.weight_names()
-    on_disk = {plain_spelling(name): name for name in stored}
+    on_disk = {with_current_norm_names(name): name for name in stored}
     prefixes = {name.partition(".")[0] for name in touched}
     if len(prefixes) == 1 and not touched & on_disk.keys() and ("For" in class_name or "Head" in class_name):
         on_disk = {f"{min(prefixes)}.{name}": disk_name for name, disk_name in on_disk.items()}
@@ -76,7 +76,7 @@ def layout_from_files(
 
 
 def implied_rows(adapter: AdapterTensors) -> dict[str, int]:
-    """How many rows each weight had in training, where the adapter shows it."""
+    """Returns how many rows each weight had in training, where the adapter shows it."""
     rows = {name: tensor.rows for name, tensor in (adapter.in_place | adapter.saved).items()}
     for module, parts in adapter.parts.items():
         if "lora_embedding_A" in parts:
@@ -87,7 +87,7 @@ def implied_rows(adapter: AdapterTensors) -> dict[str, int]:
 
 
 def untrained_names(config: AdapterConfig, adapter: AdapterTensors, layout: Layout) -> list[str]:
-    """What the config says was trained, and the adapter's file does not hold."""
+    """Returns the names that the config says were trained and the adapter's file lacks."""
     replaced = {*adapter.saved, *adapter.in_place}
     replaced |= {name for group in layout.ties if replaced & set(group) for name in group}
     absent = []

@@ -20,7 +20,7 @@ WRONG_BASE = "It was trained on another model: name that one with --base."
 
 @dataclass
 class Merge:
-    """By the model's names: what differs from the base's files, or is not in them."""
+    """The tensors that differ from the base's files or are not in them, by the model's names."""
 
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
     untied: bool = False
@@ -36,7 +36,7 @@ class Merger:
 
     def run(self) -> Merge:
         layout, result = self.layout, Merge()
-        self._refuse_strangers()
+        self._refuse_unknown_weights()
         touched = self.adapter.weight_names() | {f"{module}.bias" for module, u in self.updates.items() if u.bias}
         resized = {name for name, tensor in self.base.items() if tensor.shape != layout.shapes[name]}
         tied = {name for group in layout.ties for name in group}
@@ -57,13 +57,13 @@ class Merger:
         return result
 
     def is_untrained(self) -> bool:
-        """A new head does not count as training, because it starts out random."""
+        """Whether the adapter changes nothing. A new head does not count, because it starts out random."""
         replaced = (self.adapter.saved | self.adapter.in_place).items()
         originals = {name: self._stored(self._group_of(name)) for name in (*self.token_rows, *dict(replaced))}
         rewritten = [
             (name, ops.with_rows(originals[name] or rows, ids, rows)) for name, (ids, rows) in self.token_rows.items()
         ]
-        return all(update.is_at_its_start() for update in self.updates.values()) and all(
+        return all(update.is_zero() for update in self.updates.values()) and all(
             same_values(original, tensor)
             for name, tensor in (*replaced, *rewritten)
             if (original := originals[name]) and original.shape == tensor.shape
@@ -76,14 +76,14 @@ class Merger:
         return next((self.base[name] for name in names if name in self.base), None)
 
     def _really_tied(self, group: list[str]) -> list[list[str]]:
-        """transformers leaves a weight untied if the files hold another value for it, as flan-t5's do for its head."""
+        """Splits off weights stored with other values, such as flan-t5's head, which transformers leaves untied."""
         first = self._stored(group)
         others = [name for name in group if name in self.base and self.base[name] is not first]
         apart = [name for name in others if first and not same_values(self.base[name], first)]
         return [[name for name in group if name not in apart], *([name] for name in apart)]
 
     def _value(self, name: str, members: list[str]) -> LazyTensor:
-        """Replacements come first, then trained rows, then the low-rank update."""
+        """Returns a weight's merged value: any replacement first, then trained rows, then the low-rank update."""
         owners = (name, *members) if self.config.ensure_weight_tying else (name,)
         saved = [self.adapter.saved[owner] for owner in owners if owner in self.adapter.saved]
         tensor = saved[0] if saved else self._original(name, members)
@@ -121,7 +121,7 @@ class Merger:
         raise unsaved_weights([name], self.layout.class_name)
 
     def _untie(self, result: Merge, changed: dict[str, LazyTensor]) -> None:
-        """The config has one flag for all ties, so every tied weight now needs a copy of its own."""
+        """Gives every tied weight its own copy, because the config has one flag for all ties."""
         for name in (name for group in self.layout.ties for name in group):
             if tensor := changed.get(name) or self._stored(self._group_of(name)):
                 result.tensors[name] = tensor
@@ -143,10 +143,10 @@ class Merger:
             )
         return indices, rows
 
-    def _refuse_strangers(self) -> None:
-        if strangers := sorted(self.adapter.weight_names() - self.layout.shapes.keys()):
+    def _refuse_unknown_weights(self) -> None:
+        if unknown := sorted(self.adapter.weight_names() - self.layout.shapes.keys()):
             raise InputError(
-                f"The adapter changes {first_few(strangers)}, which {self.layout.class_name} lacks. {WRONG_BASE}"
+                f"The adapter changes {first_few(unknown)}, which {self.layout.class_name} lacks. {WRONG_BASE}"
             )
         with_bias = [module for module, update in self.updates.items() if update.bias]
         if slotless := [module for module in with_bias if f"{module}.bias" not in self.layout.shapes]:
@@ -176,7 +176,7 @@ def unsaved_weights(names: list[str], class_name: str) -> InputError:
 def in_the_base_files_names(
     merged: Tensors, layout: Layout, base: Tensors, *, is_new_class: bool
 ) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    """The release's tensors, and its name for each of the model's. The base's spelling is kept where it can be."""
+    """Returns the release's tensors, and each model name's stored name, which is the base's where possible."""
     stored_name = {name: name for name in merged} | layout.on_disk
     if not layout.is_text_part and (is_new_class or merged.keys() - layout.on_disk.keys()):
         # New tensors have the model's names, and older loaders cannot mix those with names that lack its prefix.

@@ -24,7 +24,7 @@ class Update:
     rank_weights: LazyTensor | None = None
     """A factor for each rank."""
     magnitude: LazyTensor | None = None
-    """If given, the length that each output's weights are then scaled to."""
+    """DoRA's norm for each output's weights, which they are scaled to after the update."""
     bias: LazyTensor | None = None
     """Added to the module's bias, times `scale`."""
     is_embedding: bool = False
@@ -34,15 +34,15 @@ class Update:
         return self.down.rows
 
     def factors(self) -> tuple[Array, Array]:
-        """[out, rank] and [rank, in], in float64 and without the scale."""
+        """Returns `up` as [out, rank] and `down` as [rank, in], in float64 and without the scale."""
         up = self.up.whole().astype(np.float64).reshape(self.up.rows, self.rank)
         down = self.down.whole().astype(np.float64).reshape(self.rank, self.down.width)
         if self.rank_weights:
             down *= self.rank_weights.whole().astype(np.float64).reshape(self.rank, 1)
         return up, down
 
-    def is_at_its_start(self) -> bool:
-        """Every method starts with one factor at zero."""
+    def is_zero(self) -> bool:
+        """Whether the update is still zero. Every method starts with one factor at zero."""
         tensors = filter(None, (self.up, self.rank_weights, self.down))
         return any(not tensor.whole().any() for tensor in tensors) and not (self.bias and self.bias.whole().any())
 
@@ -75,7 +75,7 @@ def _lora_title(config: AdapterConfig) -> str:
 
 
 def _adalora(module: str, parts: Tensors, config: AdapterConfig) -> Update:
-    """The scale keeps the initial rank after pruning, and ignores `r`, rsLoRA and `alpha_pattern`."""
+    """Returns AdaLoRA's update. Its scale uses `init_r` even after pruning, never `r`, rsLoRA or `alpha_pattern`."""
     _require_parts(module, parts, ["lora_A", "lora_B", "lora_E"])
     kept = config.rank_pattern.get(f"{module}.lora_E", config.rank_pattern.get(f"{module}.lora_E.default"))
     if parts["lora_A"].rows != config.init_r and (not isinstance(kept, list) or len(kept) != config.init_r):
@@ -99,7 +99,7 @@ METHODS = {
 
 
 def _by_pattern(patterns: Mapping[str, Any], module: str, default: Any) -> Any:
-    """The first key that matches, in the file's order."""
+    """Returns the value of the first pattern, in the file's order, that matches the module."""
     return next((value for key, value in patterns.items() if _compiled(key).match(module)), default)
 
 

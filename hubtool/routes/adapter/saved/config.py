@@ -95,7 +95,7 @@ class AdapterConfig(BaseModel):
 
     @property
     def base_class(self) -> str:
-        """The class that it was trained on, where peft recorded that."""
+        """The class that the adapter was trained on, or "" if peft did not record it."""
         return str(self.auto_mapping.get("base_model_class") or "")
 
     def targets_parameter(self, name: str) -> bool:
@@ -149,7 +149,7 @@ def read_adapter_config(path: Path) -> AdapterConfig:
 
 
 def reason_for_peft(config: AdapterConfig, path: Path) -> str | None:
-    """For a LoRA-like config: why it cannot be streamed, if it cannot. Raises where peft cannot merge it either."""
+    """Returns why a LoRA-like adapter cannot be streamed, or None. Raises if peft cannot merge it either."""
     start = str(config.init_lora_weights or False).lower()
     if start not in (*_LEAVES_THE_BASE, *_REPEATABLE_CHANGE):
         raise InputError(

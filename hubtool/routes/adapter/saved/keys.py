@@ -16,7 +16,7 @@ _SAVED_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 
 
 def bare_key(key: str) -> str:
-    """Without the prefixes that peft, torch.compile and DataParallel add, sometimes twice."""
+    """Returns the key without the prefixes that peft, torch.compile and DataParallel add, sometimes twice."""
     return re.sub(r"^(?:base_model\.model\.|_orig_mod\.|module\.)+", "", key).replace("._orig_mod.", ".")
 
 

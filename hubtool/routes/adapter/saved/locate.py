@@ -25,23 +25,18 @@ def adapter_folders(tree: Tree) -> list[str]:
 
 
 def adapter_weights(tree: Tree) -> str:
-    """The weights file's name. Raises unless the adapter is at the top of the tree."""
+    """Returns the name of the weights file. Raises unless the adapter is at the top of the tree."""
     folders = adapter_folders(tree)
     if "" not in folders:
         inside = [f"{tree.label.rstrip('/')}/{folder}" for folder in reversed(folders)]
         inside.sort(key=lambda folder: posixpath.basename(folder) in ("ref", "reference"))  # which is never trained
         best = next((folder for folder in inside if folder.endswith("best")), next(iter(inside), None))
-        raise InputError(
-            f"{tree.label} is not an adapter itself"
-            + (
-                f", but holds {first_few(folders, 8)}. Pick one, such as: {best}"
-                if best
-                else f": it has no {CONFIG_NAME}."
-            )
-        )
-    weights = next(
-        (name for name in (tree.chosen, *ADAPTER_FILES) if name in ADAPTER_FILES and name in tree.names), None
-    )
+        problem = f"{tree.label} is not an adapter itself"
+        if best:
+            raise InputError(f"{problem}, but holds {first_few(folders, 8)}. Pick one, such as: {best}")
+        raise InputError(f"{problem}: it has no {CONFIG_NAME}.")
+    choices = (tree.chosen, *ADAPTER_FILES)
+    weights = next((name for name in choices if name in ADAPTER_FILES and name in tree.names), None)
     if weights is None and CONFIG_NAME in tree.names:
         read_adapter_config(fetch_one(tree, CONFIG_NAME))  # it may be another library's
     if weights is None or CONFIG_NAME not in tree.names:
@@ -51,7 +46,7 @@ def adapter_weights(tree: Tree) -> str:
 
 
 def locate_base(request: Request, config: AdapterConfig, adapter: Tree) -> tuple[Source, Path | None]:
-    """The base as a source, and a local copy of it to read instead."""
+    """Returns the base as a source, and any local copy to read instead."""
     stated, named = request.recipe.base, config.base_model_name_or_path or ""
     if given := given_base(request, {named: config.revision}):
         return given
@@ -83,7 +78,7 @@ def _name_in(place: str) -> str:
 
 
 def warn_of_another_base(request: Request, config: AdapterConfig, given_name: str) -> None:
-    """A relative of the base has the same shapes and passes the gate, so its name is the only sign."""
+    """Warns if `--base` has another name than the adapter's base. The gate passes any base of the right shapes."""
     named = config.base_model_name_or_path
     if not (request.base and named) or request.recipe.base.files:
         return

@@ -21,7 +21,7 @@ _REPEATED = "a copy, beside the adapter, of what it or the base holds"
 @dataclass(frozen=True)
 class SideWeights:
     trained: dict[str, LazyTensor] = field(default_factory=dict)
-    """By the names that training knew them by. Each replaces the base's."""
+    """Tensors that replace the base's, by their names in training."""
     skipped: dict[str, str] = field(default_factory=dict)
 
 
@@ -33,7 +33,7 @@ def names_in(files: Mapping[str, Tensors]) -> set[str]:
 def take_side_weights(
     files: Mapping[str, Tensors], adapter: AdapterTensors, layout: Layout, base: Tensors
 ) -> SideWeights:
-    """Raises unless each tensor fits the model, and cannot be a stale or an already merged copy."""
+    """Returns the trained tensors. Raises if one does not fit the model, or may be stale or already merged."""
     result = SideWeights()
     for file, tensors in files.items():
         found = sort_tensors(tensors, lambda module: False)
@@ -75,7 +75,7 @@ def _is_new(
 
 
 def _same(first: LazyTensor, second: LazyTensor) -> bool:
-    """Training may have held either one in fewer bits."""
+    """Whether two tensors are equal in the narrower dtype, since training may have held either in fewer bits."""
     narrow, wide = sorted((first, second), key=lambda tensor: tensor.dtype.itemsize)
     return same_values(narrow, cast(wide, narrow.dtype, "A tensor"))
 

@@ -1,4 +1,4 @@
-"""An adapter and its base, opened."""
+"""Opens the files of an adapter and of its base."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +28,7 @@ class Sources:
     """The adapter's tensors, by the names in its file."""
     adapter: AdapterTensors
     side_weights: dict[str, Tensors]
-    """By file: what else training saved."""
+    """The tensors of each other weights file that training saved."""
     base_id: str | None
     base_files: dict[str, Path]
     base_config: dict[str, Any]

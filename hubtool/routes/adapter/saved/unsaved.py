@@ -1,4 +1,4 @@
-"""Signs that training changed the model in a way that the adapter's own files do not record."""
+"""Detects that training changed the model in a way that the adapter's own files do not record."""
 
 import json
 import re
@@ -28,8 +28,8 @@ _STOCK_LIBRARY = re.compile(r"(transformers|transformers_modules|torch|unsloth\w
 _PISSA_AS_LORA = ("pissa_init", "pissa_backup", "initial_model")
 
 
-def with_its_class(config: AdapterConfig, base_config: dict[str, Any], recipe: Recipe) -> AdapterConfig:
-    """A class that the training script defined may compute anything from the same weights."""
+def with_trained_class(config: AdapterConfig, base_config: dict[str, Any], recipe: Recipe) -> AdapterConfig:
+    """Applies the recipe's class, if any. Refuses a class from the training script, which may compute anything."""
     if stated := recipe.config.get("architectures"):
         name = stated[0] if isinstance(stated, list) else stated
         return config.model_copy(update={"auto_mapping": {"base_model_class": name}})
@@ -52,7 +52,7 @@ def refuse_disguised_pissa(tree: Tree) -> None:
 
 
 def refuse_unsaved_arguments(tree: Tree, own: list[str], base_config: dict[str, Any], recipe: Recipe) -> None:
-    """ms-swift and LLaMA-Factory apply these to the base again each time that they load the adapter."""
+    """Refuses if training's arguments change the base, as ms-swift and LLaMA-Factory do again on each load."""
     names = [name for name in tree.names if _ARGUMENTS.fullmatch(name) and not is_ignored(name, recipe.ignore)]
     for name, path in tree.fetch(names).items():
         config = trained_config(base_config, tree.fetch({"config.json"}.intersection(own)), recipe)
@@ -63,7 +63,7 @@ def refuse_unsaved_arguments(tree: Tree, own: list[str], base_config: dict[str, 
 
 
 def refuse_the_bases_labels(tree: Tree, own: list[str], base_config: dict[str, Any], recipe: Recipe) -> None:
-    """peft saves no label names, so a new head of the same size would go by the names of the base's."""
+    """Refuses if a label file contradicts the base's labels, which a new head inherits because peft saves none."""
     inherited = base_config.get("id2label")
     if recipe.labels is not None or not isinstance(inherited, dict) or "LABEL_0" in inherited.values():
         return

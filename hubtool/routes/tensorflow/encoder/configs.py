@@ -1,4 +1,4 @@
-"""An encoder's config for each library, and which of its heads that library then computes rightly."""
+"""An encoder's config for each library, and which of its heads that library then computes correctly."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ _EPSILON = 1e-12
 _BERT4TORCH_ARGUMENTS = {"pooler_output": "with_pool", "mlm_logits": "with_mlm", "nsp_logits": "with_nsp"}
 
 
-class Served(NamedTuple):
+class LibraryConfig(NamedTuple):
     config: dict[str, Any]
     heads: list[Head]
 
@@ -32,7 +32,7 @@ def shared_settings(source: TfSource, encoder: Encoder, pad_id: int) -> dict[str
     }
 
 
-def in_transformers(encoder: Encoder, settings: dict[str, Any], dtype: str) -> Served | None:
+def in_transformers(encoder: Encoder, settings: dict[str, Any], dtype: str) -> LibraryConfig | None:
     stock = encoder.family.transformers
     if stock is None or stock.only_activation not in (None, encoder.activation):
         return None
@@ -42,11 +42,11 @@ def in_transformers(encoder: Encoder, settings: dict[str, Any], dtype: str) -> S
     if encoder.labels:
         config["id2label"] = {str(index): label for index, label in enumerate(encoder.labels)}
         config["label2id"] = {label: index for index, label in enumerate(encoder.labels)}
-    return Served(config, heads)
+    return LibraryConfig(config, heads)
 
 
-def in_bert4torch(encoder: Encoder, settings: dict[str, Any]) -> Served | None:
-    """Without some of these keys, bert4torch gives wrong outputs and no error."""
+def in_bert4torch(encoder: Encoder, settings: dict[str, Any]) -> LibraryConfig | None:
+    """Returns bert4torch's config and heads, or None. Without some keys, it gives wrong outputs and no error."""
     family, stock = encoder.family, encoder.family.bert4torch
     if stock is None or CLASSIFIER in encoder.heads or ANSWER_SPAN in encoder.heads:
         return None
@@ -65,11 +65,11 @@ def in_bert4torch(encoder: Encoder, settings: dict[str, Any]) -> Served | None:
     if stock.renamed:
         theirs, ours = (rows(family, names, encoder.sizes, heads) for names in (BERT4TORCH_MODULES, family.modules))
         config["mapping"] = {their.tensor: our.tensor for their, our in zip(theirs, ours, strict=True)}
-    return Served(config, heads)
+    return LibraryConfig(config, heads)
 
 
 def bert4torch_options(encoder: Encoder, heads: list[Head]) -> dict[str, bool | str]:
-    """The arguments that make it build these heads."""
+    """Returns the arguments that make bert4torch build these heads."""
     options: dict[str, bool | str] = {_BERT4TORCH_ARGUMENTS[head.output]: True for head in heads}
     if POOLER in heads and encoder.family.pooler_activation != "tanh":
         options["with_pool"] = encoder.family.pooler_activation

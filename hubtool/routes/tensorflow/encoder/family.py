@@ -1,4 +1,4 @@
-"""What a family of encoders states about itself."""
+"""The description of a family of encoders, and the table of variables that follows from it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,24 +14,24 @@ class InTransformers:
     model_type: str
     class_prefix: str
     heads: tuple[Head, ...]
-    """Those that it computes rightly."""
+    """The heads that transformers computes correctly."""
     only_activation: str | None = None
-    """For a class that ignores the config's activation somewhere."""
+    """The one activation supported, if the class ignores the config's activation somewhere."""
 
 
 @dataclass(frozen=True)
 class InBert4torch:
     model: str
     heads: tuple[Head, ...]
-    """Those that it computes rightly."""
+    """The heads that bert4torch computes correctly."""
     renamed: bool = False
-    """Whether it expects other tensor names than the release's, so that its config must map them."""
+    """Whether bert4torch expects other tensor names than the release's, so that its config must map them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
-    """As in `--set family=NAME`."""
+    """The name in `--set family=NAME`."""
     title: str
     marks: Marks
 
@@ -41,7 +41,7 @@ class Family:
     """Each part's module in the release."""
     heads: tuple[Head, ...]
     left_out: Mapping[str, str] = field(default_factory=dict)
-    """By the name of the rule, how the names start of variables that are no part of the model."""
+    """By rule name: the prefix of variables that are not part of the model."""
 
     positions: Literal["learned", "rotary"] = "learned"
     norm: Literal["layer", "rms without weights"] = "layer"
@@ -49,7 +49,7 @@ class Family:
     shares_one_layer: bool = False
     pooler_activation: Literal["tanh", "linear"] = "tanh"
     head_size: int | None = None
-    """For a checkpoint with no config, where the authors' code fixes it."""
+    """The attention head size, if the authors' code fixes it. Used for a checkpoint with no config."""
     may_cut_words: bool = False
     """Whether a vocabulary of whole Chinese words means that jieba cut the text."""
     may_use_sentencepiece: bool = False
@@ -57,16 +57,16 @@ class Family:
     gelu: Mapping[str, Literal["gelu", "gelu_new"]]
     """By `trained_with`: whether a config's "gelu" is the exact one or the tanh form."""
     usual_trainer: str | None = "bert4keras"
-    """Taken when nothing says who trained the model. With None, the user is asked."""
+    """The default for `trained_with`. With None, the user must give it."""
 
     model_types: tuple[str, ...]
-    """What a config may give as its `model_type`."""
+    """The values that a config may give as its `model_type`."""
     transformers: InTransformers | None
     bert4torch: InBert4torch | None
 
 
 def heads_in(source: TfSource, family: Family) -> list[Head]:
-    """A head counts if any of its variables is there, so that the rest are reported as missing."""
+    """Returns the heads that have any variable in the checkpoint, so that the rest are reported as missing."""
     found = [
         head
         for head in family.heads

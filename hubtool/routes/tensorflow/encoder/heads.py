@@ -19,7 +19,7 @@ from hubtool.runtime.progress import log
 
 class Task(NamedTuple):
     suffix: str
-    """Of the class's name."""
+    """The end of the class's name."""
     heads: tuple[Head, ...]
     auto_class: str
     pipeline_tag: str
@@ -42,7 +42,7 @@ TASKS = (
 
 
 def tasks_for(heads: list[Head]) -> list[Task]:
-    """Those that together give every head. The first is the release's own."""
+    """Returns the tasks that together compute every head. The first is the release's own."""
     chosen: list[Task] = []
     wanted = heads
     for task in TASKS:
@@ -53,7 +53,7 @@ def tasks_for(heads: list[Head]) -> list[Task]:
 
 
 def refuse_token_classifier(source: TfSource, family: Family) -> None:
-    """Scripts that tag tokens keep the head's name. Adam has state only for what it trained, which gives them away."""
+    """Refuses a token tagger. Its head has a classifier's name, but Adam has no state for its untrained pooler."""
     encoder, pooler = (family.variables[part].format(0) + "/kernel/adam_m" for part in ("output", "pooler"))
     if source.has(encoder) and not source.has(pooler):
         raise InputError(

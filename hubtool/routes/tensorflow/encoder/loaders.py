@@ -59,7 +59,7 @@ class _InTransformers(WithShippedTokenizer):
         return {SETTINGS: settings, LABELS: labels, **found_ids(candidate, config, trial.texts, trusted=self.trusted)}
 
     def _heads_in(self, candidate: Candidate) -> list[Head]:
-        """A bare encoder is saved without its prefix."""
+        """Returns the heads whose tensors the candidate has. A bare encoder is saved without its prefix."""
         prefix = self.family.modules["words"].partition(".")[0]
         names = [*candidate.tensors, *(f"{prefix}.{name}" for name in candidate.tensors)]
         modules = {head.output: tuple(f"{self.family.modules[part]}." for part in head.parts) for head in self.heads}
@@ -87,7 +87,7 @@ class _InBert4torch(Bert4torchLoader):
         return self.is_the_only_loader or (candidate.folder / CONFIG).is_file()
 
     def facts(self, candidate: Candidate, trial: Trial) -> dict[str, Any]:
-        """Its users take the tokenizer from transformers."""
+        """Returns the tokenizer's facts if no other loader does. bert4torch's users load it with transformers."""
         return dict(found_ids(candidate, None, trial.texts, trusted=self.trusted)) if self.is_the_only_loader else {}
 
 

@@ -57,10 +57,10 @@ class Encoder:
     sizes: dict[str, int]
     heads: list[Head]
     labels: list[str] | None
-    """None without a classifier."""
+    """The class names, or None without a classifier."""
     activation: str
     trained_with: str | None
-    """None where it makes no difference."""
+    """The library that trained the model, or None if that makes no difference."""
 
 
 def identify(source: TfSource, family: Family) -> Encoder:

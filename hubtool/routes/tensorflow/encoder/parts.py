@@ -7,9 +7,9 @@ NARROW, HIDDEN, WIDE = "embedding_size", "hidden_size", "intermediate_size"
 
 class Part(NamedTuple):
     kind: Literal["table", "dense", "norm", "output", "bias"]
-    """What variables it has. `table.py` lists them."""
+    """Which variables the part has. `family.py` lists them."""
     shape: tuple[str, ...]
-    """As TensorFlow stores it, by the names of the sizes."""
+    """The shape as TensorFlow stores it, by the names of the sizes."""
 
 
 EMBEDDINGS = {
@@ -32,7 +32,7 @@ class Head(NamedTuple):
     """Something on top of the last layer, which a checkpoint may have or lack."""
 
     output: str
-    """What the reference and the gate call its result."""
+    """The name of the head's output in the reference and the gate."""
     parts: dict[str, Part]
     reads_pooler: bool = False
 
@@ -73,7 +73,7 @@ def within(prefix: str, **names: str) -> dict[str, str]:
 
 
 def google_variables(scope: str) -> dict[str, str]:
-    """Each part's scope in a checkpoint of Google's BERT."""
+    """Returns each part's scope in a checkpoint of Google's BERT."""
     return {
         "words": f"{scope}/embeddings/word_embeddings",
         "positions": f"{scope}/embeddings/position_embeddings",
@@ -92,7 +92,7 @@ def google_variables(scope: str) -> dict[str, str]:
 
 
 def transformers_modules(prefix: str) -> dict[str, str]:
-    """Each part's module in transformers' BERT. That has no projection, so a family that has one names it."""
+    """Returns each part's module in transformers' BERT. That has no projection, so a family with one adds it."""
     return {
         "words": f"{prefix}.embeddings.word_embeddings",
         "positions": f"{prefix}.embeddings.position_embeddings",

@@ -1,4 +1,4 @@
-"""The plan that every encoder shares: weights, a config for each library that computes it rightly, and a tokenizer."""
+"""The plan of an encoder: weights, a config for each library that computes it correctly, and a tokenizer."""
 
 import math
 
@@ -10,7 +10,7 @@ from hubtool.loaders import bert4torch
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.base import WITHOUT_THE_GATE, Plan
 from hubtool.routes.tensorflow.encoder import configs
-from hubtool.routes.tensorflow.encoder.configs import Served
+from hubtool.routes.tensorflow.encoder.configs import LibraryConfig
 from hubtool.routes.tensorflow.encoder.family import Family, rows
 from hubtool.routes.tensorflow.encoder.heads import are_named, tasks_for
 from hubtool.routes.tensorflow.encoder.loaders import bert4torch_loader, transformers_loaders
@@ -23,7 +23,7 @@ from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes
 from hubtool.tensors.lazy import LazyTensor, from_array, main_dtype
 
-TABLE = "roformer.encoder.embed_positions.weight"
+_ROTARY_TABLE = "roformer.encoder.embed_positions.weight"
 
 
 def plan_encoder(source: TfSource, family: Family, skipped: dict[str, str]) -> Plan:
@@ -40,7 +40,7 @@ def plan_encoder(source: TfSource, family: Family, skipped: dict[str, str]) -> P
         files["config.json"] = json_bytes(in_transformers.config)
         record = LoaderRecord(library="transformers", name=tasks_for(in_transformers.heads)[0].auto_class)
         if family.positions == "rotary":
-            tensors[TABLE] = sines_and_cosines(sizes)
+            tensors[_ROTARY_TABLE] = sines_and_cosines(sizes)
     if in_bert4torch:
         files[bert4torch.CONFIG] = json_bytes(in_bert4torch.config)
 
@@ -81,9 +81,9 @@ def _left_out(source: TfSource, encoder: Encoder) -> dict[str, str]:
 
 
 def _loaders(
-    source: TfSource, encoder: Encoder, in_transformers: Served | None, in_bert4torch: Served | None
+    source: TfSource, encoder: Encoder, in_transformers: LibraryConfig | None, in_bert4torch: LibraryConfig | None
 ) -> tuple[Loader, ...]:
-    """bert4torch holds the whole model in memory, so it runs only for what transformers cannot give."""
+    """Returns the loaders. bert4torch holds the whole model, so it runs only for what transformers cannot give."""
     trusted, given = source.trust_remote_code, in_transformers.heads if in_transformers else []
     loaders = transformers_loaders(encoder.family, given, trusted=trusted) if in_transformers else []
     if in_bert4torch and (not in_transformers or given != encoder.heads):
@@ -100,7 +100,11 @@ def _loaders(
 
 
 def _card(
-    source: TfSource, encoder: Encoder, tokenizer: Tokenizer, transformers: Served | None, in_bert4torch: Served | None
+    source: TfSource,
+    encoder: Encoder,
+    tokenizer: Tokenizer,
+    transformers: LibraryConfig | None,
+    in_bert4torch: LibraryConfig | None,
 ) -> CardFacts:
     family, stock = encoder.family, encoder.family.transformers
     task = tasks_for(transformers.heads if transformers else [])[0]
@@ -130,7 +134,7 @@ def _card(
 
 
 def sines_and_cosines(sizes: dict[str, int]) -> LazyTensor:
-    """With `math`, because numpy picks its sine by the CPU."""
+    """Returns the rotary position table. It uses `math`, because numpy's sine depends on the CPU."""
     positions, head_size = sizes["max_position_embeddings"], sizes["attention_head_size"]
     speeds = [10000 ** (-pair / head_size) for pair in range(0, head_size, 2)]
     table = [[wave(at * speed) for wave in (math.sin, math.cos) for speed in speeds] for at in range(positions)]

@@ -1,4 +1,4 @@
-"""An encoder's truth: the reference forward pass, its tokenizer's ids, and the settings that no output shows."""
+"""An encoder's tokenizer and truth: the reference forward pass, token ids, and settings that no output shows."""
 
 import re
 from dataclasses import dataclass, replace
@@ -55,7 +55,7 @@ def choose_tokenizer(source: TfSource, encoder: Encoder) -> Tokenizer:
 
 
 def _cuts_words(source: TfSource, encoder: Encoder, tokens: list[str]) -> bool:
-    """BERT's tokenizer parts every Chinese character from the next, so it can never give a whole word."""
+    """Whether jieba cut the text. BERT's tokenizer splits all Chinese characters, so whole words suggest jieba."""
     if source.recipe.cut_words is not None:
         return source.recipe.cut_words
     if not any(map(_CHINESE_WORD.fullmatch, tokens)):
@@ -79,9 +79,9 @@ class EncoderTruth(Truth):
     trained_with: str | None
     tokenizer: Tokenizer
     labels: list[str] | None
-    """None where the classes have no names."""
+    """The class names, or None if the classes have none."""
     sizes: dict[str, int]
-    """Only to make inputs that fit."""
+    """The model's sizes, used only to make inputs that fit."""
     has_transformers_config: bool
 
     @property

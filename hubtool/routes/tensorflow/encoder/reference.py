@@ -23,7 +23,7 @@ _LINEAR_POOLERS = ("simbert", "roformer_sim")
 def run_encoder(
     prefix: Path, config: Mapping[str, Any], family: str, trained_with: str | None, inputs: Mapping[str, Array]
 ) -> Run:
-    """`family` and `trained_with` say the two things that no file does: the pooler's activation, and which GELU."""
+    """Runs the encoder. `family` and `trained_with` give what no file does: the pooler's activation and the GELU."""
     # Google's code for BERT and ALBERT uses the tanh form, and its code for ELECTRA the exact one.
     model = _Encoder(Variables(prefix), config, tanh_gelu=trained_with == "google" and family != "electra")
     x = model.embed(inputs["input_ids"], inputs["token_type_ids"])
@@ -54,7 +54,7 @@ class _Encoder:
         return x
 
     def layers(self) -> list[tuple[str, ...]]:
-        """For each, the scopes of its attention, first norm, two feed-forward layers and second norm."""
+        """Returns each layer's scopes: its attention, first norm, two feed-forward layers and second norm."""
         if f"{_ALBERT_LAYER}/LayerNorm/gamma" in self.variable:
             shared = ("attention_1", "LayerNorm", "ffn_1/intermediate", "ffn_1/intermediate/output", "LayerNorm_1")
             return [tuple(f"{_ALBERT_LAYER}/{name}" for name in shared)] * int(self.config["num_hidden_layers"])
@@ -123,7 +123,7 @@ class _Encoder:
 
 
 def _rotated(x: Any, heads: int) -> Any:
-    """Neighbouring values are one complex number, which turns with the position, each pair at its own speed."""
+    """Applies rotary positions: each pair of neighbouring values is a complex number, rotated at its own speed."""
     pairs = tf.reshape(x, (*x.shape[:2], heads, -1, 2))
     speeds = 10000.0 ** -np.linspace(0, 1, pairs.shape[3], endpoint=False)
     turns = np.exp(1j * np.arange(x.shape[1])[:, None, None] * speeds).astype(np.complex64)

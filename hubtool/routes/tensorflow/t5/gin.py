@@ -52,7 +52,7 @@ KNOWN_BINDINGS = KnownKeys(
 
 
 def model_bindings(path: Path) -> list[tuple[str, Setting]]:
-    """Without scopes such as `decoder/`. A value is its words: no quotes, brackets, packages or macros."""
+    """Returns the model's bindings, without scopes such as `decoder/`, quotes, brackets, packages or macros."""
     text = re.sub(r"\\\n", "", re.sub(r"#.*", "", read_text(path)))
     found = re.findall(r"^(?:[\w.]+/)*([\w.]+) *= *(\[[^\]]*\]|.*)", text, re.M)
     macros = {f"%{name}": value for name, value in found if "." not in name}

@@ -40,7 +40,7 @@ class T5Model:
 
     @property
     def feed_forward(self) -> str:
-        """transformers' name for it."""
+        """The value of transformers' `feed_forward_proj`."""
         if not self.gated:
             return self.activation
         return "gated-gelu" if self.activation == "gelu_new" else f"gated-{self.activation}"
@@ -71,8 +71,9 @@ def identify(source: TfSource) -> T5Model:
     source.agree(sizes, _TRANSFORMERS_KEYS)
     tied = not gated and not source.has(table.HEAD)
     source.account_for(_known_keys(sizes, gated=gated, tied=tied), "T5")
-    for name, setting in gin.model_bindings(source.gin_file) if source.gin_file else ():
-        source.account_for(gin.KNOWN_BINDINGS, "T5", {name: setting})
+    if source.gin_file:
+        for name, setting in gin.model_bindings(source.gin_file):
+            source.account_for(gin.KNOWN_BINDINGS, "T5", {name: setting})
     if source.recipe.labels or source.recipe.cut_words is not None:
         raise InputError("labels and cut_words apply to BERT and its relatives, not to T5. Remove them.")
     trained_with = source.stated_trainer(("bert4keras", "mesh-tensorflow"), "T5") or _infer_library(source)

@@ -110,7 +110,7 @@ def _token_ids(pad: int, start: int, end: int) -> dict[str, int]:
 
 
 def _transformers_config(model: T5Model, dtype: str) -> dict[str, object]:
-    """Written directly, because a config that transformers 5 saves loads wrongly in 4."""
+    """Returns config.json, built directly because a config that transformers 5 saves loads wrongly in 4."""
     sizes = model.sizes
     return {
         "architectures": ["T5ForConditionalGeneration"],
@@ -142,7 +142,7 @@ def _bert4torch_name(model: T5Model) -> str:
 
 
 def _bert4torch_config(model: T5Model, token_ids: dict[str, int]) -> dict[str, object]:
-    """Without layer_type, logit_scale or the layer_norm keys, bert4torch gives wrong logits and no error."""
+    """Returns bert4torch's config. Without layer_type, logit_scale or layer_norm_*, its logits are silently wrong."""
     sizes = {key: size for key, size in model.sizes.items() if key not in ("attention_size", "num_decoder_layers")}
     return sizes | {
         "model": _bert4torch_name(model),

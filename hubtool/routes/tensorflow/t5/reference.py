@@ -17,7 +17,7 @@ from hubtool.tensors.lazy import Array
 class T5Runs(NamedTuple):
     plain: Run
     with_cross_bias: Run | None
-    """For bert4keras, which adds the decoder's position bias to cross-attention too."""
+    """The run as in bert4keras, which adds the decoder's position bias to cross-attention too."""
 
 
 def run_t5(
@@ -107,7 +107,7 @@ class _T5:
 
 
 def _bucket(behind: int, buckets: int, both_ways: bool) -> int:
-    """Near distances have a bucket each, and the rest share buckets that widen up to a distance of 128."""
+    """Returns a distance's bucket. Near distances have one each; the rest share buckets that widen up to 128."""
     if both_ways:
         return _bucket(abs(behind), buckets // 2, False) + (buckets // 2 if behind < 0 else 0)
     near = buckets // 2
