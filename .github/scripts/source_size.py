@@ -6,7 +6,7 @@ import httpx2
 
 from hubtool import HubError, Options
 from hubtool.checkpoints.tree import LocalTree
-from hubtool.hub.retry import DEFAULT_TIMEOUT_SECONDS, cause_in_words
+from hubtool.hub.retry import DEFAULT_TIMEOUT_SECONDS, describe_failure
 from hubtool.pipeline.job import recipe_for, workspace
 
 
@@ -37,4 +37,4 @@ def size_behind(url):
         with httpx2.stream("GET", url, follow_redirects=True, timeout=DEFAULT_TIMEOUT_SECONDS) as response:
             return int(response.raise_for_status().headers.get("Content-Length", 0))
     except httpx2.HTTPError as error:
-        raise HubError(f"Its link failed ({cause_in_words(error)}).") from None
+        raise HubError(f"Its link failed ({describe_failure(error)}).") from None

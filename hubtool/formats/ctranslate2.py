@@ -15,7 +15,7 @@ from hubtool.loaders.faster_whisper import LIBRARY, FasterWhisper, StockWhisper
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import FileRecord, LoaderRecord
 from hubtool.release.verification import Level, Verification
-from hubtool.routes.base import WITHOUT_THE_GATE
+from hubtool.routes.base import VERIFY_NONE_ADVICE
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.extras import require
 from hubtool.runtime.files import json_bytes, read_json
@@ -56,7 +56,7 @@ class CTranslate2(Format):
     def require_tools(recipe: Recipe, level: Level) -> None:
         require("ctranslate2", ("ctranslate2", "torch", "transformers"), "--format ctranslate2")
         if level != "none":
-            require("ctranslate2", ("faster_whisper",), "Verifying a CTranslate2 model", WITHOUT_THE_GATE)
+            require("ctranslate2", ("faster_whisper",), "Verifying a CTranslate2 model", VERIFY_NONE_ADVICE)
 
     @staticmethod
     def disk_ratio(recipe: Recipe) -> int:

@@ -66,7 +66,7 @@ def runtime_gate(gate: Gate, truth: Truth, planned: Tensors, before: Tensors) ->
 
 def joined(of_plan: Proof, in_runtime: Verification) -> Verification:
     """Returns one record of both steps. The measures are the runtime's alone, since a record has one tolerance."""
-    first = [f"Before conversion: {sentence}" for sentence in of_plan.on_outputs[:1]]
+    first = [f"Before conversion: {sentence}" for sentence in of_plan.output_checks[:1]]
     return replace(in_runtime, checks=first + in_runtime.checks) if in_runtime.level == "forward" else in_runtime
 
 

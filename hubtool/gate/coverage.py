@@ -64,23 +64,23 @@ class Coverage:
         if names := with_fault(self.compared, "rounded twice"):
             yield f"The adapter's change was rounded to 16 bits before it was added, in {first_few(names, 2)}."
 
-    def on_outputs(self, truth_title: str) -> list[str]:
+    def output_checks(self, truth_title: str) -> list[str]:
         return [
             f"{parts.loader_title} against {truth_title}: {', '.join(f'`{name}`' for name in parts.outputs)}."
             for parts in self.by_loader
         ]
 
-    def on_facts(self) -> list[str]:
+    def fact_checks(self) -> list[str]:
         facts = self._facts_compared()
         return [f"These are the source's too: {', '.join(facts)}."] if facts else []
 
     def sentences(self, truth_title: str) -> list[str]:
-        checks = [*self.on_outputs(truth_title), *self.expected.checks]
+        checks = [*self.output_checks(truth_title), *self.expected.checks]
         if any(parts.layers for parts in self.by_loader):
             checks.append("Each adapted layer was also run alone, and judged by the adapter's own effect on it.")
         if self.compared and not self._tensors_not_compared():
             checks.append("Every tensor was compared, whether or not the inputs reached it.")
-        checks += self.on_facts()
+        checks += self.fact_checks()
         if any(is_half(each.stored.dtype) for each in self.compared.values()):
             checks.append(
                 "The comparison ran in float32, and each stored 16-bit weight is that float32 weight, rounded."

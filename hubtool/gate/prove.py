@@ -19,7 +19,7 @@ from hubtool.tensors.lazy import Tensors, main_dtype
 
 T = TypeVar("T")
 
-WITHOUT_RUNNING = "Or pass --verify load, which checks names and shapes without running the model."
+VERIFY_LOAD_ADVICE = "Or pass --verify load, which checks names and shapes without running the model."
 BYTES_PER_PARAMETER_HELD = 5  # in float32, with room to work
 _FRAMEWORKS_BYTES = 1_300_000_000
 _NEAR_THE_TOLERANCE = 0.1
@@ -40,7 +40,11 @@ class Gate:
     def expected(self, meanwhile: Iterator[object] | None = None) -> Expected:
         assert self.running, "the truth runs only at the level `forward`"
         try:
-            return self.running.result() if self.running.done() else self.running.watch("Running the source", meanwhile)
+            return (
+                self.running.result()
+                if self.running.done()
+                else self.running.watch("Running the original model", meanwhile)
+            )
         except FrameworkError as error:
             raise _source_fails(error) from None
 
@@ -58,8 +62,8 @@ class Proof:
     """The gate's record, with its sentences on outputs and on facts listed apart for formats that join records."""
 
     verification: Verification
-    on_outputs: list[str] = field(default_factory=list)
-    on_facts: list[str] = field(default_factory=list)
+    output_checks: list[str] = field(default_factory=list)
+    fact_checks: list[str] = field(default_factory=list)
 
 
 def memory_to_verify(level: Level, truth: Truth) -> int:
@@ -71,7 +75,7 @@ def memory_to_verify(level: Level, truth: Truth) -> int:
 def open_gate(level: Level, truth: Truth, planned: Tensors, before: Tensors) -> Gate:
     if level != "forward":
         return Gate(level, truth, planned, before)
-    require_memory(memory_to_verify(level, truth), "Comparing this model's outputs", WITHOUT_RUNNING)
+    require_memory(memory_to_verify(level, truth), "Comparing this model's outputs", VERIFY_LOAD_ADVICE)
     whole = _FRAMEWORKS_BYTES + BYTES_PER_PARAMETER_HELD * sum(tensor.size for tensor in planned.values())
     if whole > available_memory():
         try:
@@ -131,11 +135,11 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
         measures=measures,
         delta_lost=lost,
     )
-    return Proof(verification, coverage.on_outputs(gate.truth.title), coverage.on_facts())
+    return Proof(verification, coverage.output_checks(gate.truth.title), coverage.fact_checks())
 
 
 def _source_fails(error: FrameworkError) -> InputError:
-    return InputError(f"The source does not run in its own framework: {error}. {WITHOUT_RUNNING}")
+    return InputError(f"The source does not run in its own framework: {error}. {VERIFY_LOAD_ADVICE}")
 
 
 def _in_worker(loader: Loader, task: Callable[[], T], meanwhile: Iterator[object] | None = None) -> T:
@@ -144,7 +148,11 @@ def _in_worker(loader: Loader, task: Callable[[], T], meanwhile: Iterator[object
         return task()
     try:
         pending = loader.worker.submit(task)
-        return pending.watch(f"Running it in {loader.library}", meanwhile) if meanwhile else pending.result()
+        return (
+            pending.watch(f"Running the converted model in {loader.library}", meanwhile)
+            if meanwhile
+            else pending.result()
+        )
     except FrameworkError as error:
         raise CheckFailed(f"The release does not load or run in {loader.library}: {error}") from None
 

@@ -66,7 +66,7 @@ class Hub:
             raise self._user_error(doing, error) from None
 
     def _user_error(self, doing: str, error: Exception) -> Exception:
-        failed = f"Could not {doing} on {self.endpoint} ({retry.cause_in_words(error)})."
+        failed = f"Could not {doing} on {self.endpoint} ({retry.describe_failure(error)})."
         status = retry.status_of(error)
         if disk_error := xet.system_error(error):
             return disk_error

@@ -62,7 +62,7 @@ def is_transient(error: BaseException) -> bool:
     return any(isinstance(cause, kinds) or str(cause).startswith("Consistency check") for cause in causes(error))
 
 
-def cause_in_words(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     """Returns a short description of the failure, without URLs, which can carry signed credentials."""
     status = status_of(error)
     if (response := response_of(error)) is not None:
@@ -82,7 +82,7 @@ def with_retries(doing: str, action: Callable[[], T], attempts: int = ATTEMPTS) 
             wait = max(_seconds_requested_by_server(error), FIRST_WAIT_SECONDS * 2**attempt)
             if not is_transient(error) or wait > LONGEST_WAIT_SECONDS:
                 raise
-            log.info(f"Could not {doing} ({cause_in_words(error)}); trying again in {wait:g} s")
+            log.info(f"Could not {doing} ({describe_failure(error)}); trying again in {wait:g} s")
             time.sleep(wait)
     return action()
 

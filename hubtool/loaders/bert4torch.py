@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hubtool.gate.base import Candidate, Loader, Run, Trial
-from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, WITHOUT_RUNNING
+from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, VERIFY_LOAD_ADVICE
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.files import read_json
 from hubtool.runtime.frameworks import torch
@@ -42,7 +42,7 @@ class Bert4torchLoader(Loader):
 
     def run(self, candidate: Candidate, trial: Trial) -> Run:
         parameters = sum(tensor.size for tensor in candidate.tensors.values())
-        require_memory(BYTES_PER_PARAMETER_HELD * parameters, "Running this model in bert4torch", WITHOUT_RUNNING)
+        require_memory(BYTES_PER_PARAMETER_HELD * parameters, "Running this model in bert4torch", VERIFY_LOAD_ADVICE)
         model, names = self._build(candidate), iter(candidate.tensors)
         while some := list(itertools.islice(names, _TENSORS_AT_A_TIME)):
             shard = {name: torch.from_numpy(candidate.tensors[name].whole().astype(np.float32)) for name in some}

@@ -27,7 +27,7 @@ def relative_to_max(logits: Array) -> Array:
     return np.asarray(np.maximum(logits - logits.max(axis=-1, keepdims=True), _LOWEST))
 
 
-def continuations(expected: Expected) -> list[dict[Prompt, Array]]:
+def logits_by_prefix(expected: Expected) -> list[dict[Prompt, Array]]:
     """Returns, for each row of the trial, each of its prefixes with the source's logits for the next token."""
     inputs, logits = expected.trial.inputs, expected.run.outputs.get("logits")
     is_text_alone = inputs.keys() == {"input_ids", "attention_mask"}
@@ -71,12 +71,12 @@ class NextTokens(Truth):
         return Expected(Trial(inputs, texts), Run(outputs={"logits": relative_to_max(logits)}, facts=facts))
 
 
-def chosen_positions(expected: Expected, vocab_size: int) -> dict[Prompt, Array]:
+def logits_at_sampled_positions(expected: Expected, vocab_size: int) -> dict[Prompt, Array]:
     """Returns logits at the end of each row, which depends on the whole row, and at two earlier positions.
 
     They are cut to `vocab_size`, since converters may drop the vocabulary's padding.
     """
-    rows = continuations(expected)
+    rows = logits_by_prefix(expected)
     first = list(rows[0])
     prompts = [first[0], first[len(first) // 2], *(max(row, key=len) for row in rows)]
     logits = {prompt: values for row in rows for prompt, values in row.items()}

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from unittest import mock
 
 from hubtool.gate.base import Run
-from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, WITHOUT_RUNNING
+from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, VERIFY_LOAD_ADVICE
 from hubtool.gate.torch_run import blocks_of, sampling_blocks
 from hubtool.models.inputs import is_whisper
 from hubtool.models.meta_model import MetaModel
@@ -34,7 +34,7 @@ def lazily_or_whole(tensors: Tensors, action: Callable[[bool], T]) -> T:
             log.info(traceback.format_exc())
     need = BYTES_PER_PARAMETER_HELD * sum(tensor.size for tensor in tensors.values())
     purpose = f"This model does not run on weights that are read as it goes ({cause}), and holding all of it"
-    require_memory(need, purpose, WITHOUT_RUNNING)
+    require_memory(need, purpose, VERIFY_LOAD_ADVICE)
     result = action(True)
     log.info(f"The model was loaded whole, as it does not run on weights that are read as it goes ({cause})")
     return result

@@ -127,7 +127,7 @@ def carried_paths(base: Mapping[str, Path], trainer: Mapping[str, Path]) -> dict
     for name in fnmatch.filter(own.keys() & inherited.keys(), "modeling*.py"):
         if own[name].read_bytes() != inherited[name].read_bytes():
             raise InputError(f"{own[name]} is not the base's {name}. Pass a base that has this code, with --base.")
-    for name in sorted(set(_overruling(inherited, own)) & inherited.keys() - own.keys()):
+    for name in sorted(set(_conflicting_base_files(inherited, own)) & inherited.keys() - own.keys()):
         log.info(f"Leaving out the base's {name}, which would overrule the files that training saved")
         del inherited[name]
     return inherited | own
@@ -144,7 +144,7 @@ def content_of(name: str, path: Path) -> tuple[str, bytes]:
     return name.replace("pytorch_model.bin", "model.safetensors"), save(arrays)
 
 
-def _overruling(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[str]:
+def _conflicting_base_files(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[str]:
     """Yields base files that would overrule training's, since a setting's file varies by transformers version."""
     settings = read_json(own["tokenizer_config.json"]) if "tokenizer_config.json" in own else {}
     if "special_tokens_map.json" in base:

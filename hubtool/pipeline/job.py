@@ -17,7 +17,7 @@ from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher, OpenedSource
 from hubtool.routes.base import Request, Route
-from hubtool.routes.table import recognised_route, refuse_foreign_keys, stated_route
+from hubtool.routes.table import recognised_route, refuse_keys_of_other_routes, stated_route
 from hubtool.runtime.cache import scratch_folder
 from hubtool.runtime.errors import InputError, did_you_mean
 from hubtool.runtime.text import parse_size
@@ -77,7 +77,7 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_releas
     if route is None or name is None:
         source = _open_source(recipe, options, fetcher)
         route = route or recognised_route(source.tree)
-    refuse_foreign_keys(recipe, route)
+    refuse_keys_of_other_routes(recipe, route)
     if options.base and "base" not in route.recipe_keys:
         raise InputError(f"--base does not apply to {route.description}. Leave it out.")
     suffix = format.name_suffix

@@ -49,7 +49,7 @@ def _transfer_with_retries(url: str, path: Path) -> str:
     try:
         return retry.with_retries(f"download {path.name}", lambda: _transfer(url, path), _ATTEMPTS)
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-        failure = f"Could not download {public_url(url)} ({retry.cause_in_words(error)})."
+        failure = f"Could not download {public_url(url)} ({retry.describe_failure(error)})."
         raise HubError(f"{failure} {_advice(url)}") from None
 
 

@@ -21,7 +21,7 @@ from hubtool.tensors.dtypes import DType, is_float, named
 from hubtool.tensors.lazy import LazyTensor, main_dtype
 from hubtool.tensors.ops import cast
 
-WITHOUT_THE_GATE = "Or pass --verify none, and the release will say that it is unverified."
+VERIFY_NONE_ADVICE = "Or pass --verify none, and the release will say that it is unverified."
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,8 @@ from typing import Any
 
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.stand_ins import fields_of
-from hubtool.recipes.schema import Recipe
-from hubtool.routes.image.catalog import imagenet_labels
-from hubtool.routes.image.source import ImageSource
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.progress import log
-from hubtool.runtime.workers import TORCH
 
 _BY_NAME = ("class_to_idx", "label2id")
 _BY_INDEX = ("idx_to_class", "id2label", "label_names", "classes", "class_names")
@@ -62,20 +58,3 @@ def _refuse_contradiction(given: list[str], key: str, own: list[str]) -> None:
         )
     if renamed := [f"{old} to {new}" for old, new in zip(own, given, strict=True) if old != new]:
         log.warning(f"`labels` renames the classes of the checkpoint's {key}: {first_few(renamed)}.")
-
-
-def labels_for(recipe: Recipe, source: ImageSource, classes: int) -> list[str] | None:
-    labels = agreed_labels(recipe.labels, source.unwrapped.checkpoint, classes, source.config)
-    # A bare file with 1,000 classes need not be ImageNet's, so it gets no names.
-    on_imagenet = recipe.weights or str(source.config.get("pretrained_cfg", {}).get("tag")).endswith("in1k")
-    if labels is None and on_imagenet and classes == 1000:
-        return TORCH.call(imagenet_labels)
-    if labels is None:
-        if classes:
-            log.warning(f"The {classes} classes have no names. Give them with --set labels=labels.txt, one on a line.")
-        return None
-    if len(labels) != classes:
-        raise InputError(
-            f"There are {len(labels)} labels, but {source.path.name} has {classes} classes. Give one for each."
-        )
-    return labels

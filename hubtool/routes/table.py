@@ -32,7 +32,7 @@ def recognised_route(tree: Tree) -> type[Route]:
     raise InputError(f"{tree.label} is not a checkpoint that hubtool converts.{holds} Pass one of these: {kinds}.")
 
 
-def refuse_foreign_keys(recipe: Recipe, route: type[Route]) -> None:
+def refuse_keys_of_other_routes(recipe: Recipe, route: type[Route]) -> None:
     """Refuses recipe keys that only other routes read, which would silently do nothing."""
     others = frozenset().union(*(other.recipe_keys for other in ROUTES)) - route.recipe_keys
     stated = set(recipe.stated())

@@ -20,7 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _PIPE_BYTES = 1 << 20
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 _WORKER_NAME_VARIABLE = "HUBTOOL_WORKER"
 _QUIET_AND_OFFLINE = {
     "HF_HUB_OFFLINE": "1",
@@ -58,7 +58,7 @@ class Pending(Future[T]):
         with layers_step(description) as show:
             while not self.done():
                 if meanwhile is None or next(meanwhile, self) is self:
-                    wait([self], _SECONDS_BETWEEN_LOOKS)
+                    wait([self], _POLL_SECONDS)
                 if self.layers:
                     show(*self.layers)
         return self.result()

@@ -73,7 +73,7 @@ class Downloads(ExitStack):
         sizes = self.sizes()
         for cache in self._caches:
             cache.resize(cache.min_capacity + (disk.cache_size - sizes.min_cache) * cache.size // sizes.remote)
-            cache.keep_first(read_again)
+            cache.pin_first_bytes(read_again)
         yield
         for cache in self._caches:
             cache.check_remaining()

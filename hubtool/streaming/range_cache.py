@@ -99,7 +99,7 @@ class RangeCache:
         with self._lock:
             self._capacity = capacity
 
-    def keep_first(self, sizes: Mapping[str, int]) -> None:
+    def pin_first_bytes(self, sizes: Mapping[str, int]) -> None:
         """Keeps the first `sizes[name]` bytes of each tensor on the disk, once they are downloaded."""
         with self._lock:
             for part in self._ranges:
@@ -133,7 +133,7 @@ class RangeCache:
                     raise self._failure
 
     def _split(self, shard: RemoteShard, range_bytes: int) -> dict[str, LazyTensor]:
-        """Cuts each tensor into ranges. The first is small, so that `keep_first` costs little."""
+        """Cuts each tensor into ranges. The first is small, so that `pin_first_bytes` costs little."""
         tensors, first_bytes = {}, range_bytes // 8
         for name, entry in sorted(shard.entries.items(), key=lambda item: item[1].offset):
             boundaries = (0, *range(first_bytes, entry.size, range_bytes), entry.size) if entry.size else (0,)

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import HfFileMetadata, constants, get_session, hf_hub_url
+from huggingface_hub import HfFileMetadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from hubtool.checkpoints.safetensors_reader import Entry, header_length, parse_header
@@ -126,7 +126,7 @@ class RemoteShard:
         with get_session().stream("GET", self._url, headers=headers) as response:
             hf_raise_for_status(response)
             if response.status_code != 206:
-                raise HubError(f"{constants.ENDPOINT} sends only whole files, so it cannot stream. Allow more disk.")
+                raise HubError(f"{self._hub.endpoint} sends only whole files, so it cannot stream. Allow more disk.")
             yield from response.iter_bytes(CHUNK_BYTES)
 
     @cached_property

@@ -77,7 +77,7 @@ class _Sum(Rows):
         return np.asarray(first + second * self.factor, FLOAT32)
 
 
-def plus(tensor: LazyTensor, addend: LazyTensor, factor: float) -> LazyTensor:
+def add_scaled(tensor: LazyTensor, addend: LazyTensor, factor: float) -> LazyTensor:
     """Adds `factor` times a tensor of the same shape."""
     return LazyTensor(tensor.shape, FLOAT32, _Sum(tensor, addend, factor), tensor.sources | addend.sources)
 
@@ -91,7 +91,7 @@ class _Shifted(Rows):
         return self.tensor.read_rows(self.first + start, self.first + stop)
 
 
-def some_rows(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
+def slice_rows(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
     return replace(tensor, shape=(stop - start, *tensor.shape[1:]), origin=_Shifted(tensor, start))
 
 

@@ -82,7 +82,7 @@ def test_a_cache_that_fits_everything_evicts_nothing(source, hub, repo):
 
 def test_kept_rows_are_not_downloaded_again(source, hub):
     with source.open() as cache:
-        cache.keep_first({"layers.0.a": 1024})
+        cache.pin_first_bytes({"layers.0.a": 1024})
         read_all(tensors := tensors_of(cache))
         hub.add_fault("GET", "/resolve/", status=403, count=1000)
         assert np.array_equal(tensors["layers.0.a"].read_rows(0, 1), source.arrays["layers.0.a"][:1])

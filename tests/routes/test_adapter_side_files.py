@@ -32,7 +32,7 @@ def test_base_files_do_not_overrule_the_adapters_tokenizer(chat_tune, cli, monke
     cli("convert", chat_tune.adapter, "--out", "out")
     tokenizer = T.AutoTokenizer.from_pretrained("out")
     assert (tokenizer.eos_token, tokenizer.chat_template) == ("<end>", "trained")
-    monkeypatch.setattr("hubtool.models.side_files._overruling", lambda *folders: ())
+    monkeypatch.setattr("hubtool.models.side_files._conflicting_base_files", lambda *folders: ())
     assert "special tokens" in cli("convert", chat_tune.adapter, code=1).err
 
 

@@ -109,7 +109,7 @@ def test_merge_by_peft_that_does_not_fit_has_a_way_out(cli, monkeypatch):
 
 def test_progress_is_by_layer_with_the_time_left(cli, monkeypatch):
     monkeypatch.setattr("hubtool.cli.display.SECONDS_BETWEEN_LINES", 0)
-    monkeypatch.setattr("hubtool.runtime.workers._SECONDS_BETWEEN_LOOKS", 0.0001)
+    monkeypatch.setattr("hubtool.runtime.workers._POLL_SECONDS", 0.0001)
     (model := shrunken("causal-llama")).config.num_hidden_layers = 40
     type(model)(model.config).save_pretrained("base")
     case = make_case("case", Path("base").absolute(), lora(), load_as=type(model))

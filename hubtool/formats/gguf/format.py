@@ -14,7 +14,7 @@ from hubtool.recipes.schema import Recipe
 from hubtool.release.file_kinds import is_read_by_runtime
 from hubtool.release.manifest import FileRecord, LoaderRecord
 from hubtool.release.verification import Level, Verification
-from hubtool.routes.base import WITHOUT_THE_GATE
+from hubtool.routes.base import VERIFY_NONE_ADVICE
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.extras import require
 from hubtool.runtime.progress import Advance, log
@@ -47,7 +47,7 @@ class Gguf(Format):
         if (recipe.quantize or "").upper() == _NEEDS_QUANTIZER:
             require_program(QUANTIZER, "--quantize q4_k_m", "Or use --quantize q8_0.")
         if level != "none":
-            require_program(SERVER, "Verifying a GGUF file", WITHOUT_THE_GATE)
+            require_program(SERVER, "Verifying a GGUF file", VERIFY_NONE_ADVICE)
 
     @staticmethod
     def disk_ratio(recipe: Recipe) -> int:

@@ -20,7 +20,7 @@ from hubtool.formats.gguf.model import as_file_type, tensors_in_gguf
 from hubtool.formats.gguf.refusal import Unsupported
 from hubtool.gate.base import TOLERANCE, Candidate
 from hubtool.gate.prove import Gate, Proof, prove
-from hubtool.loaders.llama_cpp import LlamaCpp, NextTokens, chosen_positions, continuations
+from hubtool.loaders.llama_cpp import LlamaCpp, NextTokens, logits_at_sampled_positions, logits_by_prefix
 from hubtool.models.behaviour import STOP_TOKENS
 from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan
@@ -138,7 +138,7 @@ def _prove_by_logits(case: Case) -> Verification:
         measures = [replace(measure, tolerance=TOLERANCE) for measure in result.measures]
         proven = replace(result, tolerance=TOLERANCE, measures=measures)
         return _with_check(proven, "hubtool does not know this layout, so the tensors were judged by the logits alone.")
-    predictions = drift.from_logits(continuations(case.gate.expected())[0])
+    predictions = drift.from_logits(logits_by_prefix(case.gate.expected())[0])
     return _partly_proven(
         replace(result, drift=drift.drift_of(case.path, predictions)),
         proof,
@@ -170,14 +170,14 @@ def _run_in_llama_cpp(
     expected, tokens = case.gate.expected(), case.contents.setting(gguf.Keys.Tokenizer.LIST)
     truth = NextTokens(
         source_title=case.gate.truth.title,
-        logits=chosen_positions(expected, len(tokens) if isinstance(tokens, list) else 0),
+        logits=logits_at_sampled_positions(expected, len(tokens) if isinstance(tokens, list) else 0),
         stop_tokens=expected.run.facts[STOP_TOKENS],
         named_stops=[token for key in _STOP_KEYS if isinstance(token := case.contents.setting(key), int)],
         side_files=case.side_files,
         tolerance=tolerance,
     )
     gate = derived.runtime_gate(case.gate, truth, planned, {name: before[name] for name in before if name in planned})
-    with step("Running it in llama.cpp"):
+    with step("Running the converted model in llama.cpp"):
         return prove(gate, Candidate(case.path.parent, stored), [LlamaCpp(case.path, in_float32)], allow_gaps=True)
 
 
@@ -187,4 +187,4 @@ def _with_check(result: Verification, check: str) -> Verification:
 
 def _partly_proven(result: Verification, proof: Proof, limit: str) -> Verification:
     """Returns a record that claims only the facts, such as token ids, and says what is not proven."""
-    return replace(result, level="load", checks=[*proof.on_facts, limit])
+    return replace(result, level="load", checks=[*proof.fact_checks, limit])

@@ -26,7 +26,7 @@ from hubtool.routes.adapter.saved.unsaved import (
     with_trained_class,
 )
 from hubtool.routes.adapter.weights import FRAMEWORKS, require_peft_path
-from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
+from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route
 from hubtool.runtime import extras
 from hubtool.runtime.errors import HubError, InputError
 from hubtool.runtime.files import read_json
@@ -82,7 +82,7 @@ class AdapterRoute(Route):
     @staticmethod
     def require_extras(level: Level) -> None:
         if level != "none":
-            extras.require("adapter", FRAMEWORKS, "Verifying a merge", WITHOUT_THE_GATE)
+            extras.require("adapter", FRAMEWORKS, "Verifying a merge", VERIFY_NONE_ADVICE)
 
     @staticmethod
     def release_name(request: Request, tree: Tree) -> tuple[str, bool]:

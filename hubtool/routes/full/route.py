@@ -13,7 +13,7 @@ from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
-from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route, given_base
+from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route, given_base
 from hubtool.routes.full.plan import FRAMEWORKS, Sources, plan_full
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError, first_few
@@ -78,7 +78,7 @@ class FullRoute(Route):
     @staticmethod
     def require_extras(level: Level) -> None:
         if level != "none":
-            extras.require("transformers", FRAMEWORKS, "Verifying a transformers model", WITHOUT_THE_GATE)
+            extras.require("transformers", FRAMEWORKS, "Verifying a transformers model", VERIFY_NONE_ADVICE)
 
     @staticmethod
     def release_name(request: Request, tree: Tree) -> tuple[str, bool] | None:

@@ -8,11 +8,10 @@ from hubtool.gate.base import Loader
 from hubtool.loaders.timm import TimmInTransformers, TimmLoader
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import LoaderRecord
-from hubtool.routes.image.model import ImageModel, fits_one_file, named_or_numbered, original_of
+from hubtool.routes.image.model import ImageModel, fits_one_file, labels_for, named_or_numbered, original_of
 from hubtool.routes.image.source import ImageSource, fit, misfit, overrides_in
 from hubtool.routes.image.timm_catalog import TimmRecipe, describe_timm
 from hubtool.routes.image.truth import TimmTruth
-from hubtool.routes.labels import labels_for
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.workers import TORCH, FrameworkError
 

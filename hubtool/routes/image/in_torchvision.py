@@ -9,10 +9,9 @@ from hubtool.loaders.torchvision import TorchvisionLoader
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.image.catalog import Architecture, release_config, weights_url
-from hubtool.routes.image.model import ImageModel, fits_one_file, named_or_numbered, original_of
+from hubtool.routes.image.model import ImageModel, fits_one_file, labels_for, named_or_numbered, original_of
 from hubtool.routes.image.source import ImageSource, fit, overrides_in
 from hubtool.routes.image.truth import TorchvisionTruth
-from hubtool.routes.labels import labels_for
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.workers import TORCH
 

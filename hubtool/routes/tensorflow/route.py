@@ -11,7 +11,7 @@ from hubtool.checkpoints.tree import Tree
 from hubtool.models.stock import preload
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
-from hubtool.routes.base import WITHOUT_THE_GATE, Plan, Request, Route
+from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route
 from hubtool.routes.tensorflow.encoder.families import ENCODERS, REFUSED
 from hubtool.routes.tensorflow.encoder.plan import plan_encoder
 from hubtool.routes.tensorflow.files import choose_files, refuse_other_files
@@ -63,7 +63,7 @@ class TensorFlowRoute(Route):
     def require_extras(level: Level) -> None:
         extras.require("tf", ("tensorflow",), "Reading a TensorFlow checkpoint")
         if level != "none":
-            extras.require("tf", ("torch", "transformers", "jieba"), "Verifying the release", WITHOUT_THE_GATE)
+            extras.require("tf", ("torch", "transformers", "jieba"), "Verifying the release", VERIFY_NONE_ADVICE)
 
     def plan(self) -> Plan:
         request, chosen = self._request, self._chosen

@@ -62,7 +62,7 @@ def merge_experts(
         METHODS[config.peft_type].update(
             name,
             {
-                "lora_A": ops.some_rows(down, expert * rank, (expert + 1) * rank),
+                "lora_A": ops.slice_rows(down, expert * rank, (expert + 1) * rank),
                 "lora_B": LazyTensor((up.rows, rank), up.dtype, _ColumnsOf(up, expert, count), up.sources),
             },
             config,
@@ -78,7 +78,7 @@ def merge_experts(
         start = 0
         for disk_name in names:
             weight = base[disk_name]
-            own_rows = replace(update, up=ops.some_rows(update.up, start, start + weight.rows))
+            own_rows = replace(update, up=ops.slice_rows(update.up, start, start + weight.rows))
             start += weight.rows
             if by_input or not fits(weight, own_rows, transposed=False):
                 raise InputError(f"The adapter's factors do not fit {disk_name}. {WRONG_BASE}")

@@ -99,7 +99,7 @@ class Merger:
                 raise self._misfit(name, f"has the factors {list(update.up.shape)} and {list(update.down.shape)}")
             return merged(tensor, update, transposed=transposed)
         if update and update.bias and leaf == "bias" and update.bias.shape == tensor.shape:
-            return ops.plus(tensor, update.bias, update.scale)
+            return ops.add_scaled(tensor, update.bias, update.scale)
         return tensor
 
     def _original(self, name: str, members: list[str]) -> LazyTensor:
@@ -110,7 +110,7 @@ class Merger:
             return stored
         if stored and "vocab_size" in self.layout.size_changes:
             if stored.shape[1:] == shape[1:] and stored.rows > shape[0]:
-                return ops.some_rows(stored, 0, shape[0])
+                return ops.slice_rows(stored, 0, shape[0])
             if stored.rows == 1 and not stored.whole().any():  # a row of zero biases, which grows with zeros
                 return replace(from_array(np.zeros(shape, stored.dtype)), sources=stored.sources)
             raise InputError(

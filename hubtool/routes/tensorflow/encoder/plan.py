@@ -8,7 +8,7 @@ from hubtool.cards.facts import CardFacts
 from hubtool.gate.base import Loader
 from hubtool.loaders import bert4torch
 from hubtool.release.manifest import LoaderRecord
-from hubtool.routes.base import WITHOUT_THE_GATE, Plan
+from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan
 from hubtool.routes.tensorflow.encoder import configs
 from hubtool.routes.tensorflow.encoder.configs import LibraryConfig
 from hubtool.routes.tensorflow.encoder.family import Family, rows
@@ -88,7 +88,7 @@ def _loaders(
     loaders = transformers_loaders(encoder.family, given, trusted=trusted) if in_transformers else []
     if in_bert4torch and (not in_transformers or given != encoder.heads):
         if source.is_checked:
-            extras.require("tf", ("bert4torch", "httpx"), "Verifying this release", WITHOUT_THE_GATE)
+            extras.require("tf", ("bert4torch", "httpx"), "Verifying this release", VERIFY_NONE_ADVICE)
         given = [*given, *in_bert4torch.heads]
         loaders.append(bert4torch_loader(encoder, in_bert4torch.heads, is_the_only_loader=not loaders, trusted=trusted))
     if lost := [head.output for head in encoder.heads if head not in given]:
