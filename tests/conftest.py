@@ -1,5 +1,6 @@
 """Every test talks to a Hub on loopback, through the real client, and keeps its caches in a temporary folder."""
 
+import gc
 import json
 import os
 import shutil
@@ -27,7 +28,9 @@ os.environ.update(
     TRANSFORMERS_VERBOSITY="error",
 )
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each new process would compile hubtool again
+gc.set_threshold(200_000)  # the frameworks make millions of objects, which each full collection would visit
 
 
 def pytest_unconfigure():

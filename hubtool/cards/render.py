@@ -1,7 +1,8 @@
 """Renders the card of a new release. Authors' text is only ever a value, never part of a template."""
 
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import model_cards
 from hubtool.cards.document import END, OUR_KEYS, SECTION, START, Card, parse_card, without_section, words
@@ -22,6 +23,9 @@ from hubtool.recipes.schema import Recipe
 from hubtool.release.verification import Verification
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.version import __version__
+
+if TYPE_CHECKING:
+    import jinja2
 
 LICENSE_KEYS = ("license", "license_name", "license_link")
 
@@ -53,7 +57,7 @@ def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: V
         "reproducible": reproducible,
         "version": __version__,
     }
-    text = _render_template(facts.template, facts.values | values)
+    text = _templates().get_template(facts.template).render(facts.values | values)
     if (place := SECTION.search(body)) and (section := SECTION.search(text)):  # the body is a whole card
         text = paragraphs(_author_text(body[: place.start()]), section[0], _author_text(body[place.end() :]))
     return str(Card(metadata, text))
@@ -80,7 +84,8 @@ def _author_text(*texts: str) -> str:
     return paragraphs(*(closed(without_section(text)) for text in texts))
 
 
-def _render_template(template: str, values: dict[str, Any]) -> str:
+@cache
+def _templates() -> "jinja2.Environment":
     import jinja2
 
     environment = jinja2.Environment(
@@ -90,7 +95,7 @@ def _render_template(template: str, values: dict[str, Any]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"text": as_text, "python": python_string}
-    return environment.get_template(template).render(values)
+    return environment
 
 
 def body_of(recipe: Recipe) -> Card:

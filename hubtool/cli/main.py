@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+from functools import cache
 from typing import Annotated, Any
 
 import typer
@@ -43,6 +44,7 @@ def _root(
     """
 
 
+@cache
 def _command() -> Any:
     """Returns the root command, without the `<bool>` that typer's help shows beside a switch."""
     root: Any = typer.main.get_command(app)

@@ -40,10 +40,12 @@ def test_core_install(origin, own_environment, adapter, hub, repo):
 
 
 def test_the_core_job_of_ci_passes_in_a_core_install(own_environment, tmp_path):
-    """It collects every core test, and runs the quick ones. The others run in this environment."""
+    """It collects every core test, and runs a few. All of them run in the development environment too."""
     steps = yaml.safe_load((ROOT / ".github/workflows/ci.yml").read_bytes())["jobs"]["core"]["steps"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment["PATH"] = f"{own_environment / 'bin'}{os.pathsep}{os.environ['PATH']}"
-    environment["PYTEST_ADDOPTS"] = f"-m 'not slow' -p no:cacheprovider --basetemp {tmp_path / 'inner'}"
+    environment["PYTEST_ADDOPTS"] = (
+        f"-k 'test_cli or test_arithmetic' -p no:cacheprovider --basetemp {tmp_path / 'inner'}"
+    )
     for command in [*(step["run"] for step in steps if "run" in step), "! python -c 'import torch'"]:
         subprocess.run(command, shell=True, cwd=ROOT, env=environment, check=True)

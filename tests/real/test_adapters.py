@@ -1,6 +1,7 @@
 """Adapters on real models."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,6 +41,8 @@ def test_whisper_tiny_from_publish_to_pipeline(config, cli, hub, repo, tmp_path,
     assert not cli("publish", case.adapter, "--json").json["built"] and commits(hub, published) == 1
     if config.peft_type == "LORA" and shutil.which("ffmpeg"):  # the snippet reads an audio file
         write_wav("speech.wav", sound)
+        edit_json("pulled/generation_config.json", max_length=12)  # a random LoRA never ends its transcript
+        Path("pulled/README.md").write_text(Path("pulled/README.md").read_text().replace(f'"{published}"', '"pulled"'))
         assert "pipe" in run_snippets("pulled/README.md")[0]
 
 

@@ -1,6 +1,5 @@
 import runpy
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -10,9 +9,14 @@ from tests.support.plain import ROOT
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="the example speaks with espeak-ng")
-def test_whisper_example_changes_the_transcript(cli, tmp_path):
-    def script(*arguments):
-        return subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
+def test_whisper_example_changes_the_transcript(cli, tmp_path, monkeypatch, capfd):
+    def script(path, *arguments):
+        """Runs it in this process, which has imported the frameworks already."""
+        monkeypatch.syspath_prepend(path.parent)
+        monkeypatch.setattr(sys, "argv", [str(word) for word in (path, *arguments)])
+        capfd.readouterr()
+        runpy.run_path(str(path), run_name="__main__")
+        return capfd.readouterr().out
 
     base, example = public_model("openai/whisper-tiny"), ROOT / "examples" / "whisper"
     shutil.copytree(example / "recipes", tmp_path / "recipes")

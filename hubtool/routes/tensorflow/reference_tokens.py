@@ -7,6 +7,7 @@ import logging
 import string
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,7 +31,7 @@ def wordpiece_ids(
     if lowercase:
         texts = [_without_accents(text.lower(), "NFD") for text in texts]
     rows = []
-    for phrases in _jieba_words(texts) if cut_words else [[text] for text in texts]:
+    for phrases in _jieba_words(tuple(texts)) if cut_words else [[text] for text in texts]:
         tokens = ["[CLS]"]
         for phrase in phrases:
             if cut_words and phrase.strip() and phrase in vocabulary:
@@ -62,7 +63,8 @@ def _without_accents(text: str, form: Literal["NFD", "NFKD"]) -> str:
     return "".join(c for c in unicodedata.normalize(form, text) if unicodedata.category(c) != "Mn")
 
 
-def _jieba_words(texts: Sequence[str]) -> list[list[str]]:
+@lru_cache(maxsize=8)  # loading the dictionary takes a second
+def _jieba_words(texts: tuple[str, ...]) -> list[list[str]]:
     import jieba
 
     jieba.setLogLevel(logging.WARNING)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,6 +107,7 @@ class _T5:
         return tf.gather(table, buckets, axis=1)[None]
 
 
+@cache
 def _bucket(behind: int, buckets: int, both_ways: bool) -> int:
     """Returns a distance's bucket. Near distances have one each; the rest share buckets that widen up to 128."""
     if both_ways:
