@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 QUICK_TESTS := tests/core tests/project/test_docs.py -m "not slow"
+# Or glibc gives each freed tensor back to the system, and the next one costs page faults.
+KEEP_FREED_MEMORY := MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=33554432 THP_MEM_ALLOC_ENABLE=1
 
 .PHONY: demo check test test-architectures lint bench docs
 .PRECIOUS: .venv/.has-%
@@ -12,7 +14,7 @@ demo: .venv/.has-vision
 
 # Each test process holds torch and TensorFlow, so more than two would take more memory than a laptop has.
 test: lint
-	$(BIN)/pytest -q -n 2 --dist worksteal $(TESTS)
+	$(KEEP_FREED_MEMORY) $(BIN)/pytest -q -n 2 --dist worksteal $(TESTS)
 
 check: lint
 	$(BIN)/pytest -q -n 2 $(QUICK_TESTS)

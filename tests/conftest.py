@@ -33,6 +33,10 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each new process would com
 gc.set_threshold(200_000)  # the frameworks make millions of objects, which each full collection would visit
 
 
+def pytest_collection_finish():
+    gc.freeze()  # bert4torch and others call gc.collect() in loops, which need not visit the imported frameworks
+
+
 def pytest_unconfigure():
     shutil.rmtree(_HOME, ignore_errors=True)
 
