@@ -3,6 +3,7 @@
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import unquote
 
 import typer
 
@@ -77,7 +78,7 @@ def publish(
 
 
 def _describe_published(result: "Published") -> list[str]:
-    place = result.destination if result.url.startswith("file:") else result.url
+    place = unquote(result.url.removeprefix("file://"))
     if result.dry_run and result.changes:
         rows = [(change.action, change.path, format_size(change.size)) for change in result.changes]
         return [f"Dry run. Publishing to {place} would:", *columns(rows, "  "), *_describe_needs(result.needs)]

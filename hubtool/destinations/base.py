@@ -30,7 +30,7 @@ class CommitResult:
 
 
 class Destination(ABC):
-    """A place that a release goes to. Opening one takes its lock, and it is unchanged until `commit`."""
+    """A place that a release goes to. Opening one takes its lock, and its files are unchanged until `commit`."""
 
     listing: FileListing
     """The files that the destination holds now."""
@@ -48,17 +48,17 @@ class Destination(ABC):
     """Whether only the release's owners can have written the manifest. A folder may have come from anywhere."""
     earlier_builds: tuple[Path, ...] = ()
     """Folders that may hold this release from an earlier run, which never sent it."""
-    converted: Path | None = None
+    convert_folder: Path | None = None
     """The folder in which `convert` would have built this release. Edits to its card go with the release."""
 
     def refuse_to_lose_work(self) -> None:  # noqa: B027
         """Raises if any release would replace somebody's work. It is called before a source is fetched."""
 
-    def refuse_to_replace(self, sources: list[Path]) -> None:  # noqa: B027
+    def refuse_to_overwrite_sources(self, sources: list[Path]) -> None:  # noqa: B027
         """Raises if a commit would replace one of these files."""
 
-    def check_card(self, card: NewCard) -> None:
-        """Raises, before any weight is written, if the commit would refuse this card."""
+    def prepare(self, card: NewCard) -> None:
+        """Raises, before any weight is written, if the commit would be refused, given a draft of its card."""
         self.card_with_edits(card)
 
     @abstractmethod
@@ -106,9 +106,9 @@ class Destination(ABC):
     def _commit(self, release: Release, verification: Verification) -> CommitResult: ...
 
     def _with_converted_edits(self, card: NewCard) -> NewCard:
-        if not self.converted or not is_release_folder(self.converted):
+        if not self.convert_folder or not is_release_folder(self.convert_folder):
             return card
-        edited = list_folder(self.converted).edited_card()
+        edited = list_folder(self.convert_folder).edited_card()
         return with_converted_edits(edited, card, self.repo, force=self.may_overwrite)
 
 

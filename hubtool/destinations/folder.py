@@ -37,7 +37,7 @@ class FolderDestination(Destination):
                 f"{stage.target} holds an adapter, which the release would replace. Choose another folder."
             )
 
-    def refuse_to_replace(self, sources: list[Path]) -> None:
+    def refuse_to_overwrite_sources(self, sources: list[Path]) -> None:
         refuse_to_overwrite(sources, self.stage.target)
 
     def refuse_to_lose_work(self) -> None:

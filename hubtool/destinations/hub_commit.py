@@ -47,7 +47,7 @@ class PendingCommit:
 
         def attempt() -> HubCommit:
             if failures:  # a commit can apply and lose its reply
-                if applied := self.find():
+                if applied := self.find_already_applied():
                     return applied
                 if self.as_pull_request and _may_still_apply(failures[-1]):
                     raise failures[-1]  # no parent check guards a pull request, so keep looking and send no second one
@@ -68,7 +68,7 @@ class PendingCommit:
 
         return hub.call(f"commit to {repo}", attempt)
 
-    def find(self) -> HubCommit | None:
+    def find_already_applied(self) -> HubCommit | None:
         """Returns the open pull request, or the branch's new head, that already holds this release, if any."""
         refs = self.refs
         if not self.as_pull_request:
@@ -126,7 +126,7 @@ class BackgroundUploader:
             except Exception as error:
                 outcome.set_exception(error)
 
-        self.sent()
+        self.wait_for_uploads()
         if is_in_repo:
             (self._folder / name).unlink()
             return
@@ -135,8 +135,8 @@ class BackgroundUploader:
         self._uploads.append(outcome)
         threading.Thread(target=upload, daemon=True).start()  # unlike a pool's thread, it does not hold up Ctrl-C
         if not self._overlapping:
-            self.sent()
+            self.wait_for_uploads()
 
-    def sent(self) -> dict[str, CommitOperationAdd]:
+    def wait_for_uploads(self) -> dict[str, CommitOperationAdd]:
         """Waits for the current upload, and returns the additions of all uploads. Raises if one failed."""
         return {name: addition for upload in self._uploads for name, addition in upload.result().items()}

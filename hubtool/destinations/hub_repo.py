@@ -86,7 +86,7 @@ class HubDestination(Destination):
         self.branch = target.revision or constants.DEFAULT_REVISION
         self.name, self.url = repo, f"{hub.endpoint}/{repo}"
         self.may_overwrite, self.dry_run = target.force or target.create_pr, target.dry_run
-        self.converted, self.earlier_builds = converted, (converted, build_folder) if converted else ()
+        self.convert_folder, self.earlier_builds = converted, (converted, build_folder) if converted else ()
         self._build_folder = build_folder
         self._dropped: frozenset[str] = frozenset()
         self._uploader: BackgroundUploader | None = None
@@ -96,13 +96,13 @@ class HubDestination(Destination):
     def refuse_to_lose_work(self) -> None:
         self._refuse_conflicts(None)
 
-    def check_card(self, card: NewCard) -> None:
+    def prepare(self, card: NewCard) -> None:
         self._validate_card(self.card_with_edits(card))
+        self._check_tag(will_commit=True)
+        shutil.rmtree(self._build_folder, ignore_errors=True)  # an earlier build that is out of date, and takes disk
 
     @contextmanager
     def begin(self, disk: DiskPlan) -> Iterator[Path]:
-        self.check_tag(will_commit=True)
-        shutil.rmtree(self._build_folder, ignore_errors=True)
         require_disk(self._build_folder, disk.folder_size, "The release")
         if not disk.dropped:
             self._build_folder.mkdir()
@@ -130,16 +130,16 @@ class HubDestination(Destination):
     def _commit(self, release: Release, verification: Verification) -> CommitResult:
         if (named := release.manifest.recipe.get("repo")) != self.repo:
             log.warning(f"The card's snippets name {named or 'no repo'}. To mend that, use --set repo={self.repo}.")
-        if (changes := self.changes(release)) and CARD_NAME in release.files:
+        if (changes := self._changes(release)) and CARD_NAME in release.files:
             self._validate_card(read_text(release.path(CARD_NAME)))
         if self.dry_run:
             return CommitResult(changes)
         title = f"Publish {self.repo.partition('/')[2]} with hubtool {release.manifest.hubtool}"
-        hub_commit = self.publish(release, title, _description(verification))
+        hub_commit = self._send(release, title, _description(verification))
         return CommitResult(changes, hub_commit.is_new, hub_commit.commit, hub_commit.pull_request)
 
     def commit_nothing(self) -> CommitResult:
-        return CommitResult(commit=self._unchanged().commit)
+        return CommitResult(commit=self._finish_without_commit().commit)
 
     def _read_head(self) -> None:
         """Reads the head of the branch, or of the default branch if the branch is still to be made."""
@@ -183,17 +183,17 @@ class HubDestination(Destination):
         if not self.may_overwrite:
             self.listing.refuse_to_lose_work(release.files if release else {}, "--force or --create-pr")
 
-    def changes(self, release: Release) -> list[Change]:
+    def _changes(self, release: Release) -> list[Change]:
         self._refuse_conflicts(release)
         changes = self.listing.changes(release.files)
-        self.check_tag(will_commit=bool(changes))
+        self._check_tag(will_commit=bool(changes))
         return changes
 
     def _validate_card(self, card: str) -> None:
         """Validates the metadata early. The commit would do so only after the repo is made and weights are sent."""
         self.hub.call("check the card's metadata", lambda: validate_card(self.hub.api, card))
 
-    def check_tag(self, *, will_commit: bool) -> None:
+    def _check_tag(self, *, will_commit: bool) -> None:
         tagged = self.refs.tagged(self.target.tag) if self.target.tag and self.head.commit else None
         if tagged and (will_commit or tagged != self.head.commit) and not self.target.force:
             raise InputError(
@@ -201,22 +201,22 @@ class HubDestination(Destination):
                 "Choose another tag, or move it with --force."
             )
 
-    def _unchanged(self) -> HubCommit:
-        self.check_tag(will_commit=False)
+    def _finish_without_commit(self) -> HubCommit:
+        self._check_tag(will_commit=False)
         hub_commit = HubCommit(self.head.commit, is_new=False)
         return hub_commit if self.dry_run else self._set_branch_and_tag(hub_commit)
 
-    def publish(self, release: Release, title: str, description: str) -> HubCommit:
+    def _send(self, release: Release, title: str, description: str) -> HubCommit:
         if not self.head.commit:
             self._create()
-        sent = self._uploader.sent() if self._uploader else {}
+        sent = self._uploader.wait_for_uploads() if self._uploader else {}
         for _ in range(_COMMIT_ATTEMPTS):
-            if not (changes := self.changes(release)):
-                return self._unchanged()
+            if not (changes := self._changes(release)):
+                return self._finish_without_commit()
             if any(change.path in self._dropped and change.path not in sent for change in changes):
                 break  # the other writer replaced a shard that the repo had, and ours is gone
             commit = PendingCommit(self.refs, release, self.branch, self.head.commit, self.target.create_pr)
-            if self.target.create_pr and (opened := commit.find()):
+            if self.target.create_pr and (opened := commit.find_already_applied()):
                 return replace(opened, is_new=False)
             self._make_branch()
             try:
@@ -224,7 +224,7 @@ class HubDestination(Destination):
             except Refused as refusal:
                 if refusal.status != 412:
                     raise
-            if hub_commit := commit.find():
+            if hub_commit := commit.find_already_applied():
                 return self._set_branch_and_tag(hub_commit)
             if not self.target.force:
                 break

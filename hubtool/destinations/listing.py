@@ -139,7 +139,10 @@ class FileListing:
 
     def changes_by_name(self, sizes: Mapping[str, int]) -> list[Change]:
         """Returns the changes for files whose hashes are not known, taking each to differ from what is here."""
-        return [Change("change" if name in self.sizes else "add", name, sizes[name]) for name in sorted(sizes)]
+        written = [Change("change" if name in self.sizes else "add", name, sizes[name]) for name in sorted(sizes)]
+        outgoing = self.manifest.files.keys() - {CARD_NAME} if self.manifest else self.strays({})
+        gone = sorted(name for name in outgoing if name in self.sizes and name not in sizes)
+        return written + [Change("delete", name, self.sizes[name]) for name in gone]
 
     def changes(self, incoming: Files) -> list[Change]:
         """Returns the changes that `incoming` makes. Added files stay, but with no manifest, `strays` are deleted."""

@@ -39,7 +39,7 @@ class Target:
             )
 
     @property
-    def builds_in_cache(self) -> bool:
+    def limits_disk_by_default(self) -> bool:
         """Whether the release is written in hubtool's cache, and so shares the free disk with the downloads."""
         return self._folder is None
 

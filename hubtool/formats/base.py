@@ -33,7 +33,7 @@ class PlannedFile(SizedFile):
     """Takes the file's path, and a function that counts the bytes written."""
     tensors: Tensors = field(default_factory=dict)
     """The tensors that `write` reads in this process, block by block."""
-    read_back: Callable[[Path], Tensors] | None = None
+    keep_for_verifying: Callable[[Path], Tensors] | None = None
     """Returns the written file's tensors in a form that can be verified after the file is deleted."""
 
 
@@ -42,7 +42,7 @@ class StoredFiles:
     """The files that `Format.prove` verifies."""
 
     folder: Path
-    elsewhere: Mapping[str, Tensors] = field(default_factory=dict)
+    remote: Mapping[str, Tensors] = field(default_factory=dict)
     """The tensors of each file that is on the Hub, and not in the folder."""
     is_foreign: bool = False
     """Whether another tool made the files. If so, what they lack of the source is a warning, not a failure."""

@@ -74,5 +74,5 @@ def with_rounding_loss(result: Verification, plan: Plan, dtype: str) -> Verifica
     if result.level != "forward":
         return result
     lost = plan.rounding_loss(dtype)
-    advise_on_rounding(lost, plan.tensors, plan.before, largest_weight=math.inf)  # so float16 is not advised
+    advise_on_rounding(lost, plan.tensors, plan.before_merge, largest_weight=math.inf)  # so float16 is not advised
     return replace(result, delta_lost=lost)

@@ -82,12 +82,12 @@ class Safetensors(Format):
 
 def _candidate(stored: StoredFiles) -> Candidate:
     tree = LocalTree(stored.folder)
-    tree.names = sorted({*tree.names, *stored.elsewhere})
+    tree.names = sorted({*tree.names, *stored.remote})
     names = weight_names(tree)
-    here = [stored.folder / name for name in names if name not in stored.elsewhere]
-    elsewhere = {name: stored.elsewhere[name] for name in names if name in stored.elsewhere}
-    tensors = open_weights(here, elsewhere).tensors
-    return Candidate(stored.folder, tensors, is_sharded=len(names) > 1, is_slow_to_read=bool(elsewhere))
+    here = [stored.folder / name for name in names if name not in stored.remote]
+    remote = {name: stored.remote[name] for name in names if name in stored.remote}
+    tensors = open_weights(here, remote).tensors
+    return Candidate(stored.folder, tensors, is_sharded=len(names) > 1, is_slow_to_read=bool(remote))
 
 
 def assign_shards(tensors: Tensors, max_shard_bytes: int) -> dict[str, list[str]]:
@@ -121,10 +121,12 @@ def _shard(name: str, tensors: Tensors) -> PlannedFile:
     def write(path: Path, advance: Advance) -> WrittenFile:
         return WrittenFile(FileRecord(size=size, sha256=_write_hashed(path, _shard_bytes(tensors, advance))))
 
-    def read_back(path: Path) -> Tensors:
+    def keep_for_verifying(path: Path) -> Tensors:
         return recomputed_tensors(read_safetensors(path), tensors, name)
 
-    return PlannedFile(name=name, size=size, can_drop=True, write=write, tensors=tensors, read_back=read_back)
+    return PlannedFile(
+        name=name, size=size, can_drop=True, write=write, tensors=tensors, keep_for_verifying=keep_for_verifying
+    )
 
 
 def _order_and_header(tensors: Tensors) -> tuple[list[str], bytes]:

@@ -68,7 +68,7 @@ class Expected:
 
 
 class Truth(ABC):
-    """The source, run as its own framework runs it. It shares no reading of the source with the plan."""
+    """The source, run as its own framework runs it. It uses none of the tensors or files that the plan makes."""
 
     worker: ClassVar[Worker] = TORCH
     tolerance: ClassVar[float] = TOLERANCE

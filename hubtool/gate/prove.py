@@ -33,7 +33,7 @@ class Gate:
     truth: Truth
     planned: Tensors
     """The tensors that hubtool computes from the source, before rounding."""
-    before: Tensors = field(default_factory=dict)
+    before_merge: Tensors = field(default_factory=dict)
     """The base's version of each tensor that an adapter changes."""
     running: Pending[Expected] | None = None
 
@@ -91,7 +91,7 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     loaders = [loader for loader in loaders if loader.applies_to(candidate)]
     if not loaders:
         raise CheckFailed("No loader can open it, so nothing was compared.")
-    compared = stored.paired(candidate.tensors, gate.planned, gate.before)
+    compared = stored.paired(candidate.tensors, gate.planned, gate.before_merge)
     # A loader's run reads these anyway, so they are compared then, and not computed or fetched twice.
     as_read = {name: each for name, each in compared.items() if each.is_rounded or candidate.is_slow_to_read}
     # The others are compared while the workers run.
@@ -124,9 +124,9 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
             raise CheckFailed(f"Verification failed. {gap}")
         log.warning(gap)
 
-    lost = rounding_loss(gate.planned, gate.before, main_dtype(candidate.tensors))
+    lost = rounding_loss(gate.planned, gate.before_merge, main_dtype(candidate.tensors))
     largest = max((value for each in compared.values() for value in each.findings.largest), default=0.0)
-    advise_on_rounding(lost, gate.planned, gate.before, largest)
+    advise_on_rounding(lost, gate.planned, gate.before_merge, largest)
     verification = Verification(
         "forward",
         tolerance=gate.truth.tolerance,
@@ -161,7 +161,7 @@ def _run(
     loader: Loader, candidate: Candidate, as_read: Mapping[str, stored.Compared], trial: Trial
 ) -> tuple[Run, dict[str, stored.Findings]]:
     """In the loader's worker: runs the loader, and compares the `as_read` tensors as it reads them."""
-    tensors = {**candidate.tensors, **{name: each.as_loaded() for name, each in as_read.items()}}
+    tensors = {**candidate.tensors, **{name: each.planned_while_comparing() for name, each in as_read.items()}}
     run = loader.run(replace(candidate, tensors=tensors), trial)
     return run, {name: each.findings for name, each in as_read.items()}
 

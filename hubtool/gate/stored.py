@@ -69,7 +69,7 @@ class Compared(Rows):
     def is_rounded(self) -> bool:
         return is_half(self.stored.dtype) and self.planned.dtype != self.stored.dtype
 
-    def as_loaded(self) -> LazyTensor:
+    def planned_while_comparing(self) -> LazyTensor:
         return replace(self.planned, origin=self)
 
     def read(self, start: int, stop: int) -> Array:

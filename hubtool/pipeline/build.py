@@ -52,48 +52,49 @@ class BuildResult:
 
 
 def build(
-    job: Job, destination: Destination, *, reuse: bool = True, claimed: Verification | None = None
+    job: Job, destination: Destination, *, reuse: bool = True, copied_record: Verification | None = None
 ) -> BuildResult:
-    """Builds the job and commits it. With `claimed`, nothing is verified, and that record is written instead."""
-    level, downloads = "none" if claimed else job.options.verify, job.fetcher.downloads
+    """Builds the job and commits it. With `copied_record`, nothing is verified, and that record is written instead."""
+    level, downloads = "none" if copied_record else job.options.verify, job.fetcher.downloads
 
     # Open the sources. They may be a large download, so what can be refused without them is refused first.
     destination.refuse_to_lose_work()
     require_tools(job)
     route = fetch(job)
-    destination.refuse_to_replace(paths_of(route))
+    destination.refuse_to_overwrite_sources(paths_of(route))
     if reuse and (result := _reuse_existing(job, route, destination)):
         return result
 
     plan = route.plan()
     _log_skipped(plan)
 
-    output = job.format(plan, job.recipe, level, job.fetcher.scratch)
-    files = _list_files(job, route, output)
-    destination.check_card(draft_card(job, route, output, [file.name for file in files], destination.listing))
+    format = job.format(plan, job.recipe, level, job.fetcher.scratch)
+    files = _list_files(job, route, format)
+    destination.prepare(draft_card(job, route, format, [file.name for file in files], destination.listing))
 
     disk = plan_disk(
         downloads.sizes(),
         files,
         downloads.limit,
         can_stream=destination.can_stream,
-        scratch=output.scratch_size(),
-        advise_smaller_files=output.advise_smaller_files,
+        scratch=format.scratch_size(),
+        advise_smaller_files=format.advise_smaller_files,
     )
-    needs = _needs(downloads, disk, output, files if destination.can_stream else [])
+    needs = _estimate_needs(downloads, disk, format, files if destination.repo else [])
     if destination.dry_run and disk.dropped:
         changes = destination.listing.changes_by_name({file.name: file.size for file in files})
-        return BuildResult(None, output.loader_record(), Verification("none"), CommitResult(changes), needs=needs)
+        return BuildResult(None, format.loader_record(), Verification("none"), CommitResult(changes), needs=needs)
 
+    downloads.size_caches(disk, read_again=sampled_bytes(plan.before_merge))
+    gate = open_gate(level, plan.truth, plan.tensors, plan.before_merge)  # the original model now runs in a worker
     with destination.begin(disk) as folder:
-        _require_scratch(output, disk, folder)
-        with downloads.reading(disk, read_again=sampled_bytes(plan.before)):
-            gate = open_gate(level, plan.truth, plan.tensors, plan.before)  # the original model now runs in a worker
-            with downloads.shared_by_writer(_sources_read_by(files), gate.is_running):
-                written, stored = _write(files, folder, disk, destination, gate)
-            verification = claimed or (Verification("none") if level == "none" else output.prove(gate, stored))
-            release = describe(job, route, output, folder, written, verification)
-        if not claimed:
+        _require_scratch(format, disk, folder)
+        with downloads.shared_by_writer(_sources_read_by(files), gate.is_running):
+            written, stored = _write(files, folder, disk, destination, gate)
+        verification = copied_record or (Verification("none") if level == "none" else format.prove(gate, stored))
+        downloads.check_remaining()
+        release = describe(job, route, format, folder, written, verification)
+        if not copied_record:
             _built_marker(release.manifest).touch()
         commit = destination.commit(release, verification)
     return BuildResult(release.manifest, release.manifest.loader, verification, commit, built=True, needs=needs)
@@ -106,17 +107,17 @@ def commit_finished(release: Release, destination: Destination) -> BuildResult:
     return BuildResult(manifest, manifest.loader, manifest.verification, commit)
 
 
-def build_in_scratch(job: Job, claimed: Verification | None = None) -> Release:
+def build_in_scratch(job: Job, copied_record: Verification | None = None) -> Release:
     """Builds a release in the scratch folder, for a command that only reads it."""
     destination = ScratchDestination(job.fetcher.scratch / "release")
-    manifest = build(job, destination, reuse=False, claimed=claimed).manifest
+    manifest = build(job, destination, reuse=False, copied_record=copied_record).manifest
     assert manifest, "only a dry run has none"
     return Release(destination.folder, manifest)
 
 
-def _list_files(job: Job, route: Route, output: Format) -> list[PlannedFile]:
-    files = {file.name: file for file in output.files()}
-    further = further_files(job, route, files, output.loader_record().library)
+def _list_files(job: Job, route: Route, format: Format) -> list[PlannedFile]:
+    files = {file.name: file for file in format.files()}
+    further = further_files(job, route, files, format.loader_record().library)
     return list((files | {file.name: file for file in further}).values())  # an included licence replaces the source's
 
 
@@ -129,8 +130,8 @@ def _write(
             path = folder / file.name
             path.parent.mkdir(parents=True, exist_ok=True)
             written[file.name] = file.write(path, advance)
-            if file.name in disk.dropped and file.read_back and gate.level != "none":
-                dropped[file.name] = file.read_back(path)
+            if file.name in disk.dropped and file.keep_for_verifying and gate.level != "none":
+                dropped[file.name] = file.keep_for_verifying(path)
             gate.raise_if_source_failed()  # then the rest need not be written
             destination.put(file.name, written[file.name].record)
     return written, StoredFiles(folder, dropped)
@@ -140,28 +141,28 @@ def _sources_read_by(files: list[PlannedFile]) -> set[str]:
     return {source for file in files for tensor in file.tensors.values() for source in tensor.sources}
 
 
-def _needs(downloads: Downloads, disk: DiskPlan, output: Format, uploaded: list[PlannedFile]) -> Needs | None:
+def _estimate_needs(downloads: Downloads, disk: DiskPlan, format: Format, uploaded: list[PlannedFile]) -> Needs | None:
     if downloads.limit is None:
         return None
     remote = downloads.sizes().remote
     if streams := bool(disk.dropped or remote):
         log.info(f"Sources and release do not fit together, so they are streamed through {format_size(disk.total)}")
-    reads = 1 if disk.cache_size == remote else output.most_source_reads
+    reads = 1 if disk.cache_size == remote else format.most_source_reads
     return Needs(
         streams=streams,
         disk=disk.total,
-        memory=_WORKING_BYTES + memory_to_verify(output.level, output.plan.truth),
+        memory=_WORKING_BYTES + memory_to_verify(format.level, format.plan.truth),
         download_at_least=downloads.downloaded + remote,
         download_at_most=downloads.downloaded + remote * reads,
         upload=sum(file.size for file in uploaded),
     )
 
 
-def _require_scratch(output: Format, disk: DiskPlan, folder: Path) -> None:
-    if size := output.scratch_size():
-        shares_disk = folder.stat().st_dev == output.scratch.stat().st_dev
+def _require_scratch(format: Format, disk: DiskPlan, folder: Path) -> None:
+    if size := format.scratch_size():
+        shares_disk = folder.stat().st_dev == format.scratch.stat().st_dev
         size += disk.folder_size if shares_disk else 0
-        require_disk(output.scratch, size, "This format, with its float32 copy,")
+        require_disk(format.scratch, size, "This format, with its float32 copy,")
 
 
 def _log_skipped(plan: Plan) -> None:

@@ -21,7 +21,7 @@ from hubtool.runtime.progress import log
 from hubtool.runtime.version import __version__
 
 
-def draft_card(job: Job, route: Route, output: Format, names: Collection[str], present: FileListing) -> NewCard:
+def draft_card(job: Job, route: Route, format: Format, names: Collection[str], present: FileListing) -> NewCard:
     """Returns the card as far as it is known before the build, and refuses what `describe` would refuse after."""
     if job.recipe.license == "other" and not job.recipe.license_link and "LICENSE" not in names:
         raise InputError(
@@ -30,7 +30,7 @@ def draft_card(job: Job, route: Route, output: Format, names: Collection[str], p
         )
     old, sources = present.manifest, pins_of(route)
     verification = old.verification if old else Verification("none")
-    card = render_card(output.card(), job.recipe, sources, verification, output.plan.reproducible)
+    card = render_card(format.card(), job.recipe, sources, verification, format.plan.reproducible)
     linkable = {*names, *present.sizes, MANIFEST_NAME, CARD_NAME}
     if absent := [name for name in linked_files(card) if name not in linkable and not holds_weights(name)]:
         log.warning(f"The card links to {first_few(absent)}, which the release lacks. Name it in `include`.")
@@ -44,13 +44,13 @@ def draft_card(job: Job, route: Route, output: Format, names: Collection[str], p
 
 
 def describe(
-    job: Job, route: Route, output: Format, folder: Path, written: Mapping[str, WrittenFile], verification: Verification
+    job: Job, route: Route, format: Format, folder: Path, written: Mapping[str, WrittenFile], verification: Verification
 ) -> Release:
     """Writes the card and the manifest in `folder`, and returns the finished release."""
-    plan, recipe, sources, facts = output.plan, job.recipe, pins_of(route), output.card()
+    plan, recipe, sources, facts = format.plan, job.recipe, pins_of(route), format.card()
     files = {name: file.record for name, file in written.items()}
     of_model = [name for name in files if name not in recipe.included.files and not name.startswith("adapter/")]
-    rows = output.weight_rows(sum(files[name].size for name in of_model if holds_weights(name)))
+    rows = format.weight_rows(sum(files[name].size for name in of_model if holds_weights(name)))
     card = render_card(replace(facts, table=rows | facts.table), recipe, sources, verification, plan.reproducible)
     write_file(folder, CARD_NAME, card.encode())
     manifest = Manifest(
@@ -66,7 +66,7 @@ def describe(
         ran_source_code=route.runs_source_code or None,
         tools={tool: version for file in written.values() for tool, version in file.tools.items()} or None,
         verification=verification,
-        loader=output.loader_record(),
+        loader=format.loader_record(),
         card=card,
         files=files | {CARD_NAME: FileRecord.of(folder / CARD_NAME)},
     )

@@ -62,7 +62,7 @@ def publish(
     folder = Path(what).expanduser()
     if is_release_folder(folder) and not recipe_file(what) and "format" not in overrides_in(options):
         return _publish_finished(folder, options, target)
-    with workspace(options, endpoint, limits_disk=target.builds_in_cache) as fetcher:
+    with workspace(options, endpoint, limits_disk=target.limits_disk_by_default) as fetcher:
         job = resolve(recipe_for(what, options), options, fetcher)
         with target.open(job.name, job.recipe.repo, is_finished=False) as destination:
             return _published(build(job.for_repo(destination.repo), destination), destination, target)

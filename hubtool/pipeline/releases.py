@@ -35,7 +35,7 @@ class OpenedRelease:
     def stored_files(self, names: list[str], downloads: Downloads) -> StoredFiles:
         """Fetches the named files to a folder, except shards that do not fit on the disk, which stay on the Hub."""
         weights = [name for name in names if is_loaded_as_weights(name)]
-        remote = downloads.reserve(self.snapshot, names, weights) if self.snapshot else {}
+        remote = downloads.choose_remote_shards(self.snapshot, names, weights) if self.snapshot else {}
         return StoredFiles(self.local_folder([name for name in names if name not in remote]), remote)
 
 

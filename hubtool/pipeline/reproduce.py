@@ -48,7 +48,7 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
     with workspace(options, endpoint, limits_disk=True) as fetcher:
         recipe = _with_included(recipe_of(manifest, options), found, files)
         job = resolve(recipe, options, replace(fetcher, from_manifest=True))
-        built = build_in_scratch(job, claimed=manifest.verification)
+        built = build_in_scratch(job, copied_record=manifest.verification)
         files = _differing_files(listing, built, skip=files) | files
         tensors = _differing_tensors(found, built, fetcher.downloads) if any(map(is_loaded_as_weights, files)) else []
     return Reproduced(str(release), not files, manifest.hubtool, __version__, dict(sorted(files.items())), tensors)
@@ -83,7 +83,7 @@ def _differing_tensors(found: OpenedRelease, rebuilt: Release, downloads: Downlo
     try:
         weights = [name for name in found.listing.sizes if is_loaded_as_weights(name)]
         if found.snapshot:
-            downloads.reserve(found.snapshot, weights)
+            downloads.choose_remote_shards(found.snapshot, weights)
         published = read_folder(found.local_folder(weights)) if weights else {}
     except InputError as error:
         log.warning(f"The tensors cannot be compared: {error}")

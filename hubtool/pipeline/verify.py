@@ -1,6 +1,5 @@
 """`verify`: checks a release's hashes and reruns the gate, or judges a folder or a GGUF file that another tool made."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,7 +22,6 @@ from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import step
 from hubtool.streaming.disk_plan import plan_disk
-from hubtool.streaming.downloads import Downloads
 
 _LARGEST_SIDE_FILE_BYTES = 100_000_000
 
@@ -59,8 +57,8 @@ def _verify_ours(found: OpenedRelease, options: Options, fetcher: Fetcher) -> tu
         raise_faults(found.listing.label, found.listing.faults(manifest), "Build or pull the release again.")
     stored = found.stored_files([MANIFEST_NAME, *manifest.files], fetcher.downloads)
     if options.verify == "none":
-        with _reading(fetcher.downloads, {}):  # which checks the hashes of shards that stay on the Hub
-            return len(manifest.files), Verification("none")
+        fetcher.downloads.check_remaining()
+        return len(manifest.files), Verification("none")
     return len(manifest.files), _prove(recipe_of(manifest, options), stored, options, fetcher)
 
 
@@ -77,13 +75,14 @@ def _prove(recipe: Recipe, stored: StoredFiles, options: Options, fetcher: Fetch
     job = resolve(recipe, options, fetcher, writes_release=False)
     require_tools(job)
     plan = fetch(job).plan()
-    with _reading(fetcher.downloads, sampled_bytes(plan.before)):
-        gate = open_gate(options.verify, plan.truth, plan.tensors, plan.before)
-        return job.format(plan, job.recipe, options.verify, fetcher.scratch).prove(gate, stored)
-
-
-def _reading(downloads: Downloads, read_again: dict[str, int]) -> AbstractContextManager[None]:
-    return downloads.reading(plan_disk(downloads.sizes(), [], downloads.limit), read_again)
+    downloads = fetcher.downloads
+    downloads.size_caches(
+        plan_disk(downloads.sizes(), [], downloads.limit), read_again=sampled_bytes(plan.before_merge)
+    )
+    gate = open_gate(options.verify, plan.truth, plan.tensors, plan.before_merge)
+    verification = job.format(plan, job.recipe, options.verify, fetcher.scratch).prove(gate, stored)
+    downloads.check_remaining()
+    return verification
 
 
 def recipe_of(manifest: Manifest, options: Options) -> Recipe:

@@ -141,7 +141,9 @@ class OpenedSource:
         remote: dict[str, Tensors] = {}
         if snapshot:
             weight_files = [names[label] for label in weights]
-            remote = self.fetcher.downloads.reserve(snapshot, names.values(), weight_files, self.fetcher.release_ratio)
+            remote = self.fetcher.downloads.choose_remote_shards(
+                snapshot, names.values(), weight_files, self.fetcher.release_ratio
+            )
         fetched = self.tree.fetch(name for name in names.values() if name not in remote)
         paths = {label: fetched[name] for label, name in sorted(names.items()) if name in fetched}
         stamps = stamps_of(paths.values()) | self.stamps

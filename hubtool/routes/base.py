@@ -54,7 +54,7 @@ class Plan:
     loaders: tuple[Loader, ...]
     """The loaders that the gate compares with the truth."""
     inferred: dict[str, object] = field(default_factory=dict)
-    before: dict[str, LazyTensor] = field(default_factory=dict)
+    before_merge: dict[str, LazyTensor] = field(default_factory=dict)
     """The base's version of each tensor that an adapter changes."""
     reproducible: bool = True
 
@@ -74,7 +74,7 @@ class Plan:
 
     def rounding_loss(self, dtype: str | None) -> float | None:
         """Returns the share of an adapter's change that is lost in `dtype`. It is the same on every machine."""
-        return rounding_loss(self.tensors, self.before, main_dtype(self.stored(dtype)))
+        return rounding_loss(self.tensors, self.before_merge, main_dtype(self.stored(dtype)))
 
 
 class Route(ABC):

@@ -91,7 +91,10 @@ def plan_disk(
         limit.require(needed, "Streaming this release", advise_smaller_files(spare))
     limit.require(needed, "This build" if files else "Streaming these weights, one shard at a time,")
 
-    sends_while_writing = len(dropped) > 1 and 2 * largest <= spare
+    # Sending beside writing saves time, but is not worth the space of a cache that would hold the whole source.
+    cache_beside_one = sources.min_cache + spare - largest
+    costs_a_download = cache_beside_one - largest < sources.remote <= cache_beside_one
+    sends_while_writing = len(dropped) > 1 and 2 * largest <= spare and not costs_a_download
     folder_size = kept + (2 * largest if sends_while_writing else largest)
     cache_size = min(limit.usable - fixed - folder_size, sources.remote)
     return DiskPlan(

@@ -31,7 +31,7 @@ class Downloads(ExitStack):
         self._scratch = scratch
         self._caches: list[RangeCache] = []
 
-    def reserve(
+    def choose_remote_shards(
         self, snapshot: "Snapshot", names: Collection[str], weights: Collection[str] = (), release_ratio: int = 1
     ) -> dict[str, Tensors]:
         """Returns the tensors of each of `weights` that must stay on the Hub. Raises unless the other files fit.
@@ -52,6 +52,9 @@ class Downloads(ExitStack):
         largest_first = sorted(whole, key=lambda name: -whole[name])
         self.downloaded += sum(whole.values())
         limit.require(self.downloaded, f"Downloading {first_few(largest_first, 1)} of {snapshot.repo}")
+        if remote and self.limit:  # planning may read a tensor, before the disk is planned
+            sizes = self.sizes()
+            self.limit.require(sizes.on_disk + sizes.min_cache, f"Reading {snapshot.repo} one shard at a time")
         return remote
 
     def sizes(self) -> SourceSizes:
@@ -64,17 +67,18 @@ class Downloads(ExitStack):
             min_cache=sum(cache.min_capacity for cache in self._caches),
         )
 
-    @contextmanager
-    def reading(self, disk: DiskPlan, read_again: Mapping[str, int]) -> Iterator[None]:
-        """Gives the caches their share of the disk. At the end, it checks the hashes of unread shards.
+    def size_caches(self, disk: DiskPlan, read_again: Mapping[str, int]) -> None:
+        """Gives each range cache its share of the disk plan.
 
-        `read_again` says, by tensor, how many of its first bytes are read again at the end.
+        `read_again` has the tensors whose first bytes are read again at the end, and how many bytes of each.
         """
         sizes = self.sizes()
         for cache in self._caches:
             cache.resize(cache.min_capacity + (disk.cache_size - sizes.min_cache) * cache.size // sizes.remote)
             cache.pin_first_bytes(read_again)
-        yield
+
+    def check_remaining(self) -> None:
+        """Checks the hashes of the remote shards that nobody has read."""
         for cache in self._caches:
             cache.check_remaining()
 

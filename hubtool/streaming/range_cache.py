@@ -202,7 +202,7 @@ class RangeCache:
                     self._make_readable(part)
             else:
                 for part in shard.ranges:
-                    if part not in self._readable:  # one that was read must keep its digest
+                    if not part.was_readable:  # one that was read must keep its digest
                         part.digest = None
                     if part in self._held:
                         self._evict(part)
@@ -214,6 +214,7 @@ class RangeCache:
         if may_be_read and self._is_on_disk(part) and part not in self._readable:
             self._path(part).replace(self._folder / str(part.number))
             self._readable.add(part)
+            part.was_readable = True
             self._writer.waiting_for.discard(part)
             self._model.waiting_for.discard(part)
 

@@ -35,6 +35,7 @@ class ByteRange:
     is_vector: bool
     """Whether it is a small vector. Models read those of every shard on loading, before the shard is checked."""
     digest: bytes | None = None
+    was_readable: bool = False
     downloads: int = 0
     position: int = 0
     """The number of bytes before this range, with all tensors in the order of their names."""

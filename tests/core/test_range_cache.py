@@ -150,3 +150,9 @@ def test_a_disk_plan_fits_its_limit_or_names_one_that_does(sizes, on_disk, remot
     assert most <= disk.folder_size and sources.min_cache <= disk.cache_size <= remote
     assert on_disk + scratch + disk.folder_size + disk.cache_size == disk.total <= limit
     assert disk.dropped <= {file.name for file in files if file.can_drop and can_stream}
+
+
+def test_a_source_that_fits_beside_one_shard_is_kept_whole():
+    files = [SizedFile(name=name, size=4 * 10**9, can_drop=True) for name in "ab"]
+    sources = SourceSizes(remote=55 * 10**8, min_cache=10**9)
+    assert plan_disk(sources, files, DiskLimit(10**10, True), can_stream=True).cache_size == sources.remote

@@ -210,6 +210,7 @@ def test_budget_too_small_is_refused_at_once_with_advice_that_works(stream, repo
     stream.run(*smaller)
     stream.run(*large_shards, *more)
     assert commits(hub, repo) == 2
+    assert re.search(r"delete +model.safetensors", stream.run("--dry-run").out)
 
 
 @only_lfs

@@ -238,7 +238,7 @@ def test_fault_planted_in_our_own_build_is_rejected(fault, right, cli, monkeypat
         planted, honest = read_folder(folder), read_folder(release)
         changed = {name: tensor for name, tensor in planted.items() if not same_values(tensor, honest[name])}
         tensors = {name: changed.get(name, plan.tensors[name]) for name in planted}
-        make_format(output, replace(plan, tensors=tensors, files=files, source_tensors=(), before={}), *others)
+        make_format(output, replace(plan, tensors=tensors, files=files, source_tensors=(), before_merge={}), *others)
 
     def losing_a_shard(output, gate, stored):
         min(stored.folder.glob("*.safetensors")).unlink()

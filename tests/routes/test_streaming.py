@@ -135,3 +135,10 @@ def test_every_format_streams_its_source(source, flags, disk, repo, hub, cli, mo
     assert needs["streams"] and 1 < downloaded(hub, base)[1] <= FORMATS[flags[0]].most_source_reads
     cli("convert", *arguments, "--set", f"repo={repo}", "--out", "ordinary")
     assert remote_hashes(hub, repo) == hashes("ordinary")
+
+
+def test_too_little_memory_makes_no_repo(trained, disk, repo, hub, cli, monkeypatch):
+    monkeypatch.setenv("HUBTOOL_MEMORY", "1GB")
+    base = on_the_hub(trained[False] / "base")
+    error = cli("publish", trained[False] / "adapter", "--base", base, "--to", repo, *SHARDS, *BOUNDED, code=2).err
+    assert "of memory" in error and repo not in hub.repos

@@ -84,7 +84,7 @@ def _planned_tensors(case: Case) -> dict[str, LazyTensor]:
 
 
 def _prove_by_tensors(case: Case, exact: Tensors, *, is_ours: bool) -> Verification:
-    stored, before = case.contents.tensors, tensors_in_gguf(case.plan.before, case.plan.files)
+    stored, before = case.contents.tensors, tensors_in_gguf(case.plan.before_merge, case.plan.files)
     with _float32_copy(case, exact) as float32_copy:
         if float32_copy != case.path:
             exact = {name: tensor.content for name, tensor in read_gguf(float32_copy).tensors.items()}

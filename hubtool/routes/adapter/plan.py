@@ -14,7 +14,7 @@ from hubtool.routes.adapter.in_peft.truth import UnmergedTruth
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.saved.config import KEEP_AS_ADAPTER
 from hubtool.routes.adapter.saved.sources import Sources
-from hubtool.routes.adapter.weights import streamed, through_peft
+from hubtool.routes.adapter.weights import merge_in_peft, merge_lazily
 from hubtool.routes.base import Plan, Request
 from hubtool.routes.finite import require_finite
 from hubtool.runtime.errors import InputError
@@ -28,8 +28,8 @@ from hubtool.tensors.lazy import main_dtype
 def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) -> Plan:
     adapter = sources.adapter
     require_finite(adapter.saved | adapter.in_place | adapter.tokens)  # the merge checks the factors
-    merged = through_peft(request, sources, reason_for_peft) if reason_for_peft else streamed(request, sources)
-    layout, tensors, before = merged.layout, dict(merged.tensors), dict(merged.before)
+    merged = merge_in_peft(request, sources, reason_for_peft) if reason_for_peft else merge_lazily(request, sources)
+    layout, tensors, before = merged.layout, dict(merged.tensors), dict(merged.before_merge)
     config = merged.trained.model.config | merged.config_changes
     scale = _tied_head_scale(sources, layout, config) if merged.is_untied and merged.untied_head else 1.0
     if merged.untied_head and scale != 1:
@@ -71,8 +71,8 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         ),
         loaders=(loader,),
         inferred={"method": method, "class": layout.class_name},
-        before=before,
-        reproducible=merged.is_streamed,
+        before_merge=before,
+        reproducible=merged.is_reproducible,
     )
 
 

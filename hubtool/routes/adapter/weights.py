@@ -31,19 +31,19 @@ FRAMEWORKS = ("torch", "transformers", "peft")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Merged:
+class MergedModel:
     """The result of a merge, with tensors under their names in the release."""
 
     layout: Layout
     tensors: dict[str, LazyTensor]
-    before: dict[str, LazyTensor]
+    before_merge: dict[str, LazyTensor]
     source_tensors: list[str]
     """The tensors that the plan must account for. `load_unmerged` accounts for those that peft reads."""
     skipped: dict[str, str]
     trained: TrainedAdapter
     is_untied: bool
     untied_head: str | None
-    is_streamed: bool
+    is_reproducible: bool
     trained_tokens: list[int] = field(default_factory=list)
     config_changes: dict[str, Any] = field(default_factory=dict)
 
@@ -57,7 +57,7 @@ def require_peft_path(request: Request, reason: str) -> None:
         )
 
 
-def streamed(request: Request, sources: Sources) -> Merged:
+def merge_lazily(request: Request, sources: Sources) -> MergedModel:
     config, base = sources.config, sources.base
     layout = find_layout(request, sources)
     saved, on_parameters = experts.split_off(sources.adapter, config, layout)
@@ -70,7 +70,7 @@ def streamed(request: Request, sources: Sources) -> Merged:
         or on_parameters.keys() - layout.experts.keys()
     ):
         require_peft_path(request, "fused weights")
-        return through_peft(request, sources, "fused weights")
+        return merge_in_peft(request, sources, "fused weights")
 
     updates = [METHODS[config.peft_type].update(module, parts, config) for module, parts in saved.parts.items()]
     merger = Merger(config, adapter, dict(zip(adapter.parts, updates, strict=True)), layout, base)
@@ -95,21 +95,21 @@ def streamed(request: Request, sources: Sources) -> Merged:
             stored = stored_name.get(name, disk_name)
             tensors[stored], before[stored] = tensor, base[disk_name]
     side_keys = [key for file in sources.side_weights.values() for tensor in file.values() for key in tensor.sources]
-    return Merged(
+    return MergedModel(
         layout=layout,
         tensors=tensors,
-        before=before,
-        source_tensors=[*base, *sources.own, *side_keys],
+        before_merge=before,
+        source_tensors=[*base, *sources.raw_adapter, *side_keys],
         skipped=adapter.skipped | side.skipped | skipped_in_merge(tensors, layout, adapter),
         trained=_trained(request, sources, layout, side),
         is_untied=merge.untied,
         untied_head=stored_name.get(layout.head or "") if merge.untied else None,
-        is_streamed=True,
+        is_reproducible=True,
         trained_tokens=[token for indices, _ in merger.token_rows.values() for token in indices],
     )
 
 
-def through_peft(request: Request, sources: Sources, reason: str) -> Merged:
+def merge_in_peft(request: Request, sources: Sources, reason: str) -> MergedModel:
     base, saved = sources.base, sources.adapter
     need = 2 * 4 * sum(tensor.size for tensor in base.values())
     require_memory(need, f"peft merges this adapter ({reason}) with the whole model in memory. That", KEEP_AS_ADAPTER)
@@ -124,16 +124,16 @@ def through_peft(request: Request, sources: Sources, reason: str) -> Merged:
     pairs = counterparts(tensors, base)
     unused = {name: base[name] for name in layout.unused_on_disk}
     is_new_class = layout.is_new_to(sources.base_config)
-    return Merged(
+    return MergedModel(
         layout=layout,
         tensors=tensors if is_new_class else unused | tensors,
-        before={name: base[old] for name, old in pairs.items() if base[old].shape == tensors[name].shape},
+        before_merge={name: base[old] for name, old in pairs.items() if base[old].shape == tensors[name].shape},
         source_tensors=list(unused),
         skipped=side.skipped | dict.fromkeys(unused if is_new_class else (), "not a part of the adapter's class"),
         trained=trained,
         is_untied=is_untied,
         untied_head=layout.head if is_untied and layout.head in tensors else None,
-        is_streamed=False,
+        is_reproducible=False,
         config_changes=config_changes,
     )
 
@@ -158,7 +158,7 @@ def _trained(request: Request, sources: Sources, layout: Layout, side: SideWeigh
     return TrainedAdapter(
         model=model,
         config_file=sources.own_files[CONFIG_NAME],
-        tensors=sources.own,
+        tensors=sources.raw_adapter,
         beside=tuple(sources.side_weights.values()) if side.trained else (),
         is_resized="vocab_size" in layout.size_changes,
         switched_on=tuple(sources.config.switched_on()),

@@ -24,7 +24,7 @@ class Sources:
     label: str
     config: AdapterConfig
     own_files: dict[str, Path]
-    own: Tensors
+    raw_adapter: Tensors
     """The adapter's tensors, by the names in its file."""
     adapter: AdapterTensors
     side_weights: dict[str, Tensors]
@@ -64,7 +64,7 @@ def open_sources(
         label=str(own.paths[weights]),
         config=config,
         own_files=own.paths,
-        own=tensors,
+        raw_adapter=tensors,
         adapter=sort_tensors(tensors, config.saves),
         side_weights={name: _read_side_weights(name, own.paths[name]) for name in side_weights},
         base_id=base.origin.hub,
