@@ -12,9 +12,9 @@ demo: .venv/.has-vision
 	$(BIN)/hubtool pull ./demo/published --out ./demo/pulled
 	$(BIN)/python examples/classify.py ./demo/pulled
 
-# Each test process holds torch and TensorFlow, about 4 GB. Three keep two cores busy while one waits on the network.
+# Each test process holds torch and TensorFlow, so more than two would take more memory than a laptop has.
 test: lint
-	$(KEEP_FREED_MEMORY) $(BIN)/pytest -q -n 3 --dist worksteal $(TESTS)
+	$(KEEP_FREED_MEMORY) $(BIN)/pytest -q -n 2 --dist worksteal $(TESTS)
 
 check: lint
 	$(BIN)/pytest -q -n 2 $(QUICK_TESTS)

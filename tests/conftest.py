@@ -28,7 +28,9 @@ os.environ.update(
     TRANSFORMERS_VERBOSITY="error",
 )
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    for library in ("OMP", "OPENBLAS", "RAYON"):
+        os.environ[f"{library}_NUM_THREADS"] = "1"
+    os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each new process would compile hubtool again
 gc.set_threshold(200_000)  # the frameworks make millions of objects, which each full collection would visit
 

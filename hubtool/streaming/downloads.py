@@ -52,9 +52,6 @@ class Downloads(ExitStack):
         largest_first = sorted(whole, key=lambda name: -whole[name])
         self.downloaded += sum(whole.values())
         limit.require(self.downloaded, f"Downloading {first_few(largest_first, 1)} of {snapshot.repo}")
-        if remote and self.limit:  # planning may read a tensor, before the disk is planned
-            sizes = self.sizes()
-            self.limit.require(sizes.on_disk + sizes.min_cache, f"Reading {snapshot.repo} one shard at a time")
         return remote
 
     def sizes(self) -> SourceSizes:
