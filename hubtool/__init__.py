@@ -22,14 +22,16 @@ if TYPE_CHECKING:
     from hubtool.pipeline.pull import Pulled, pull
     from hubtool.pipeline.reproduce import Reproduced, reproduce
     from hubtool.pipeline.verify import Verified, verify
-    from hubtool.release.verification import Drift, Measure, Verification
+    from hubtool.release.verification import Assumption, Distance, Drift, Measure, Verification
 
 __all__ = [
+    "Assumption",
     "Change",
     "CheckFailed",
     "ConfigChange",
     "Converted",
     "Differences",
+    "Distance",
     "Drift",
     "Exported",
     "HubError",
@@ -69,7 +71,7 @@ _NAMES_BY_MODULE = {
     "pipeline.build": ("Needs",),
     "pipeline.verify": ("Verified", "verify"),
     "destinations.listing": ("Change",),
-    "release.verification": ("Drift", "Measure", "Verification"),
+    "release.verification": ("Assumption", "Distance", "Drift", "Measure", "Verification"),
 }
 
 if not TYPE_CHECKING:

@@ -26,6 +26,7 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     TRANSFORMERS_VERBOSITY="error",
+    TORCHDYNAMO_DISABLE="1",  # or bitsandbytes would call a C++ compiler
 )
 if "PYTEST_XDIST_WORKER" in os.environ:
     for library in ("OMP", "OPENBLAS", "RAYON"):

@@ -17,8 +17,8 @@ def main() -> None:
     print("| Comparison | Error | Tolerance |\n|---|---|---|")
     for measure in report["measures"]:
         print(f"| {measure['name']} | {measure['error']:.1e} | {measure['tolerance']:g} |")
-    if report["delta_lost"] is not None:
-        print(f"\nRounding lost {report['delta_lost']:.1%} of the adapter's delta.")
+    if report["delta_kept"] is not None:
+        print(f"\nRounding keeps {report['delta_kept']:.1%} of the adapter's change.")
     for warning in result["warnings"]:
         print(f"\n<pre>{html.escape(warning)}</pre>")
 

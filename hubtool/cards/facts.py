@@ -31,6 +31,8 @@ class CardFacts:
     prose: Prose = Prose()
     table: dict[str, str] = field(default_factory=dict)
     """Rows of the table in hubtool's section, as plain text."""
+    is_merged_into_original: bool = False
+    """Whether an adapter that was trained on quantized weights is merged into the original ones."""
 
 
 def weight_rows(stored: Tensors, size: int) -> dict[str, str]:
@@ -45,11 +47,8 @@ def weight_rows(stored: Tensors, size: int) -> dict[str, str]:
     }
 
 
-def rounding_row(share: float | None) -> dict[str, str]:
-    if share is None:
-        return {}
-    amount = "Under 0.1%" if share < 0.001 else f"{share:.1%}"
-    return {"Lost to rounding": f"{amount} of the adapter's change"}
+def rounding_row(kept: float | None) -> dict[str, str]:
+    return {} if kept is None else {"Kept after rounding": f"{kept:.1%} of the adapter's change"}
 
 
 def _format_count(count: int) -> str:

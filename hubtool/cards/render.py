@@ -29,6 +29,12 @@ if TYPE_CHECKING:
 
 LICENSE_KEYS = ("license", "license_name", "license_link")
 
+_MATCHED = {
+    "recorded": "those recorded in training",
+    "checkpoint": "those of its source",
+    "original": "those of the adapter on the original weights",
+}
+
 
 def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: Verification, reproducible: bool) -> str:
     metadata, body, stated = card_metadata(facts, recipe), body_of(recipe).text, recipe.card
@@ -52,6 +58,8 @@ def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: V
         "card": stated,
         "sources": dict(sorted(sources.items(), reverse=True)),
         "verification": verification,
+        "matched": _MATCHED.get(verification.verdict),
+        "not_as_trained": facts.is_merged_into_original,
         "has_license": "license" in metadata,
         "includes_adapter": recipe.include_adapter,
         "reproducible": reproducible,

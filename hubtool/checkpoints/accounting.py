@@ -47,7 +47,7 @@ HARMLESS = {
         r"|modelfile"
     ),
     "hidden files, such as git's": r"\..*",
-    "hubtool's own files": r"hubtool\.(json|lock)",
+    "hubtool's own files": r"hubtool\.(json|lock)|trained_outputs\.safetensors",
 }
 _RULES = [re.compile(pattern, re.DOTALL) for pattern in HARMLESS.values()]
 # JSON is mostly scores and arguments, so only a file that could be a model's config is opened.

@@ -21,7 +21,9 @@ from hubtool.tensors.lazy import LazyTensor, Tensors
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TENSOR_SUFFIXES = (".safetensors", *pickle_reader.SUFFIXES)
-_TRAINING_STATE = re.compile(r"(.*/)?(optimizer|scheduler|scaler|rng_state|training_args)(_\d+)?\.(pt|pth|bin)")
+_TRAINING_STATE = re.compile(
+    r"(.*/)?((optimizer|scheduler|scaler|rng_state|training_args)(_\d+)?\.(pt|pth|bin)|trained_outputs\..*)"
+)
 _SHARD = re.compile(r".*-\d{5}-of-\d{5}\.\w+")
 _CLAIM = "Every tensor of the source, as hubtool reads it, equals what {} reads."
 

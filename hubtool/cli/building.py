@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import typer
 
 import hubtool
-from hubtool.cli.flags import BUILDING, Endpoint, Force, Json, What, examples, with_options
+from hubtool.cli.flags import BASE, BUILDING, Endpoint, Force, Json, What, examples, with_options
 from hubtool.cli.output import columns, gate_rows, run
 from hubtool.pipeline.options import Options
 from hubtool.runtime.text import format_size
@@ -122,7 +122,7 @@ def _describe_converted(result: "Converted") -> list[str]:
 @app.command(
     "merge-lora", epilog=examples("merge-lora --lora_model=output/whisper-tiny/checkpoint-best/ --output_dir=models/")
 )
-@with_options("base", "set", "dtype", "max_shard_size", "verify", "offline", "trust_remote_code")
+@with_options(*BASE, "set", "dtype", "max_shard_size", "verify", "offline", "trust_remote_code")
 def merge_lora(
     *,
     options: Options,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import hubtool
-from hubtool.cli.flags import Endpoint, Force, Json, Offline, ReleaseName, examples, with_options
+from hubtool.cli.flags import BASE, Endpoint, Force, Json, Offline, ReleaseName, examples, with_options
 from hubtool.cli.output import columns, gate_rows, run
 from hubtool.pipeline.options import Options
 from hubtool.runtime.errors import CheckFailed, first_few
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from hubtool.pipeline.verify import Verified
 
 app = typer.Typer()
-_SOURCE_FLAGS = ("source", "base", "set", "offline", "locked", "trust_remote_code")
+_SOURCE_FLAGS = ("source", *BASE, "set", "offline", "locked", "trust_remote_code")
 _ANY_CHECKPOINT = "A TensorFlow checkpoint, torch pickle, safetensors file, model folder, adapter or Hub id."
 
 
@@ -59,7 +59,7 @@ def _describe_verified(result: "Verified") -> list[str]:
     rows += [
         (measure.name, f"error {measure.error:.1e}, tolerance {measure.tolerance:g}") for measure in report.measures
     ]
-    rows += gate_rows(report)[1:] if report.measures else [("outputs", f"not compared (--verify {report.level})")]
+    rows += gate_rows(report) if report.measures else [("outputs", f"not compared (--verify {report.level})")]
     verdict = "Passed in part" if report.measures and report.level != "forward" else "Passed"
     return [f"{verdict}: {result.release}", *columns(rows, "  ")]
 

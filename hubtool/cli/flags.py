@@ -55,6 +55,15 @@ _BUILD_FLAGS = {
     "base": _flag(
         str | None, None, "The model that training started from: a folder or a Hub id.", metavar="PATH_OR_ID"
     ),
+    "base_quantization": _flag(
+        str | None,
+        None,
+        "How training loaded a full-precision base: nf4, nf4-double, fp4, fp4-double, int8 or none.",
+        metavar="KIND",
+    ),
+    "merge_into": _flag(
+        str | None, None, "For QLoRA: trained, the dequantized weights and the default, or original.", metavar="WEIGHTS"
+    ),
     "set": _flag(
         list[str] | None, None, "Override a recipe key, such as license=mit. Repeatable.", metavar="KEY=VALUE"
     ),
@@ -74,6 +83,7 @@ _OTHER_FLAGS = {
     ),
 }
 BUILDING = tuple(_BUILD_FLAGS)
+BASE = ("base", "base_quantization", "merge_into")
 
 Command = Callable[..., None]
 

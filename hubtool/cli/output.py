@@ -15,7 +15,7 @@ from hubtool.runtime.errors import HubtoolError, InputError, summary_of
 from hubtool.runtime.resources import memory_for
 
 if TYPE_CHECKING:
-    from hubtool.release.verification import Verification
+    from hubtool.release.verification import Drift, Verification
 
 T = TypeVar("T")
 
@@ -24,6 +24,13 @@ _FIXES = {
     errno.ENOSPC: "Free some space, or use another disk; HUBTOOL_CACHE moves hubtool's own files.",
     errno.EACCES: "Check its permissions.",
     errno.EROFS: "Choose a place that can be written to.",
+}
+
+_CLAIMS = {
+    "recorded": "matches the outputs recorded in training",
+    "checkpoint": "matches the checkpoint",
+    "original": "not the trained model: it matches the adapter on the original, unquantized weights",
+    "unverified": "partly matches the checkpoint",
 }
 
 
@@ -84,15 +91,26 @@ def columns(rows: Iterable[Iterable[object]], indent: str = "") -> list[str]:
 def gate_rows(report: "Verification") -> list[tuple[str, str]]:
     if report.level != "forward" and not report.measures:
         return [("verified", f"no (--verify {report.level})")]
-    if not report.measures:
-        return [("verified", f"when it was built, to a tolerance of {report.tolerance:g}")]
-    error = max(measure.error for measure in report.measures)
-    rows = [("verified", f"in {', '.join(report.loaders)}: largest error {error:.1e}, tolerance {report.tolerance:g}")]
+    claim = _CLAIMS[report.verdict]
+    if report.measures:
+        worst = max(report.measures, key=lambda measure: measure.error / measure.tolerance)
+        figures = f"largest error {worst.error:.1e}, tolerance {worst.tolerance:g}"
+        rows = [("verified", f"{claim}, in {', '.join(report.loaders)}: {figures}")]
+    else:
+        rows = [("verified", f"{claim}, as checked when it was built")]
     if report.level != "forward":  # another tool's file, whose type lets only some of it be proven
         rows += [("in part", check) for check in report.checks]
-    if report.delta_lost is not None:
-        rows.append(("rounding", f"lost {report.delta_lost:.1%} of the adapter's change"))
-    if drift := report.drift:
-        agreement = f"the same top token at {drift.top_token_agreement:.0%} of {drift.positions} positions"
-        rows.append(("drift", f"KL divergence {drift.kl_divergence:.2g}, and {agreement}"))
+    rows += [("assuming", f"{assumption.text}. {assumption.remedy}") for assumption in report.assumptions]
+    if distance := report.distance:
+        gap = _described(distance.drift) if distance.drift else f"outputs {distance.error:.1%} apart"
+        rows.append(("distance", f"from {distance.measured_against}: {gap}"))
+    if report.delta_kept is not None:
+        rows.append(("rounding", f"keeps {report.delta_kept:.1%} of the adapter's change"))
+    if report.drift:
+        rows.append(("drift", _described(report.drift)))
     return rows
+
+
+def _described(drift: "Drift") -> str:
+    agreement = f"the same top token at {drift.top_token_agreement:.0%} of {drift.positions} positions"
+    return f"KL divergence {drift.kl_divergence:.2g}, and {agreement}"

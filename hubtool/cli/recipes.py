@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hubtool.cli.flags import Json, examples, with_options
+from hubtool.cli.flags import BASE, Json, examples, with_options
 from hubtool.cli.output import columns, run
 from hubtool.pipeline.options import Options
 
@@ -30,7 +30,7 @@ def _describe_recipes(result: "Listing") -> list[str]:
 
 
 @app.command(epilog=examples("init ./output/checkpoint-best", "init my.pth --set arch=resnet18 --set name=birds"))
-@with_options("base", "set", "dtype", "max_shard_size", "format", "quantize", "offline")
+@with_options(*BASE, "set", "dtype", "max_shard_size", "format", "quantize", "offline")
 def init(
     checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A folder, file, archive, URL or Hub id.")],
     *,

@@ -264,6 +264,6 @@ class HubDestination(Destination):
 def _description(verification: Verification) -> str:
     lines = [f"Verification: {verification.level}"]
     lines += [f"{m.name}: error {m.error:.2e}, tolerance {m.tolerance:g}" for m in verification.measures]
-    if verification.delta_lost is not None:
-        lines.append(f"Rounding lost {verification.delta_lost:.1%} of the adapter's change")
+    if verification.delta_kept is not None:
+        lines.append(f"Rounding keeps {verification.delta_kept:.1%} of the adapter's change")
     return "\n".join(lines)

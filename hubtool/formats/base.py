@@ -101,7 +101,7 @@ class Format(ABC):
     def weight_rows(self, size: int) -> dict[str, str]:
         """Returns the card's table rows about the weights, whose files have `size` bytes."""
         dtype = self.recipe.dtype
-        return weight_rows(self.plan.stored(dtype), size) | rounding_row(self.plan.rounding_loss(dtype))
+        return weight_rows(self.plan.stored(dtype), size) | rounding_row(self.plan.share_kept(dtype))
 
     def loader_record(self) -> LoaderRecord:
         return self.plan.loader_record

@@ -103,7 +103,7 @@ class CTranslate2(Format):
         return derived.card_of(self.plan, self.recipe, "ctranslate2.md.jinja", "ctranslate2", dtype=self._dtype)
 
     def weight_rows(self, size: int) -> dict[str, str]:
-        return weight_rows(self.plan.stored(self._dtype), size) | rounding_row(self.plan.rounding_loss(self._dtype))
+        return weight_rows(self.plan.stored(self._dtype), size) | rounding_row(self.plan.share_kept(self._dtype))
 
     def loader_record(self) -> LoaderRecord:
         return LoaderRecord(library=LIBRARY, name="WhisperModel")

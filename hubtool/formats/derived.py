@@ -15,12 +15,13 @@ from hubtool.cards.facts import CardFacts
 from hubtool.formats.base import PlannedFile, small_file
 from hubtool.gate.base import Candidate, Truth
 from hubtool.gate.prove import Gate, Proof, prove
-from hubtool.gate.rounding import advise_on_rounding
+from hubtool.gate.rounding import with_rounding
 from hubtool.recipes.schema import Recipe
 from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import write_file
+from hubtool.tensors.dtypes import named
 from hubtool.tensors.lazy import Tensors
 
 Files = Mapping[str, bytes]
@@ -73,6 +74,5 @@ def joined(of_plan: Proof, in_runtime: Verification) -> Verification:
 def with_rounding_loss(result: Verification, plan: Plan, dtype: str) -> Verification:
     if result.level != "forward":
         return result
-    lost = plan.rounding_loss(dtype)
-    advise_on_rounding(lost, plan.tensors, plan.before_merge, largest_weight=math.inf)  # so float16 is not advised
-    return replace(result, delta_lost=lost)
+    # With no bound on the weights, float16 is not advised.
+    return with_rounding(result, plan.tensors, plan.before_merge, named(dtype), largest_weight=math.inf)

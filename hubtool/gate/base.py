@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from hubtool.checkpoints.recording import IGNORE_RECORDING
+from hubtool.runtime.errors import InputError
 from hubtool.runtime.workers import TORCH, Worker
 from hubtool.tensors.lazy import Array, Tensors
 
@@ -120,3 +122,9 @@ class Loader(ABC):
     @abstractmethod
     def run(self, candidate: Candidate, trial: Trial) -> Run:
         """Runs the trial on `candidate.tensors`, in which 16-bit weights have their values from before rounding."""
+
+    def replay(self, candidate: Candidate, inputs: Mapping[str, Array], dtype: str = "float32") -> dict[str, Array]:
+        """Returns the outputs of one forward pass on recorded inputs, with each layer's result rounded to `dtype`."""
+        raise InputError(
+            f"hubtool cannot run recorded inputs in {self.library}. Go on without them: {IGNORE_RECORDING}"
+        )

@@ -9,7 +9,7 @@ from hubtool.gate import stored
 from hubtool.gate.base import Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.gate.compare import LAYERS_ALONE, faults_in, measures_of
 from hubtool.gate.coverage import Coverage, compared_parts
-from hubtool.gate.rounding import advise_on_rounding, rounding_loss
+from hubtool.gate.rounding import with_rounding
 from hubtool.release.verification import Level, Measure, Verification
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.progress import log, step
@@ -124,17 +124,15 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
             raise CheckFailed(f"Verification failed. {gap}")
         log.warning(gap)
 
-    lost = rounding_loss(gate.planned, gate.before_merge, main_dtype(candidate.tensors))
     largest = max((value for each in compared.values() for value in each.findings.largest), default=0.0)
-    advise_on_rounding(lost, gate.planned, gate.before_merge, largest)
     verification = Verification(
         "forward",
         tolerance=gate.truth.tolerance,
         checks=coverage.sentences(gate.truth.title),
         loaders=list(dict.fromkeys(loader.library for loader in loaders)),
         measures=measures,
-        delta_lost=lost,
     )
+    verification = with_rounding(verification, gate.planned, gate.before_merge, main_dtype(candidate.tensors), largest)
     return Proof(verification, coverage.output_checks(gate.truth.title), coverage.fact_checks())
 
 

@@ -44,6 +44,20 @@ def sampling_blocks(model: Any) -> Iterator[dict[str, Array]]:
         yield samples
 
 
+def rounding_results(model: Any, dtype: str) -> Any:
+    """Returns the model, which now rounds each layer's input and result to `dtype`, as computing in that type would."""
+
+    def rounded(value: Any) -> Any:
+        is_float = torch.is_tensor(value) and value.is_floating_point()
+        return value.to(getattr(torch, dtype)).to(value.dtype) if is_float else value
+
+    if dtype != "float32":
+        for module in model.modules():
+            module.register_forward_pre_hook(lambda module, inputs: tuple(map(rounded, inputs)))
+            module.register_forward_hook(lambda module, inputs, output: rounded(output))
+    return model
+
+
 def watch_weights(model: Any) -> None:
     """Takes each fingerprint as its layer runs, so that no weight is read again for it."""
     from hubtool.gate.lazy_weights import LazyWeight

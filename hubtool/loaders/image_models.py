@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from hubtool.gate.base import Candidate, Run
-from hubtool.gate.torch_run import sampling_blocks
+from hubtool.gate.torch_run import rounding_results, sampling_blocks
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.files import read_json
 from hubtool.runtime.frameworks import torch
-from hubtool.tensors.lazy import Shape
+from hubtool.tensors.lazy import Array, Shape
 
 BATCH_COUNTER = "num_batches_tracked"  # older files lack it, and torch starts it at zero
 
@@ -95,3 +95,10 @@ def run_on(model: Any, pixels: Any) -> Run:
     with sampling_blocks(getattr(model, "timm_model", model)) as blocks:
         result = model.eval()(pixels)
     return Run(outputs=outputs | {"logits": getattr(result, "logits", result).numpy()}, blocks=blocks)
+
+
+def replay_on(model: Any, inputs: Mapping[str, Array], dtype: str) -> dict[str, Array]:
+    """Returns the logits for recorded pictures, whatever the name of their argument."""
+    pictures = [torch.tensor(values) for values in inputs.values()]
+    with torch.no_grad():
+        return {"logits": rounding_results(model.eval(), dtype)(*pictures).numpy()}

@@ -23,12 +23,6 @@ AWKWARD_TEXTS = (
 # llama.cpp sets these for every template, so transformers is given the same.
 TEMPLATE_VARIABLES = {"date_string": "01 Jan 2025", "enable_thinking": True}
 
-PROSE = (
-    "The ferry left the harbour shortly after dawn, and most of the passengers went below to look for coffee. "
-    "By the time it reached the island, the wind had dropped and the water was so clear that the children could "
-    "count the stones on the bottom. Their teacher explained that the tide is caused by the pull of the moon, and "
-    "asked them to write down three things that they had seen on the way."
-)
 _SAMPLED_TOKENS, _TOKENS_IN_A_TEXT = 1000, 10
 
 

@@ -1,13 +1,24 @@
 """A release as timm loads it, and as transformers does through timm."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from hubtool.gate.base import Candidate, Loader, Run, Trial
-from hubtool.loaders.image_models import BATCH_COUNTER, config_of, pixels_through, require_shapes, run_on, shapes_of
+from hubtool.loaders.image_models import (
+    BATCH_COUNTER,
+    config_of,
+    pixels_through,
+    replay_on,
+    require_shapes,
+    run_on,
+    shapes_of,
+)
 from hubtool.models.behaviour import LABELS, PREPROCESSING
 from hubtool.models.running import as_state
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.frameworks import timm, torch, transformers
+from hubtool.tensors.lazy import Array
 
 
 @dataclass(frozen=True)
@@ -27,12 +38,18 @@ class TimmLoader(Loader):
         require_shapes(candidate, shapes_of(model), f"timm's {model.pretrained_cfg['architecture']}")
 
     def run(self, candidate: Candidate, trial: Trial) -> Run:
-        # The weights go through timm's own loading, which may rename or resample them, but not through a file.
-        weights = {"source": "", "state_dict": as_state(candidate.tensors, whole=True)}
-        model = timm.create_model(f"local-dir:{candidate.folder}", pretrained=True, pretrained_cfg_overlay=weights)
+        model = self._load(candidate)
         steps = timm.data.resolve_model_data_config(model)
         run = run_on(model, pixels_through(timm.data.create_transform(**steps), steps["input_size"][0]))
         return replace(run, facts={PREPROCESSING: True, LABELS: config_of(candidate).get("label_names")})
+
+    def replay(self, candidate: Candidate, inputs: Mapping[str, Array], dtype: str = "float32") -> dict[str, Array]:
+        return replay_on(self._load(candidate), inputs, dtype)
+
+    def _load(self, candidate: Candidate) -> Any:
+        # The weights go through timm's own loading, which may rename or resample them, but not through a file.
+        weights = {"source": "", "state_dict": as_state(candidate.tensors, whole=True)}
+        return timm.create_model(f"local-dir:{candidate.folder}", pretrained=True, pretrained_cfg_overlay=weights)
 
 
 @dataclass(frozen=True)

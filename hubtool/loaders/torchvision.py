@@ -1,5 +1,6 @@
 """A release as the card's torchvision snippet loads it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from hubtool.loaders.image_models import (
     config_of,
     pixels_through,
     preprocessing_in,
+    replay_on,
     require_shapes,
     run_on,
     with_weights,
@@ -16,7 +18,7 @@ from hubtool.loaders.image_models import (
 from hubtool.models.behaviour import LABELS, PREPROCESSING
 from hubtool.models.running import as_state
 from hubtool.runtime.frameworks import torch, torchvision
-from hubtool.tensors.lazy import Shape
+from hubtool.tensors.lazy import Array, Shape
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class TorchvisionLoader(Loader):
         model = torchvision.models.get_model(self.arch, **self.arguments)
         run = run_on(with_weights(model, as_state(candidate.tensors, whole=True)), pixels)
         return replace(run, facts={PREPROCESSING: True if steps else None, LABELS: config.get("label_names")})
+
+    def replay(self, candidate: Candidate, inputs: Mapping[str, Array], dtype: str = "float32") -> dict[str, Array]:
+        model = torchvision.models.get_model(self.arch, **self.arguments)
+        return replay_on(with_weights(model, as_state(candidate.tensors, whole=True)), inputs, dtype)
 
 
 def transforms_for(steps: Preprocessing) -> Any:

@@ -6,13 +6,14 @@ from typing import Any
 
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.gate.base import Candidate, Loader, Run, Trial
-from hubtool.gate.torch_run import fingerprints, run_layer, watch_weights
+from hubtool.gate.torch_run import fingerprints, rounding_results, run_layer, watch_weights
 from hubtool.models import behaviour, sentences
 from hubtool.models.meta_model import check_keys
 from hubtool.models.running import as_state, lazily_or_whole, load, run_model
 from hubtool.models.stock import StockClass, read_config
 from hubtool.release.manifest import LoaderRecord
 from hubtool.runtime.errors import CheckFailed, first_few
+from hubtool.tensors.lazy import Array
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,15 @@ class TransformersLoader(Loader):
 
     def run(self, candidate: Candidate, trial: Trial) -> Run:
         return lazily_or_whole(candidate.tensors, lambda whole: self._run(candidate, trial, whole=whole))
+
+    def replay(self, candidate: Candidate, inputs: Mapping[str, Array], dtype: str = "float32") -> dict[str, Array]:
+        stock = self.stock_for(candidate)
+
+        def run(whole: bool) -> dict[str, Array]:
+            model, _ = load(stock, read_config(candidate.folder, stock), as_state(candidate.tensors, whole=whole))
+            return run_model(rounding_results(model, dtype), inputs).outputs
+
+        return lazily_or_whole(candidate.tensors, run)
 
     def outputs(self, model: Any, candidate: Candidate, trial: Trial) -> Run:
         """Runs the model. A subclass overrides this to give the outputs the truth's names."""

@@ -58,8 +58,6 @@ class AsTrained:
         checks = what_inputs_cover(model, inputs)
         if tokenizer is None and has_tokenizer(self.own_files | self.base_files):
             checks.append("The tokenizer's files were copied, but it did not load, so it is unverified.")
-        if "auto_map" in self.config and not self.stock.trust_remote_code:
-            checks.append("The model comes with its own code, which was not run: both sides ran in the stock class.")
         return Expected(Trial(inputs, texts, with_weights=True), run, checks=tuple(checks))
 
     def _tokenizer(self, config: Any) -> Any:

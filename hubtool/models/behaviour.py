@@ -7,11 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.models.side_files import has_tokenizer, is_carried, tokenizer_template
 from hubtool.runtime.files import read_json, sha256_of
 from hubtool.runtime.frameworks import transformers
 from hubtool.runtime.progress import log
+from hubtool.tensors.lazy import Array
 
 SETTINGS, GENERATION, STOP_TOKENS, PREPROCESSING = "settings", "generation settings", "stop tokens", "preprocessing"
 VOCABULARY, SPECIAL_TOKENS, TOKEN_IDS, CHAT_TEMPLATE = "vocabulary", "special tokens", "token ids", "chat template"
@@ -34,6 +37,14 @@ CONVERSATIONS = {
         {"role": "user", "content": "Why?"},
     ],
 }
+
+PROSE = (
+    "The ferry left the harbour shortly after dawn, and most of the passengers went below to look for coffee. "
+    "By the time it reached the island, the wind had dropped and the water was so clear that the children could "
+    "count the stones on the bottom. Their teacher explained that the tide is caused by the pull of the moon, and "
+    "asked them to write down three things that they had seen on the way."
+)
+
 # Keys that steer training or saving, or that the gate judges in another way: ties by the weights, and special
 # tokens' ids by the stop tokens and the tokenizer.
 _NOT_BEHAVIOUR = re.compile(
@@ -57,8 +68,12 @@ def _behaviour_in(values: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _behaviour_in(value) if isinstance(value, dict) and key != "id2label" else value
         for key, value in values.items()
-        if not _NOT_BEHAVIOUR.fullmatch(key)
+        if steers_behaviour(key)
     }
+
+
+def steers_behaviour(key: str) -> bool:
+    return not _NOT_BEHAVIOUR.fullmatch(key)
 
 
 def _plain(values: dict[str, Any]) -> dict[str, Any]:
@@ -119,6 +134,15 @@ def texts_for(tokenizer: Any) -> tuple[str, ...]:
     words = tokenizer.convert_ids_to_tokens(list(range(0, len(tokenizer), len(tokenizer) // 12 + 1)))
     added = list(tokenizer.get_added_vocab())[-8:]
     return (*AWKWARD_TEXTS, " ".join(word for word in words if isinstance(word, str)), "a".join(["", *added, ""]))
+
+
+def prose_in_place_of(inputs: dict[str, Array], folder: Path) -> dict[str, Array]:
+    """Returns a paragraph's ids in place of seeded ones, if the inputs are only text and the folder has a tokenizer."""
+    if inputs.keys() != {"input_ids", "attention_mask"} or not (folder / "tokenizer.json").is_file():
+        return inputs
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    ids = np.array([tokenizer(PROSE)["input_ids"][: inputs["input_ids"].shape[1]]])
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
 def tokenizer_facts(tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:

@@ -85,6 +85,15 @@ class MetaModel:
             groups.setdefault(id(tensor), []).append(name)
         return [names for names in groups.values() if len(names) > 1]
 
+    def quantizable_layers(self) -> list[str]:
+        """Returns the layers that transformers hands to bitsandbytes by default."""
+        from transformers.quantizers.base import HfQuantizer
+        from transformers.quantizers.quantizers_utils import should_convert_module
+
+        kept = HfQuantizer.get_modules_to_not_convert(self.model, None, list(self.model._keep_in_fp32_modules or ()))
+        layers = [name for name, module in self.model.named_modules() if type(module) is torch.nn.Linear]
+        return [name for name in layers if should_convert_module(name, kept)]
+
     def optional(self) -> set[str]:
         """Returns the tensors that the class can load without."""
         patterns = self.model._keys_to_ignore_on_load_missing or ()

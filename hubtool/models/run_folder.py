@@ -46,7 +46,7 @@ def with_run_files(source: OpenedSource, ignore: Sequence[str]) -> OpenedSource:
         return source
     names = LocalTree(tree.root).names if tree.chosen else tree.names  # the file stands for its whole folder
     above: dict[str, Path] = {}
-    run_folders = () if stated.hub or stated.url else _runs_above(tree.root.resolve())
+    run_folders = () if stated.hub or stated.url else runs_above(tree.root.resolve())
     for folder in run_folders:
         found = [name for name in _lacking(folder, [*names, *above]) if not is_ignored(name, ignore)]
         if found := [name for name in found if name in stated.files or not stated.files]:
@@ -58,7 +58,7 @@ def with_run_files(source: OpenedSource, ignore: Sequence[str]) -> OpenedSource:
     return replace(source, tree=_TreeWithRunFiles(tree, above | {name: tree.root / name for name in names}))
 
 
-def _runs_above(folder: Path) -> Iterable[Path]:
+def runs_above(folder: Path) -> Iterable[Path]:
     """Yields the parent folders that belong to the run. A named adapter is in a checkpoint, which is in a run."""
     for inner in (folder, folder.parent):
         is_saved_by_trainer = any((inner / name).is_file() for name in _OF_TRAINER)

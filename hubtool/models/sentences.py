@@ -24,6 +24,8 @@ SETTINGS_FILE = "config_sentence_transformers.json"
 _TOP_FILES = (MODULES, SETTINGS_FILE, "sentence_bert_config.json")
 _LONG_TEXT_WORDS = 600
 
+_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
+
 
 def module_files(tree: Tree) -> list[str]:
     """Returns the files of a sentence-transformers model's modules, or [] if the tree is not such a model."""
@@ -43,11 +45,21 @@ def module_files(tree: Tree) -> list[str]:
             "today's sentence-transformers and save it again."
         )
     if SETTINGS_FILE in tree.names:
-        read_json(fetch_one(tree, SETTINGS_FILE))  # refuses a broken one while its path is known
+        _refuse_other_types(fetch_one(tree, SETTINGS_FILE))
     folders = tuple(f"{folder}/" for folder, _ in modules[1:])
     names = [name for name in tree.names if name in _TOP_FILES or name.startswith(folders)]
     is_saved_twice = {name.replace("model.safetensors", "pytorch_model.bin") for name in names if "safetensors" in name}
     return [name for name in names if name not in is_saved_twice]
+
+
+def _refuse_other_types(path: Path) -> None:
+    settings = read_json(path)
+    kind = settings.get("model_type") or ("ColBERT" if "query_length" in settings else _CLASSES[0])
+    if kind not in _CLASSES:
+        raise InputError(
+            f"{path} describes a {kind} model, and hubtool runs only {', '.join(_CLASSES)}. Loaded as one of those, "
+            "it would compute something else. Publish it with its own library's push_to_hub."
+        )
 
 
 def is_module_file(name: str, names: Collection[str]) -> bool:
@@ -90,4 +102,4 @@ def with_embeddings(
 def class_name(settings: bytes | None) -> str:
     """Returns the name of the class that loads a model, given the content of its settings file."""
     stated = json.loads(settings or b"{}").get("model_type")
-    return stated if stated in ("CrossEncoder", "SparseEncoder") else "SentenceTransformer"
+    return stated if stated in _CLASSES else _CLASSES[0]

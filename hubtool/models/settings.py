@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.checkpoints.accounting import advice_to_ignore, is_training_arguments
-from hubtool.models.behaviour import token_list
-from hubtool.models.layout import Layout
+from hubtool.checkpoints.recording import Notes, notes_in
+from hubtool.models.behaviour import steers_behaviour, token_list
+from hubtool.models.layout import Layout, stated_class
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
@@ -74,7 +75,33 @@ def trained_config(base: dict[str, Any] | None, own_files: Mapping[str, Path], r
                 f"{base.get('model_type')}. Pass the model that it was trained on with --base or, if that file is "
                 f"another model's, {advice_to_ignore(['config.json'])}"
             )
+    elif notes := notes_in(own_files):
+        config = overlaid(config, _noted_changes(notes.config, config))
     return overlaid(config, placed_in_config(recipe.config, config))
+
+
+def _noted_changes(live: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings that the live model had in place of the config's, such as those given on loading."""
+    if isinstance(live.get("text_config"), dict) and isinstance(config.get("text_config"), dict):
+        inner = _noted_changes(live["text_config"], config["text_config"])
+        return {"text_config": inner} if inner else {}
+    if live.get("model_type") != config.get("model_type"):
+        return {}
+    changes = {
+        key: value
+        for key, value in live.items()
+        if isinstance(value, int | float | str) and config.get(key) not in (None, value)
+        if steers_behaviour(key) and not _TRAINING_ONLY.fullmatch(key) and key not in (*GENERATION_KEYS, *ROPE_KEYS)
+    }
+    is_named = "LABEL_0" not in (live.get("id2label") or {"0": "LABEL_0"}).values()
+    keys = ("id2label", "label2id", "problem_type") if is_named else ("problem_type",)
+    changes |= {key: live[key] for key in keys if live.get(key) not in (None, config.get(key))}
+    used, stated = (
+        {"rope_type": "default", "rope_theta": each.get("rope_theta")} | rope_of(each) for each in (live, config)
+    )
+    if any(stated.get(key) not in (None, used.get(key)) for key in ("rope_type", "rope_theta", "factor")):
+        changes |= _in_its_rope_spelling({"rope_parameters": {k: v for k, v in used.items() if v is not None}}, config)
+    return changes
 
 
 def _without_training_keys(saved: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
@@ -121,6 +148,8 @@ def generation_changes(
 
 def release_config(trained: dict[str, Any], layout: Layout, recipe: Recipe) -> dict[str, Any]:
     config = copy.deepcopy(trained)
+    if not layout.stock.trust_remote_code:  # users who trust the release would run code that was not verified
+        config.pop("auto_map", None)
     if layout.is_new_to(trained):
         config["architectures"] = [layout.class_name]
     if size := layout.size_changes.get("vocab_size"):
@@ -215,3 +244,17 @@ def _in_its_rope_spelling(changes: dict[str, Any], config: Mapping[str, Any]) ->
     if "rope_type" in rope and "type" in (config.get("rope_scaling") or {}):
         rope["type"] = rope["rope_type"]
     return others | {"rope_scaling": rope} if rope else others
+
+
+def runs_own_code(config: dict[str, Any], recipe: Recipe, notes: Notes | None, *, trusted: bool) -> bool:
+    """Returns whether the model runs in its own code. Raises if it has some, and nothing says which class to use."""
+    if "auto_map" not in config or trusted:
+        return "auto_map" in config
+    is_known_as_stock = "architectures" in recipe.config or (notes is not None and notes.is_stock_class)
+    if not is_known_as_stock and any(name.startswith(("AutoModel", "AutoConfig")) for name in config["auto_map"]):
+        raise InputError(
+            "The model comes with its own code, which may compute something else than a stock class. If it was "
+            "trained with trust_remote_code=True, read that code and pass --trust-remote-code. If it was trained in "
+            f"the stock class, say so: --set config.architectures={stated_class(config) or 'CLASS'}"
+        )
+    return False

@@ -3,7 +3,6 @@
 import fnmatch
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from hubtool.checkpoints.tree import Tree
 from hubtool.checkpoints.weights import read_tensor_file
@@ -90,15 +89,6 @@ def take(
         return not (opened.fetcher.from_manifest or name == _TRAINING_HISTORY or name.endswith(".py"))
 
     return opened.take({name: name for name in (*needed, *filter(is_wanted, side_files))}, weights)
-
-
-def runs_own_code(config: dict[str, Any], *, trusted: bool) -> bool:
-    if "auto_map" in config and not trusted:
-        log.warning(
-            "The model comes with its own code, which hubtool does not run, so it is taken to be the stock class of "
-            "its type. If it was trained with trust_remote_code=True, read that code and pass --trust-remote-code."
-        )
-    return trusted and "auto_map" in config
 
 
 def has_tokenizer(names: Collection[str]) -> bool:

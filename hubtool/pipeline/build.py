@@ -12,6 +12,7 @@ from hubtool.gate.rounding import sampled_bytes
 from hubtool.pipeline.describe import describe, draft_card
 from hubtool.pipeline.further_files import further_files
 from hubtool.pipeline.job import Job, fetch, paths_of, pins_of, require_tools
+from hubtool.pipeline.verdict import recording_of, with_verdict
 from hubtool.release.manifest import CARD_NAME, LoaderRecord, Manifest
 from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan, Route
@@ -65,6 +66,7 @@ def build(
     if reuse and (result := _reuse_existing(job, route, destination)):
         return result
 
+    recording = recording_of(route)  # a broken one is refused before any work
     plan = route.plan()
     _log_skipped(plan)
 
@@ -80,7 +82,8 @@ def build(
         scratch=format.scratch_size(),
         advise_smaller_files=format.advise_smaller_files,
     )
-    needs = _estimate_needs(downloads, disk, format, files if destination.repo else [])
+    verdict_passes = 2 if recording or plan.card.is_merged_into_original else 0
+    needs = _estimate_needs(downloads, disk, format, files if destination.repo else [], verdict_passes)
     if destination.dry_run and disk.dropped:
         changes = destination.listing.changes_by_name({file.name: file.size for file in files})
         return BuildResult(None, format.loader_record(), Verification("none"), CommitResult(changes), needs=needs)
@@ -92,6 +95,8 @@ def build(
         with downloads.shared_by_writer(_sources_read_by(files), gate.is_running):
             written, stored = _write(files, folder, disk, destination, gate)
         verification = copied_record or (Verification("none") if level == "none" else format.prove(gate, stored))
+        if not copied_record:
+            verification = with_verdict(verification, route, plan, gate, job.fetcher.scratch)
         downloads.check_remaining()
         release = describe(job, route, format, folder, written, verification)
         if not copied_record:
@@ -141,13 +146,15 @@ def _sources_read_by(files: list[PlannedFile]) -> set[str]:
     return {source for file in files for tensor in file.tensors.values() for source in tensor.sources}
 
 
-def _estimate_needs(downloads: Downloads, disk: DiskPlan, format: Format, uploaded: list[PlannedFile]) -> Needs | None:
+def _estimate_needs(
+    downloads: Downloads, disk: DiskPlan, format: Format, uploaded: list[PlannedFile], further_reads: int
+) -> Needs | None:
     if downloads.limit is None:
         return None
     remote = downloads.sizes().remote
     if streams := bool(disk.dropped or remote):
         log.info(f"Sources and release do not fit together, so they are streamed through {format_size(disk.total)}")
-    reads = 1 if disk.cache_size == remote else format.most_source_reads
+    reads = 1 if disk.cache_size == remote else format.most_source_reads + further_reads
     return Needs(
         streams=streams,
         disk=disk.total,

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from hubtool.cards.carried import STATE_NAME
+from hubtool.checkpoints.recording import RECORDING_NAME
 from hubtool.formats.base import PlannedFile, WrittenFile, small_file
 from hubtool.pipeline.job import Job
 from hubtool.recipes.include import included_paths
@@ -28,6 +29,8 @@ def further_files(job: Job, route: Route, built: Collection[str], library: str) 
             raise InputError(f"include: {name} is the card. Leave it out, and name it in card.body.")
         if name.lower() in taken and not (name in built and name.lower().startswith(_MAY_BE_REPLACED)):
             raise InputError(f"include: {name} would take the place of a file of the release. Leave it out.")
+        if path.name == RECORDING_NAME:
+            raise InputError(f"include: {name} may hold training data, and is never published. Leave it out.")
         if is_read_by_runtime(name, library):
             raise InputError(
                 f"include: {library} could load {name} as the model, and it is not verified. Leave it out."
@@ -42,7 +45,7 @@ def _adapter_files(route: Route) -> list[PlannedFile]:
     source, base = route.fetched["source"], route.fetched["base"].origin
     # peft records wherever the base was loaded from, which may be a local path.
     config = read_json(source.paths[_ADAPTER_CONFIG]) | {"base_model_name_or_path": base.hub, "revision": base.revision}
-    names = [name for name in source.paths if name not in (CARD_NAME, STATE_NAME, _ADAPTER_CONFIG)]
+    names = [name for name in source.paths if name not in (CARD_NAME, STATE_NAME, RECORDING_NAME, _ADAPTER_CONFIG)]
     copies = [_copy(f"adapter/{name}", source.paths[name], source.record.files[name]) for name in names]
     return [small_file(f"adapter/{_ADAPTER_CONFIG}", json_bytes(config, sort_keys=False)), *copies]
 

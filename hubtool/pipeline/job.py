@@ -131,7 +131,8 @@ def _open_source(recipe: Recipe, options: Options, fetcher: Fetcher) -> OpenedSo
     if route and not source.place and not source.files:
         route.require_extras("none")
         source = route.implied_source(recipe) or source
-    return fetcher.open("source", source, Path(options.source) if options.source else None)
+    opened = fetcher.open("source", source, Path(options.source) if options.source else None)
+    return opened.with_recording(recipe.ignore)
 
 
 def _name_of(recipe: Recipe, opened: OpenedSource) -> tuple[str, bool]:

@@ -24,6 +24,8 @@ class Options:
     format: str | None = None
     quantize: str | None = None
     max_disk: str | int | None = None
+    base_quantization: str | None = None
+    merge_into: str | None = None
 
     def __post_init__(self) -> None:
         if self.verify not in ("forward", "load", "none"):
@@ -36,4 +38,5 @@ DEFAULTS = Options()
 def overrides_in(options: Options) -> dict[str, object]:
     flags = {"dtype": options.dtype, "max_shard_size": options.max_shard_size}
     flags |= {"format": options.format, "quantize": options.quantize}
+    flags |= {"base_quantization": options.base_quantization, "merge_into": options.merge_into}
     return {**options.set, **{key: value for key, value in flags.items() if value is not None}}

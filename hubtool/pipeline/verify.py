@@ -12,6 +12,7 @@ from hubtool.gate.rounding import sampled_bytes
 from hubtool.pipeline.job import fetch, recipe_for, require_tools, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.releases import OpenedRelease, find_release
+from hubtool.pipeline.verdict import with_verdict
 from hubtool.recipes.catalog import with_overrides
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher
@@ -74,13 +75,15 @@ def _verify_foreign(label: str | Path, stored: StoredFiles, options: Options, fe
 def _prove(recipe: Recipe, stored: StoredFiles, options: Options, fetcher: Fetcher) -> Verification:
     job = resolve(recipe, options, fetcher, writes_release=False)
     require_tools(job)
-    plan = fetch(job).plan()
+    route = fetch(job)
+    plan = route.plan()
     downloads = fetcher.downloads
     downloads.size_caches(
         plan_disk(downloads.sizes(), [], downloads.limit), read_again=sampled_bytes(plan.before_merge)
     )
     gate = open_gate(options.verify, plan.truth, plan.tensors, plan.before_merge)
     verification = job.format(plan, job.recipe, options.verify, fetcher.scratch).prove(gate, stored)
+    verification = with_verdict(verification, route, plan, gate, fetcher.scratch)
     downloads.check_remaining()
     return verification
 

@@ -160,6 +160,11 @@ class Recipe(Table):
     config: Settings = {}
     generation: Settings = {}
 
+    # Adapters
+    base_quantization: (
+        Annotated[Literal["nf4", "nf4-double", "fp4", "fp4-double", "int8", "none"], BeforeValidator(_lowered)] | None
+    ) = None
+    merge_into: Annotated[Literal["trained", "original"], BeforeValidator(_lowered)] | None = None
     # Checkpoints from training
     ema: bool | None = None
 

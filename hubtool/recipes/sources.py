@@ -1,15 +1,17 @@
 """Opens a recipe's sources, hashes the files that are used, and checks them against their pins."""
 
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from hubtool.checkpoints.accounting import is_ignored
 from hubtool.checkpoints.archive import CorruptArchive, is_archive, is_archive_file, unpack
 from hubtool.checkpoints.checkpoint import Checkpoint
+from hubtool.checkpoints.recording import RECORDING_NAME, Notes, notes_in
 from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.checkpoints.weights import open_weights
 from hubtool.hub.names import file_name, hash_in_name, public_url
@@ -130,6 +132,16 @@ class OpenedSource:
     is_copy: bool
     stamps: dict[Path, Stamp] = field(default_factory=dict)
     """The stamps of a local source's files, taken before any was read."""
+    has_recording: bool = False
+    """Whether recorded outputs are a part of the source. `take` then adds them, whatever the route."""
+
+    def with_recording(self, ignore: Sequence[str]) -> "OpenedSource":
+        is_wanted = RECORDING_NAME in self.source.files or not self.fetcher.from_manifest
+        is_there = RECORDING_NAME in self.tree.names and not is_ignored(RECORDING_NAME, ignore)
+        return replace(self, has_recording=is_wanted and is_there)
+
+    def notes(self) -> Notes | None:
+        return notes_in(self.tree.fetch([RECORDING_NAME])) if self.has_recording else None
 
     def take(self, names: Mapping[str, str], weights: Collection[str] = ()) -> FetchedSource:
         """Fetches files and checks them against their pins. `names` maps each name to record to its name in the tree.
@@ -137,6 +149,8 @@ class OpenedSource:
         `weights` will be read only through `FetchedSource.open_weights`, so they may stay on the Hub.
         """
         source, revision = self.source, self.source.revision
+        if self.has_recording:
+            names = {**names, RECORDING_NAME: RECORDING_NAME}
         snapshot = cast("Snapshot", self.tree) if source.hub and not self.is_copy else None
         remote: dict[str, Tensors] = {}
         if snapshot:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Level = Literal["forward", "load", "none"]
+Verdict = Literal["recorded", "checkpoint", "original", "unverified"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,25 @@ class Drift:
 
 
 @dataclass(frozen=True)
+class Assumption:
+    """Something that the source's files do not say, and that verification took to be so."""
+
+    text: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Distance:
+    """How far a merge into the original weights is from the model that was trained."""
+
+    error: float
+    """The norm of the outputs' difference, over the norm of the trained model's outputs."""
+    drift: Drift | None
+    """Only for a model that predicts tokens."""
+    measured_against: str
+
+
+@dataclass(frozen=True)
 class Verification:
     level: Level
     tolerance: float | None = None
@@ -37,7 +57,19 @@ class Verification:
     delta_lost: float | None = None
     """The rounding error of 16-bit weights, as a share of an adapter's change."""
     drift: Drift | None = None
+    verdict: Verdict = "unverified"
+    """What the release matches: outputs recorded in training, the checkpoint, or a merge into the original weights."""
+    assumptions: list[Assumption] = field(default_factory=list)
+    delta_kept: float | None = None
+    """The share of an adapter's change that 16-bit weights keep. The rest of `delta_lost` is noise."""
+    distance: Distance | None = None
+
+    def __post_init__(self) -> None:
+        if self.level != "forward":
+            object.__setattr__(self, "verdict", "unverified")
+        elif self.verdict == "unverified":  # the gate's own finding, and all that manifests before 0.3.0 meant
+            object.__setattr__(self, "verdict", "checkpoint")
 
     def unmeasured(self) -> "Verification":
         """Returns the record as a release stores it: without measured figures, which depend on the machine."""
-        return replace(self, measures=[], delta_lost=None, drift=None)
+        return replace(self, measures=[], delta_lost=None, delta_kept=None, drift=None, distance=None)

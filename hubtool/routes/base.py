@@ -1,7 +1,7 @@
 """The interface of a route, the plan that it gives, and the reading of `--base`. See docs/design.md."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -9,19 +9,21 @@ from typing import ClassVar
 from hubtool.cards.facts import CardFacts
 from hubtool.checkpoints.tree import Tree
 from hubtool.gate.base import Loader, Truth
-from hubtool.gate.rounding import rounding_loss
+from hubtool.gate.rounding import rounding_of
 from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revision
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import FetchedSource, Fetcher, OpenedSource
 from hubtool.release.manifest import LoaderRecord
-from hubtool.release.verification import Level
+from hubtool.release.verification import Assumption, Level
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors.dtypes import DType, is_float, named
 from hubtool.tensors.lazy import LazyTensor, main_dtype
 from hubtool.tensors.ops import cast
 
 VERIFY_NONE_ADVICE = "Or pass --verify none, and the release will say that it is unverified."
+
+RECORD_OUTPUTS = "Outputs recorded in training would settle it."
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,12 @@ class Plan:
     before_merge: dict[str, LazyTensor] = field(default_factory=dict)
     """The base's version of each tensor that an adapter changes."""
     reproducible: bool = True
+    assumptions: tuple[Assumption, ...] = ()
+    """Guesses about how the model ran. Matching recorded outputs settles them."""
+    caveats: tuple[Assumption, ...] = ()
+    """Assumptions that recorded outputs cannot settle."""
+    allowance: float = 0.0
+    """How far the outputs may be from recorded ones, where the base cannot be rebuilt exactly."""
 
     def __post_init__(self) -> None:
         used = {source for tensor in self.tensors.values() for source in tensor.sources}
@@ -72,9 +80,18 @@ class Plan:
             for name, tensor in self.tensors.items()
         }
 
-    def rounding_loss(self, dtype: str | None) -> float | None:
-        """Returns the share of an adapter's change that is lost in `dtype`. It is the same on every machine."""
-        return rounding_loss(self.tensors, self.before_merge, main_dtype(self.stored(dtype)))
+    def share_kept(self, dtype: str | None) -> float | None:
+        """Returns the share of an adapter's change that `dtype` keeps. It is the same on every machine."""
+        rounding = rounding_of(self.tensors, self.before_merge, main_dtype(self.stored(dtype)))
+        return rounding.kept if rounding else None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Another way in which the model may have run in training."""
+
+    flags: str
+    plan: Plan
 
 
 class Route(ABC):
@@ -113,6 +130,10 @@ class Route(ABC):
 
     @abstractmethod
     def plan(self) -> Plan: ...
+
+    def variants(self) -> Iterator[Variant]:
+        """Yields what to try when the plan is not the trained model, the likeliest first."""
+        yield from ()
 
 
 def given_base(request: Request, revisions: Mapping[str, str | None]) -> tuple[Source, Path | None] | None:

@@ -30,6 +30,7 @@ _QUIET_AND_OFFLINE = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "CUDA_VISIBLE_DEVICES": "",
     "PYTHONUTF8": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # or bitsandbytes would call a C++ compiler
 }
 # Blocks are spread over the cores by hubtool, so BLAS's own threads, and torch's while they idle, only slow it down.
 _THREAD_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}

@@ -8,7 +8,7 @@ import numpy as np
 
 from hubtool.loaders.llama_cpp import Prompt
 from hubtool.loaders.llama_server import serving
-from hubtool.loaders.llama_tokenizer import PROSE
+from hubtool.models.behaviour import PROSE
 from hubtool.release.verification import Drift
 from hubtool.runtime.progress import step
 from hubtool.tensors.lazy import Array

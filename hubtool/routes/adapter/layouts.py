@@ -3,17 +3,26 @@
 from dataclasses import replace
 from typing import Any
 
+from hubtool.checkpoints.recording import NotedQuantization
+from hubtool.models.in_bitsandbytes import layers_to_quantize
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.layout_query import LayoutQuery, layout_from_model
 from hubtool.models.settings import text_part
 from hubtool.models.stock import StockClass
 from hubtool.routes.adapter.merging import experts
-from hubtool.routes.adapter.merging.layout import TASKS, NeedsTheModel, implied_rows, layout_from_files
+from hubtool.routes.adapter.merging.layout import (
+    CONV1D_MODEL_TYPES,
+    TASKS,
+    NeedsTheModel,
+    implied_rows,
+    layout_from_files,
+)
 from hubtool.routes.adapter.saved.keys import AdapterTensors
 from hubtool.routes.adapter.saved.side_weights import names_in
 from hubtool.routes.adapter.saved.sources import Sources
 from hubtool.routes.base import Request
 from hubtool.runtime import extras
+from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import step
 from hubtool.runtime.workers import TORCH
 
@@ -79,3 +88,21 @@ def layout_from_transformers(request: Request, sources: Sources, adapter: Adapte
     if isinstance(size, int) and size != text_part(base_config).get("vocab_size", size):
         return replace(layout, size_changes={"vocab_size": size} | layout.size_changes)
     return layout
+
+
+def quantized_weights(request: Request, sources: Sources, noted: NotedQuantization | None) -> list[str]:
+    """Returns the stored names of the base's weights that training quantized."""
+    layers = noted.layers if noted else None
+    if sources.base_config.get("model_type") in CONV1D_MODEL_TYPES:
+        raise InputError(
+            "bitsandbytes transposes this model's weights to quantize them, which hubtool does not repeat. For the "
+            "usual merge, which is not the trained model, pass --merge-into original."
+        )
+    if layers and (names := [f"{layer}.weight" for layer in layers]) and sources.base.keys() >= set(names):
+        return names
+    extras.require("adapter", ("torch", "transformers"), "Finding the layers that training quantized")
+    stock = find_layout(request, sources).stock
+    with step("Asking transformers which layers it quantizes"):
+        return TORCH.call(
+            layers_to_quantize, sources.base_folder, stock, sources.trained_config, list(sources.base), layers
+        )

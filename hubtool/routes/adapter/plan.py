@@ -1,5 +1,6 @@
 """The plan of a merged release."""
 
+from dataclasses import replace
 from typing import Any
 
 from hubtool.cards.carried import inherited_card
@@ -39,8 +40,10 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
     config, files = release_files(config, layout.class_name, request.recipe, sources.own_files, sources.base_files)
     loader, loader_record = loader_for(layout.stock, files)
 
-    usual = main_dtype(sources.base)
-    stored_as = {name: sources.base[old].dtype for name, old in counterparts(tensors, sources.base).items()}
+    usual = main_dtype(
+        {name: replace(tensor, dtype=sources.base_dtypes[name]) for name, tensor in sources.base.items()}
+    )
+    stored_as = {name: sources.base_dtypes[old] for name, old in counterparts(tensors, sources.base).items()}
     old_size = text_part(sources.base_config).get("vocab_size") or 0
     added = range(old_size, layout.size_changes.get("vocab_size", 0)) if old_size else ()
     peft_type = sources.config.peft_type

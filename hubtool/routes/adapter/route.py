@@ -1,22 +1,34 @@
 """The adapter route: fetches the adapter and its base, and nothing that the merge does not need."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
 from hubtool.checkpoints.accounting import is_ignored, refuse_unaccounted, unaccounted
 from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.checkpoints.weights import ADAPTER_FILES, TENSOR_SUFFIXES, weight_names
 from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
+from hubtool.models.settings import runs_own_code
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
+from hubtool.routes.adapter.layouts import quantized_weights
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.plan import plan_merge
+from hubtool.routes.adapter.quantized_base import quantized_base, with_assumptions
 from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig, read_adapter_config, reason_for_peft
 from hubtool.routes.adapter.saved.locate import (
     adapter_folders,
     adapter_weights,
     locate_base,
-    refuse_quantized,
     short_name,
     warn_of_another_base,
+)
+from hubtool.routes.adapter.saved.quantization import (
+    KINDS,
+    BaseQuantization,
+    base_quantization,
+    without_quantization_suffix,
 )
 from hubtool.routes.adapter.saved.sources import open_sources
 from hubtool.routes.adapter.saved.unsaved import (
@@ -26,7 +38,7 @@ from hubtool.routes.adapter.saved.unsaved import (
     with_trained_class,
 )
 from hubtool.routes.adapter.weights import FRAMEWORKS, require_peft_path
-from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route
+from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route, Variant
 from hubtool.runtime import extras
 from hubtool.runtime.errors import HubError, InputError
 from hubtool.runtime.files import read_json
@@ -37,7 +49,9 @@ class AdapterRoute(Route):
     families = ("adapter",)
     description = f"a PEFT adapter (a folder with {CONFIG_NAME})"
     extra = "adapter"
-    recipe_keys = frozenset({"base", "labels", "config", "generation", "include_adapter"})
+    recipe_keys = frozenset(
+        {"base", "labels", "config", "generation", "include_adapter", "base_quantization", "merge_into"}
+    )
 
     def __init__(self, request: Request, source: OpenedSource) -> None:
         source = with_run_files(source, request.recipe.ignore)
@@ -54,10 +68,13 @@ class AdapterRoute(Route):
 
         base = _open_base(request, config, tree)
         base_config = read_json(fetch_one(base.tree, "config.json"))
-        refuse_quantized(base.tree.label, base_config)
-        self._config = config = with_trained_class(config, base_config, request.recipe)
+        notes = source.notes()
+        self._quantization = base_quantization(request, config, tree, notes, base.tree, base_config)
+        if self._is_quantized and request.level != "none":
+            extras.require("adapter", ("bitsandbytes",), "Verifying a merge into quantized weights", VERIFY_NONE_ADVICE)
+        self._config = config = with_trained_class(config, base_config, request.recipe, notes)
         self._base_weights = weight_names(base.tree)
-        self.runs_source_code = side_files.runs_own_code(base_config, trusted=request.trust_remote_code)
+        self.runs_source_code = runs_own_code(base_config, request.recipe, notes, trusted=request.trust_remote_code)
 
         own = [name for name in side_files.of_trainer(tree, base.tree) if not is_ignored(name, ignore)]
         others = unaccounted(tree, [CONFIG_NAME, *ADAPTER_FILES, *own], ignore)
@@ -88,9 +105,32 @@ class AdapterRoute(Route):
     def release_name(request: Request, tree: Tree) -> tuple[str, bool]:
         adapter_weights(tree)
         base, copy = locate_base(request, read_adapter_config(fetch_one(tree, CONFIG_NAME)), tree)
-        return f"{short_name(base, copy)}-finetune", bool(base.hub)
+        return f"{without_quantization_suffix(short_name(base, copy))}-finetune", bool(base.hub)
 
     def plan(self) -> Plan:
+        return self._plan(self._quantization)
+
+    def variants(self) -> Iterator[Variant]:
+        found = self._quantization
+        if found.merges_into_original:
+            kinds = [kind for kind in KINDS if kind == found.kind]
+        else:
+            kinds = (
+                []
+                if found.is_stored or found.noted
+                else [kind for kind in (*KINDS, "none") if kind != (found.kind or "none")]
+            )
+        for kind in kinds:
+            with suppress(InputError):  # the base cannot be quantized so
+                quantization = BaseQuantization(None if kind == "none" else kind, noted=found.noted)
+                yield Variant(f"--base-quantization {kind}", self._plan(quantization))
+
+    @property
+    def _is_quantized(self) -> bool:
+        found = self._quantization
+        return found.is_stored or bool(found.kind and not found.merges_into_original)
+
+    def _plan(self, quantization: BaseQuantization) -> Plan:
         sources = open_sources(
             self._request.recipe,
             self._config,
@@ -99,7 +139,11 @@ class AdapterRoute(Route):
             side_weights=self._side_weights,
             base_weights=self._base_weights,
         )
-        return plan_merge(self._request, sources, self._peft_reason)
+        if quantization.kind and not quantization.merges_into_original:
+            names = quantized_weights(self._request, sources, quantization.noted)
+            sources = replace(sources, trained_base=quantized_base(sources.base, quantization, names))
+        plan = plan_merge(self._request, sources, self._peft_reason)
+        return with_assumptions(plan, quantization, sources.trained_base)
 
 
 def _open_base(request: Request, config: AdapterConfig, adapter: Tree) -> OpenedSource:

@@ -149,7 +149,7 @@ def _refuse_stray_modules(adapter: AdapterTensors, config: AdapterConfig) -> Non
 def _trained(request: Request, sources: Sources, layout: Layout, side: SideWeights) -> TrainedAdapter:
     model = AsTrained(
         stock=layout.stock,
-        tensors=sources.base,
+        tensors=sources.trained_base.in_library,
         config=release_config(sources.trained_config, layout, request.recipe),
         own_files=sources.own_files,
         base_files=sources.base_files,

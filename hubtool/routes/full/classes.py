@@ -101,6 +101,14 @@ def _choose(search: ClassSearch, config: Any) -> _Fit:
     perfect = [fit for fit in fits if not fit.faults]
     perfect = [fit for fit in perfect if fit.exact] or perfect
     perfect = [fit for fit in perfect if _is_usual(fit.stock.name, config)] or perfect
+    named = stated_class(search.config)
+    if named and stock is None and search.is_class_known:
+        nearest = (perfect or [min(fits, key=lambda fit: fit.faults)])[0].stock.name
+        raise InputError(
+            f"{search.label} was saved by the class {named}, which transformers does not have, so its outputs follow "
+            "from code that hubtool lacks. Save it with that code (register_for_auto_class), and pass "
+            f"--trust-remote-code. If it computes what a stock class does: --set config.architectures={nearest}"
+        )
     if len(perfect) > 1:
         names = [fit.stock.name for fit in perfect]
         raise InputError(

@@ -9,6 +9,7 @@ from hubtool.cards.transformers import ReleasedModel, card_facts
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.checkpoint import Checkpoint, SecondReading
 from hubtool.checkpoints.cross_check import cross_check
+from hubtool.checkpoints.recording import notes_in
 from hubtool.checkpoints.wrappers import Unwrapped, unwrap
 from hubtool.gate.base import Expected
 from hubtool.loaders.transformers import loader_for
@@ -20,6 +21,7 @@ from hubtool.models.settings import release_config, stored_as, trained_config
 from hubtool.models.side_files import sets_tokenizer
 from hubtool.models.untying import untied
 from hubtool.recipes.schema import Recipe
+from hubtool.release.verification import Assumption
 from hubtool.routes.base import Plan
 from hubtool.routes.finite import refusing_nan
 from hubtool.routes.full.classes import ClassSearch, find_class, plain_decoder_layout
@@ -55,6 +57,7 @@ class _FoundLayout(NamedTuple):
 
 
 def plan_full(recipe: Recipe, sources: Sources) -> Plan:
+    recipe = _with_noted_class(recipe, sources)
     unwrapped = unwrap(sources.checkpoint, ema=recipe.ema, ignore=recipe.ignore)
     checkpoint = unwrapped.checkpoint
     refuse_what_is_not_a_plain_model(sources.label, checkpoint)
@@ -69,7 +72,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         recipe = _with_saved_labels(recipe, checkpoint, layout, trained)
     is_class_inferred = layout.is_new_to(trained)
     if is_class_inferred:
-        log.warning(f"The tensors fit {layout.class_name}. Assuming that the model was trained as that class.")
+        log.info(f"The tensors fit {layout.class_name}, so the model is taken to be of that class")
     if not found.depth and "architectures" not in recipe.config:
         _refuse_lightnings_own_layers(sources.label, checkpoint, layout)
 
@@ -122,7 +125,21 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         truth=CrossCheckedTruth(model, checkpoint.tensors, checkpoint.second_readings, found.skipped_search),
         loaders=(loader,),
         inferred={"class": layout.class_name, "checkpoint": checkpoint.format},
+        assumptions=(_assumed_class(layout.class_name),) if is_class_inferred else (),
     )
+
+
+def _assumed_class(name: str) -> Assumption:
+    text = f"it was trained as {name}, which was chosen from the tensors' names"
+    return Assumption(text, f"State it with --set config.architectures={name}, or record outputs in training.")
+
+
+def _with_noted_class(recipe: Recipe, sources: Sources) -> Recipe:
+    """Returns the recipe with the class that the recorder saw, if no saved config names one."""
+    notes = notes_in(sources.own_files)
+    if not notes or not notes.is_stock_class or "config.json" in sources.own_files:
+        return recipe
+    return recipe.model_copy(update={"config": {"architectures": [notes.class_name]} | recipe.config})
 
 
 def _without_the_bases_pooling(sources: Sources) -> Sources:

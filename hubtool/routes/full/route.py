@@ -11,6 +11,7 @@ from hubtool.checkpoints.tree import LocalTree, Tree, config_in
 from hubtool.checkpoints.weights import MODEL_FILES, TENSOR_SUFFIXES
 from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
+from hubtool.models.settings import runs_own_code
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
 from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route, given_base
@@ -58,7 +59,7 @@ class FullRoute(Route):
         if not tree.chosen or tree.chosen in MODEL_FILES:
             used = [*located.names, *own, *filter(_OTHER_COPY.fullmatch, tree.names)]
             refuse_unaccounted(tree, unaccounted(tree, used, ignore))
-        self.runs_source_code = side_files.runs_own_code(config, trusted=request.trust_remote_code)
+        self.runs_source_code = runs_own_code(config, request.recipe, source.notes(), trusted=request.trust_remote_code)
 
         if located.reader is readers.LONE_FILE:
             self.fetched = {"source": source.take({_LONE: located.names[0]} | {name: name for name in own})}

@@ -3,7 +3,8 @@
 from hubtool.cards.facts import CardFacts
 from hubtool.loaders.image_models import preprocessing_in
 from hubtool.recipes.schema import Recipe, Source
-from hubtool.routes.base import Plan
+from hubtool.release.verification import Assumption
+from hubtool.routes.base import RECORD_OUTPUTS, Plan
 from hubtool.routes.finite import refusing_nan
 from hubtool.routes.image.catalog import describe_architecture, libraries_with
 from hubtool.routes.image.in_timm import in_timm
@@ -51,6 +52,10 @@ def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> Pla
         truth=image_model.truth,
         loaders=image_model.loaders,
         inferred={"arch": image_model.arch, "assumed": list(image_model.assumed)},
+        assumptions=(Assumption(f"the head differs from {image_model.arch}'s own by a dropout alone", RECORD_OUTPUTS),)
+        if head
+        else (),
+        caveats=(_assumed_steps(image_model),) if image_model.assumed else (),
     )
 
 
@@ -85,3 +90,8 @@ def _model_in_its_library(recipe: Recipe, source: ImageSource, origin: Source) -
     if "timm" in libraries and architecture.timm_layers is None and not recipe.weights:
         return in_timm(recipe, source, arch, otherwise=misfit(source, fitted, f"torchvision's {arch}, nor timm's"))
     raise misfit(source, fitted, f"torchvision's {arch}")
+
+
+def _assumed_steps(image_model: ImageModel) -> Assumption:
+    steps = ", ".join(image_model.assumed)
+    return Assumption(f"training used the architecture's usual {steps}", "State each with --set.")

@@ -3,12 +3,12 @@
 import posixpath
 import re
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.checkpoints.weights import ADAPTER_FILES
 from hubtool.recipes.schema import Source
 from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig, read_adapter_config
+from hubtool.routes.adapter.saved.quantization import without_quantization_suffix
 from hubtool.routes.base import Request, given_base, is_hub_id
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.progress import log
@@ -82,16 +82,8 @@ def warn_of_another_base(request: Request, config: AdapterConfig, given_name: st
     named = config.base_model_name_or_path
     if not (request.base and named) or request.recipe.base.files:
         return
-    if _name_in(named).lower() != given_name.lower():
+    if len({without_quantization_suffix(name).lower() for name in (_name_in(named), given_name)}) > 1:
         log.warning(
             f"The adapter was trained on {named}, and --base gives {request.base}. Check that they are the same "
             "model: verification cannot tell a wrong base that has the right shapes."
-        )
-
-
-def refuse_quantized(label: str, config: dict[str, Any]) -> None:
-    if config.get("quantization_config") or config.get("quantization"):
-        raise InputError(
-            f"The base {label} is quantized, and an adapter cannot be added to quantized weights. "
-            "Pass the full-precision model that it was made from with --base."
         )

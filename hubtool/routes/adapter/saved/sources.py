@@ -4,19 +4,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hubtool.checkpoints.accounting import advice_to_ignore
 from hubtool.checkpoints.weights import read_tensor_file
 from hubtool.models.settings import trained_config
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import FetchedSource
+from hubtool.routes.adapter.quantized_base import TrainedBase, stored_base
 from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.adapter.saved.keys import AdapterTensors, sort_tensors
-from hubtool.routes.adapter.saved.locate import refuse_quantized
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
-from hubtool.tensors.dtypes import is_float
-from hubtool.tensors.lazy import Tensors
+from hubtool.tensors.dtypes import DType
+from hubtool.tensors.lazy import Tensors, main_dtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,13 @@ class Sources:
     base_files: dict[str, Path]
     base_config: dict[str, Any]
     trained_config: dict[str, Any]
-    base: Tensors
+    trained_base: TrainedBase
+    base_dtypes: dict[str, DType]
+    """The type in which the release stores each of the base's tensors, by default."""
+
+    @property
+    def base(self) -> Tensors:
+        return self.trained_base.tensors
 
     @property
     def base_folder(self) -> Path:
@@ -50,16 +58,20 @@ def open_sources(
     base_weights: list[str],
 ) -> Sources:
     own, base = taken["source"], taken["base"]
-    base_config = read_json(base.paths["config.json"])
     tensors = read_tensor_file(own.paths[weights])
     if not tensors:
         raise InputError(
             f"{own.paths[weights]} is empty, as happens when a sharded (ZeRO-3 or FSDP) model is saved without "
             "gathering it. Save the adapter again, or use another checkpoint."
         )
-    base_tensors = base.open_weights(base_weights).tensors
-    if any(not is_float(tensor.dtype) and name.endswith("weight") for name, tensor in base_tensors.items()):
-        refuse_quantized(base.origin.hub or str(base.paths["config.json"].parent), {"quantization": True})
+    stored = base.open_weights(base_weights).tensors
+    trained_base = stored_base(stored, base.origin.hub or str(base.paths["config.json"].parent))
+    dtypes = {name: tensor.dtype for name, tensor in trained_base.tensors.items()}
+    base_config = read_json(base.paths["config.json"])
+    if base_config.pop("quantization_config", None):
+        base_config.pop("_pre_quantization_dtype", None)
+        usual = main_dtype({name: tensor for name, tensor in trained_base.tensors.items() if tensor is stored[name]})
+        dtypes |= {name: usual for name in dtypes if stored[name].dtype == np.int8}
     return Sources(
         label=str(own.paths[weights]),
         config=config,
@@ -71,7 +83,8 @@ def open_sources(
         base_files=base.paths,
         base_config=base_config,
         trained_config=trained_config(base_config, own.paths, recipe),
-        base=base_tensors,
+        trained_base=trained_base,
+        base_dtypes=dtypes,
     )
 
 

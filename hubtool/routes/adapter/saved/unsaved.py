@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
+from hubtool.checkpoints.recording import Notes
 from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.models.layout import stated_class
 from hubtool.models.settings import ROPE_KEYS, rope_of, text_part, trained_config
@@ -28,11 +29,16 @@ _STOCK_LIBRARY = re.compile(r"(transformers|transformers_modules|torch|unsloth\w
 _PISSA_AS_LORA = ("pissa_init", "pissa_backup", "initial_model")
 
 
-def with_trained_class(config: AdapterConfig, base_config: dict[str, Any], recipe: Recipe) -> AdapterConfig:
+def with_trained_class(
+    config: AdapterConfig, base_config: dict[str, Any], recipe: Recipe, notes: Notes | None
+) -> AdapterConfig:
     """Applies the recipe's class, if any. Refuses a class from the training script, which may compute anything."""
     if stated := recipe.config.get("architectures"):
         name = stated[0] if isinstance(stated, list) else stated
         return config.model_copy(update={"auto_mapping": {"base_model_class": name}})
+    if notes and not config.base_class:
+        noted = {"base_model_class": notes.class_name, "parent_library": notes.class_module}
+        config = config.model_copy(update={"auto_mapping": noted})
     library = str(config.auto_mapping.get("parent_library") or "transformers")
     if config.base_class and not _STOCK_LIBRARY.fullmatch(library) and "auto_map" not in base_config:
         raise InputError(

@@ -1,0 +1,105 @@
+"""Decides what a release that passed the gate may claim: it is held to recorded outputs, and assumptions are listed."""
+
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from hubtool.checkpoints.recording import IGNORE_RECORDING, RECORDING_NAME, Recording, read_recording
+from hubtool.gate.base import Candidate
+from hubtool.gate.prove import Gate
+from hubtool.gate.recorded import Comparison, Replay, compare_with_recording, drift_between, relative_errors
+from hubtool.models.behaviour import prose_in_place_of
+from hubtool.release.verification import Distance, Verification
+from hubtool.routes.base import Plan, Route
+from hubtool.runtime.errors import CheckFailed
+from hubtool.runtime.files import write_file
+from hubtool.runtime.progress import log
+from hubtool.runtime.workers import TORCH
+
+_RECORDED_CHECK = "Its float32 values give the outputs that the live model gave in training, on the recorded inputs."
+
+
+def with_verdict(result: Verification, route: Route, plan: Plan, gate: Gate, scratch: Path) -> Verification:
+    """Returns the record with its verdict. Raises CheckFailed if the plan does not give the recorded outputs.
+
+    The gate has shown that the files hold the plan's values, so running the plan serves for every format.
+    """
+    if result.level != "forward":
+        return result
+    recording = recording_of(route)
+    if plan.card.is_merged_into_original:
+        distance = _distance(route, plan, gate, recording, scratch)
+        return replace(result, verdict="original", assumptions=list(plan.caveats), distance=distance)
+    unsettled = replace(result, assumptions=[*plan.assumptions, *plan.caveats])
+    if recording is None:
+        return unsettled
+    found = compare_with_recording(recording, _replay(plan, scratch), plan.allowance, "Running the recorded inputs")
+    if found.matches:
+        checks, measures = [_RECORDED_CHECK, *result.checks], [*result.measures, found.measure]
+        return replace(result, verdict="recorded", assumptions=list(plan.caveats), checks=checks, measures=measures)
+    if not found.is_explained:
+        raise CheckFailed(f"Verification failed. {_seen(found)} {_likely_cause(route, recording, scratch)}")
+    log.warning(f"{_seen(found)} Rounding or quantizing may explain that, so it passes, but claims no match with them.")
+    return unsettled
+
+
+def recording_of(route: Route) -> Recording | None:
+    path = route.fetched["source"].paths.get(RECORDING_NAME)
+    return read_recording(path) if path else None
+
+
+def _replay(plan: Plan, scratch: Path) -> Replay:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    for name, content in plan.files.items():
+        write_file(folder, name, content)
+    return Replay(plan.loaders[0], Candidate(folder, plan.tensors))
+
+
+def _seen(found: Comparison) -> str:
+    measure = found.measure
+    if math.isinf(measure.error):
+        return f"The release does not give the {measure.name} of {RECORDING_NAME}, or gives another shape."
+    return (
+        f"The release is {measure.error:.1%} from the {measure.name} of {RECORDING_NAME}, where the tolerance for "
+        f"{found.dtype} is {measure.tolerance:.1%}."
+    )
+
+
+def _likely_cause(route: Route, recording: Recording, scratch: Path) -> str:
+    errors = {}
+    for variant in route.variants():
+        model = _replay(variant.plan, scratch)
+        found = compare_with_recording(recording, model, variant.plan.allowance, f"Trying {variant.flags}")
+        if found.matches:
+            errors[variant.flags] = found.measure.error
+        elif errors:  # variants that are alike come together, so the best has been seen
+            break
+    if errors:
+        return f"They match with: {min(errors, key=errors.__getitem__)}"
+    if (notes := recording.notes) and not notes.is_stock_class:
+        return (
+            f"The live model was a {notes.class_name}, whose forward pass is not the stock class's. Save it with its "
+            "code (register_for_auto_class), and pass --trust-remote-code."
+        )
+    return (
+        "So training ran with a forward pass of its own, another class (--set config.architectures=CLASS), another "
+        "base (--base), or a setting that no file holds, such as RoPE scaling (--set config.KEY=VALUE). If the file "
+        f"is from another step or run: {IGNORE_RECORDING}"
+    )
+
+
+def _distance(route: Route, plan: Plan, gate: Gate, recording: Recording | None, scratch: Path) -> Distance | None:
+    """Returns how far a merge into the original weights is from the recording, or else from the quantized model."""
+    release = _replay(plan, scratch)
+    if recording:
+        inputs, trained, against = recording.input_arrays(), recording.output_arrays(), "the recorded outputs"
+    elif variant := next(route.variants(), None):
+        inputs = TORCH.call(prose_in_place_of, dict(gate.expected().trial.inputs), release.candidate.folder)
+        against = f"the model of {variant.flags}"
+        trained = dict(_replay(variant.plan, scratch).outputs(inputs, "Running the model on a quantized base"))
+    else:
+        return None
+    outputs = release.outputs(inputs, "Measuring the distance from the trained model")
+    error = max(relative_errors(trained, outputs, inputs).values())
+    return Distance(error, drift_between(trained, outputs, inputs), against) if math.isfinite(error) else None
