@@ -68,6 +68,12 @@ def _llama(size: str) -> dict[str, Command]:
     return commands
 
 
+def _qlora() -> dict[str, Command]:
+    adapter, base = inputs.llama("5 GB")
+    commands = _converting(adapter, "--base-quantization", "nf4")
+    return commands | {"script": _script("usual/qlora", adapter), "floor": _script("floor", base)}
+
+
 def _experts() -> dict[str, Command]:
     adapter, _ = inputs.mixture_of_experts()
     return {
@@ -101,6 +107,7 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "text": ("ResNet-50 as text", _text),
     "llama-0.5": ("Llama of 0.5 GB, rank-32 LoRA", partial(_llama, "0.5 GB")),
     "llama-5": ("Llama of 5 GB, rank-32 LoRA", partial(_llama, "5 GB")),
+    "qlora-5": ("Llama of 5 GB, rank-32 LoRA, merged into nf4", _qlora),
     "llama-7b": ("Llama of 7B (13.5 GB), rank-32 LoRA", partial(_llama, "7B")),
     "experts": ("Mixture of experts of 5 GB, rank-8 LoRA on each", _experts),
     **{kind: (f"Llama of 1.1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},

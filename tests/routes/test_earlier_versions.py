@@ -35,3 +35,9 @@ def test_recipe_and_lock_of_0_2_0_give_the_same_model(cli, tmp_path, monkeypatch
     assert hashes("again")["model.safetensors"] == hashes("full")["model.safetensors"]
     assert read_json("again/config.json")["max_position_embeddings"] == 128
     assert read_json("again/generation_config.json")["max_new_tokens"] == 8
+
+
+def test_a_recording_of_the_first_recorder_still_gives_the_base_and_the_verdict(cli):
+    shutil.copytree(DATA / "recorded-1", "adapter")
+    report = cli("convert", "adapter", "--base", DATA / "chat/base", "--json").json["verification"]
+    assert report["verdict"] == "recorded"

@@ -6,8 +6,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import lightning
@@ -20,10 +18,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
 from tests.routes.test_readers import ZERO
-from tests.support import two_ranks
 from tests.support.hubs import remote_hashes
 from tests.support.peft_cases import BASES, lora, outputs
 from tests.support.plain import UNVERIFIED, edit_json, editing_tensors, hashes, in_new_process, read_json
+from tests.support.two_ranks import run_on_two_ranks
 
 
 def made(kind, folder=None):
@@ -110,7 +108,7 @@ def test_fsdp(cli):
     as_base(model)
     edit_json("base/config.json", architectures=["FSDPLlamaForCausalLM"])
     torch.save(model.state_dict(), "state.pt")
-    subprocess.run([sys.executable, two_ranks.__file__, "state.pt", "step"], check=True)
+    run_on_two_ranks("save", "state.pt", "step")
     cli("convert", "step", "--base", "base", "--out", "out")
     assert_is("out", model)
     assert "lm_head.weight" not in load_file("out/model.safetensors") and "own reader" in card()

@@ -302,8 +302,9 @@ def test_lost_delta_is_reported(right, cli):
 def test_float16_is_advised_only_where_it_fits(cli):
     case = make_case("case", "llama", lora(), dtype=torch.bfloat16, strength=3e-3)
     coarse = cli("convert", case.adapter, "--json")
-    fine = cli("convert", case.adapter, "--dtype", "float16", "--json").json["verification"]["delta_lost"]
-    assert f"--dtype float16 loses {fine:.0%}" in coarse.err and fine < coarse.json["verification"]["delta_lost"] / 4
+    fine = cli("convert", case.adapter, "--dtype", "float16", "--json").json["verification"]
+    assert f"--dtype float16 keeps {fine['delta_kept']:.1%}" in coarse.err
+    assert fine["delta_lost"] < coarse.json["verification"]["delta_lost"] / 4
     changing("lm_head.weight", in_last_row(lambda row: row * 1e6))(case.base, None)
     assert "--dtype float16" not in cli("convert", case.adapter).err
 

@@ -21,7 +21,7 @@ from hubtool.checkpoints.readers import require_located
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.runtime.errors import CheckFailed
 from hubtool.tensors.ops import scaled
-from tests.support import two_ranks
+from tests.support.two_ranks import run_on_two_ranks
 
 ZERO = Path(__file__).parents[1] / "data" / "zero"
 
@@ -138,7 +138,7 @@ def test_bad_pickles(is_zip, cli):
 def dcp(tmp_path_factory):
     folder, state = tmp_path_factory.mktemp("dcp"), {name: t.contiguous() for name, t in awkward_tensors().items()}
     torch.save(state, folder / "state.pt")
-    subprocess.run([sys.executable, two_ranks.__file__, folder / "state.pt", folder / "step"], check=True)
+    run_on_two_ranks("save", folder / "state.pt", folder / "step")
     return folder / "step", state
 
 

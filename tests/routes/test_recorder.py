@@ -22,7 +22,8 @@ NAME = "trained_outputs.safetensors"
 OLD_RUN = """
 import peft, transformers as T
 from hubtool_record import RecordOutputs
-model = T.LlamaForCausalLM(T.LlamaConfig(vocab_size=64, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2))
+config = T.LlamaConfig(vocab_size=64, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2)
+model = T.LlamaForCausalLM(config)
 model.save_pretrained("base")
 model = peft.get_peft_model(T.LlamaForCausalLM.from_pretrained("base"), peft.LoraConfig(task_type="CAUSAL_LM"))
 arguments = T.TrainingArguments("output", max_steps=2, save_steps=2, learning_rate=0.1, use_cpu=True, report_to="none")

@@ -28,7 +28,8 @@ def older_transformers(version):
 
 def run_in_transformers(version, code, *arguments):
     path = os.pathsep.join(map(str, [older_transformers(version), ROOT / "recorder"]))
-    check = f"import transformers; assert transformers.__version__.startswith({version!r})\n"
+    hidden = "import sys; sys.modules.update(datasets=None, kernels=None)\n"  # these need today's Hub client
+    check = f"{hidden}import transformers; assert transformers.__version__.startswith({version!r})\n"
     environment = os.environ | {"PYTHONPATH": path, "USE_TF": "0"}
     done = subprocess.run(
         [sys.executable, "-c", check + code, *map(str, arguments)], env=environment, capture_output=True, text=True
