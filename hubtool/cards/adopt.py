@@ -6,6 +6,7 @@ from hubtool.cards.boilerplate import without_old_claims
 from hubtool.cards.document import OUR_KEYS, SECTION, START, Card, without_section
 from hubtool.cards.markdown import as_text, chapters_of, closed, paragraphs, split_title
 from hubtool.cards.merge import Conflict, MergedCard, merge_metadata, with_section
+from hubtool.cards.metadata import rewritten
 from hubtool.release.manifest import Manifest
 
 _RECIPE_KEYS = {"model-index": "results", "license_name": "license", "license_link": "license"}
@@ -26,7 +27,11 @@ def adopt_card(theirs: Card, ours: Card, old: Manifest | None, recipe: dict[str,
         warnings.append("The card keeps its own opening. Check that it still holds.")
     text = paragraphs(closed(text) or opening.body, *added)
     metadata, _ = merge_metadata(_assumed_ancestor(theirs, ours, old_recipe, recipe), theirs.metadata, ours.metadata)
-    return MergedCard(theirs.changed(metadata, with_section(text, ours)), conflicts, warnings)
+    return MergedCard(
+        Card(metadata, with_section(text, ours), rewritten(theirs.front_matter, metadata, [ours.front_matter])),
+        conflicts,
+        warnings,
+    )
 
 
 def _without_hubtool_section(text: str, old: Manifest | None) -> str:

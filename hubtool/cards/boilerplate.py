@@ -2,9 +2,10 @@
 
 import re
 
-from hubtool.cards.document import SECTION, Card, without_section, words
+from hubtool.cards.document import SECTION, Card, without_section
 from hubtool.cards.facts import Prose
 from hubtool.cards.markdown import Section, chapters_of, code_and_prose, paragraphs, sections_of, split_title
+from hubtool.cards.metadata import words
 from hubtool.hub.names import is_name, is_repo_id, spelled_as_path
 
 # peft replaces the tags of a README that it finds, so `generated_from_trainer` is not always there.
@@ -55,6 +56,11 @@ _OLD_HEADINGS = ("What was checked", "Limits", "Origin")
 def is_generated(readme: Card) -> bool:
     tags = words(readme.metadata.get("tags"))
     return "generated_from_trainer" in tags or bool(_SIGNS_OF_A_TEMPLATE.search(readme.text))
+
+
+def without_samples(text: str) -> str:
+    """Removes sentence-transformers' tables of training samples, whose cells may hold line breaks."""
+    return re.sub(r"^[*-] Samples:[ \t]*\n.*?(?=^[*-] Loss: |\Z)", "", text, flags=re.M | re.S)
 
 
 def prose_of(readme: Card, base: str | None) -> Prose:

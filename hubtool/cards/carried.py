@@ -2,26 +2,31 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hubtool.cards.boilerplate import is_generated, prose_of
-from hubtool.cards.document import MAX_CARD_BYTES, OUR_KEYS, Card, parse_card, split_card, words
+from hubtool.cards.boilerplate import is_generated, prose_of, without_samples
+from hubtool.cards.document import MAX_CARD_BYTES, OUR_KEYS, Card, parse_card, split_card
 from hubtool.cards.facts import Prose
 from hubtool.cards.markdown import closed, paragraphs
+from hubtool.cards.metadata import words
 from hubtool.cards.render import LICENSE_KEYS
 from hubtool.cards.results import entries_of, training_section
 from hubtool.hub.names import is_repo_id
+from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import CARD_NAME
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json, read_text
+from hubtool.runtime.privacy import without_local_paths
 from hubtool.runtime.progress import log
 
 STATE_NAME = "trainer_state.json"
 # A base that lists more is multilingual, and its fine-tune is most likely for only one of them.
 _MOST_LANGUAGES_INHERITED = 3
 _TRL_LEFTOVERS = ("model_name", "licence")
+
+_STOCK_COMMENT = re.compile(r"^# (For reference on model card metadata|Doc / guide:).*\n", re.M)
 
 
 @dataclass(frozen=True)
@@ -31,12 +36,17 @@ class InheritedCard:
     base: str | None
     """The Hub id of the model that this one was trained from."""
     task_of_base: str | None
+    front_matter: str
+    """The README's metadata as it was typed."""
 
 
-def inherited_card(own: Mapping[str, Path], of_base: Mapping[str, Path], base_id: str | None) -> InheritedCard:
+def inherited_card(
+    own: Mapping[str, Path], of_base: Mapping[str, Path], base_id: str | None, recipe: Recipe
+) -> InheritedCard:
     """Returns what the card inherits from the files of the checkpoint, `own`, and of its base, `of_base`."""
     readme, inherited = _readme(own), _readme(of_base)
     base = base_id if base_id and is_repo_id(base_id) else _hub_id_of_release(inherited) or _named_base(readme)
+    readme = _without_private_parts(readme, keeps_samples=recipe.card.samples)
     left_out = (*OUR_KEYS, *LICENSE_KEYS, *_TRL_LEFTOVERS)
     metadata = {key: value for key, value in readme.metadata.items() if key not in left_out}
     metadata["tags"] = [tag for tag in words(metadata.get("tags")) if not re.match(r"peft$|base_model:", tag)]
@@ -52,7 +62,32 @@ def inherited_card(own: Mapping[str, Path], of_base: Mapping[str, Path], base_id
     if base:
         metadata |= {"base_model": base, "base_model_relation": "finetune"}
     task = next(iter(words(inherited.metadata.get("pipeline_tag"))), None)
-    return InheritedCard(metadata, _with_training(readme, prose_of(readme, base), own), base, task)
+    prose = prose_of(readme, base)
+    if is_generated(readme):
+        prose = Prose(*map(without_local_paths, astuple(prose)))
+    return InheritedCard(metadata, _with_training(readme, prose, own), base, task, readme.front_matter)
+
+
+def _without_private_parts(readme: Card, *, keeps_samples: bool) -> Card:
+    """Returns the README without the samples and the paths in metadata that a library put there."""
+    if not is_generated(readme):
+        if re.search(r"(?<![\w/])(/home|/Users|[A-Z]:\\Users)[\\/]\w", readme.text):
+            log.warning("The checkpoint's README, which is published as you wrote it, holds a path in a home folder.")
+        return readme
+    metadata, text = _without_paths(readme.metadata), readme.text
+    if not keeps_samples:
+        text = without_samples(text)
+        if metadata.pop("widget", None) or text != readme.text:
+            log.info("Leaving out the training samples in the checkpoint's README. card.samples = true keeps them.")
+    return Card(metadata, text, _STOCK_COMMENT.sub("", readme.front_matter))
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_paths(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [cleaned for item in value if (cleaned := _without_paths(item)) == item or not isinstance(item, str)]
+    return without_local_paths(value) if isinstance(value, str) else value
 
 
 def _readme(files: Mapping[str, Path]) -> Card:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from hubtool.runtime.errors import InputError, summary_of
+from hubtool.cards.metadata import as_yaml, read_metadata, words
+from hubtool.runtime.errors import InputError
 
 MAX_CARD_BYTES = 2_000_000
 OUR_KEYS = ("library_name", "base_model", "base_model_relation")
@@ -18,16 +17,6 @@ END = "<!-- hubtool:end -->"
 SECTION = re.compile(r"^<!-- hubtool:start\b[^\n]*\n(.*?)^<!-- hubtool:end -->[ \t]*$", re.S | re.M)
 _MARKER = re.compile(r"^<!-- hubtool:(?:start|end)\b.*\n?", re.M)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.S | re.M)
-
-
-class _HubLoader(yaml.SafeLoader):
-    """Reads YAML as the Hub does, where Norwegian's `no` is not false."""
-
-    def construct_yaml_bool(self, node: Any) -> Any:
-        return {"true": True, "false": False}.get(node.value.lower(), node.value)
-
-
-_HubLoader.add_constructor("tag:yaml.org,2002:bool", _HubLoader.construct_yaml_bool)
 
 
 @dataclass(frozen=True)
@@ -42,16 +31,9 @@ class Card:
         """The text between each pair of markers, without trailing spaces, which editors trim."""
         return [re.sub(r"[ \t]+$", "", inside, flags=re.M).strip() for inside in SECTION.findall(self.text)]
 
-    def changed(self, metadata: dict[str, Any], text: str) -> "Card":
-        return Card(metadata, text, self.front_matter if metadata == self.metadata else "")
-
     def __str__(self) -> str:
         text = self.text.strip("\n")
         return f"---\n{self.front_matter or as_yaml(self.metadata)}---\n\n{text}\n"
-
-
-def as_yaml(metadata: dict[str, Any]) -> str:
-    return yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=1 << 30, line_break="\n")
 
 
 def split_card(content: str) -> tuple[str, str]:
@@ -63,14 +45,20 @@ def split_card(content: str) -> tuple[str, str]:
 def parse_card(content: str, label: str) -> Card:
     front_matter, text = split_card(content)
     try:
-        metadata = yaml.load(front_matter, _HubLoader) or {}
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"The metadata at the top of {label} is not valid YAML: {summary_of(error)}. Mend it."
-        ) from None
-    if not isinstance(metadata, dict):  # a card may open with a horizontal rule
-        return Card({}, content)
-    return Card({str(key): value for key, value in metadata.items()}, text, front_matter)
+        metadata = read_metadata(front_matter)
+    except ValueError as error:
+        raise InputError(f"The metadata at the top of {label} is not valid YAML: {error}. Mend it.") from None
+    if metadata is None:  # a card may open with a horizontal rule
+        return Card({}, _with_markers_alone(content))
+    return Card(metadata, _with_markers_alone(text), front_matter)
+
+
+def _with_markers_alone(text: str) -> str:
+    """Moves text that was typed on a marker's line to a line of its own, outside hubtool's section if it was."""
+    text = re.sub(rf"^(.*\S)[ \t]*({re.escape(START)})", r"\1\n\n\2", text, flags=re.M)
+    text = re.sub(r"^(<!-- hubtool:start\b.*?-->)[ \t]*(\S.*)$", r"\2\n\n\1", text, flags=re.M)
+    text = re.sub(rf"^(.*[^\s`])[ \t]*({END})", r"\1\n\2", text, flags=re.M)
+    return re.sub(rf"^({END})[ \t]*(?=\S)", r"\1\n\n", text, flags=re.M)
 
 
 def read_card_loosely(path: Path) -> str:
@@ -81,11 +69,6 @@ def read_card_loosely(path: Path) -> str:
 def without_section(text: str) -> str:
     """Removes hubtool's section and markers, so that an author's text cannot claim what hubtool checked."""
     return _MARKER.sub("", SECTION.sub("", text))
-
-
-def words(value: object) -> list[str]:
-    """Returns a metadata value, which may be one string or a list, as a list of strings."""
-    return [word for word in (value if isinstance(value, list) else [value]) if isinstance(word, str) and word]
 
 
 def fault_in(card: Card, built: Card) -> str | None:

@@ -31,6 +31,8 @@ class CardFacts:
     prose: Prose = Prose()
     table: dict[str, str] = field(default_factory=dict)
     """Rows of the table in hubtool's section, as plain text."""
+    front_matter: str = ""
+    """The metadata of the checkpoint's README as it was typed."""
     is_merged_into_original: bool = False
     """Whether an adapter that was trained on quantized weights is merged into the original ones."""
 

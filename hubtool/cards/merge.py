@@ -8,7 +8,8 @@ from typing import Any
 
 from merge3 import Merge3
 
-from hubtool.cards.document import OUR_KEYS, SECTION, START, Card, as_yaml, words
+from hubtool.cards.document import OUR_KEYS, SECTION, START, Card
+from hubtool.cards.metadata import as_yaml, rewritten, words
 
 _SET_KEYS = ("tags", "language", "datasets", "metrics")
 _MIN_SIMILARITY = 0.6
@@ -47,7 +48,9 @@ def merge_cards(ancestor: Card, theirs: Card, ours: Card) -> MergedCard:
     merged = merge_texts(*(SECTION.sub(START, card.text) for card in (ancestor, theirs, ours)))
     first_lines = [text.partition("\n")[0] for text in merged.left_out]
     warnings = [f"This part of the card was deleted by hand, so it stays out: {line}" for line in first_lines[:3]]
-    card = theirs.changed(metadata, with_section(merged.text, ours))
+    first, second = (ours, theirs) if theirs.front_matter == ancestor.front_matter else (theirs, ours)
+    typed = rewritten(first.front_matter, metadata, [second.front_matter], outdated=ancestor.front_matter)
+    card = Card(metadata, with_section(merged.text, ours), typed)
     return MergedCard(card, conflicts + merged.conflicts, warnings)
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import model_cards
-from hubtool.cards.document import END, OUR_KEYS, SECTION, START, Card, parse_card, without_section, words
+from hubtool.cards.document import END, OUR_KEYS, SECTION, START, Card, parse_card, without_section
 from hubtool.cards.facts import CardFacts, Prose
 from hubtool.cards.markdown import (
     as_text,
@@ -17,6 +17,7 @@ from hubtool.cards.markdown import (
     python_string,
     split_title,
 )
+from hubtool.cards.metadata import rewritten, words
 from hubtool.cards.results import model_index, results_section
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
@@ -68,7 +69,8 @@ def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: V
     text = _templates().get_template(facts.template).render(facts.values | values)
     if (place := SECTION.search(body)) and (section := SECTION.search(text)):  # the body is a whole card
         text = paragraphs(_author_text(body[: place.start()]), section[0], _author_text(body[place.end() :]))
-    return str(Card(metadata, text))
+    typed = [each for each in (body_of(recipe).front_matter, facts.front_matter) if each]
+    return str(Card(metadata, text, rewritten(typed[0], metadata, typed[1:]) if typed else ""))
 
 
 def _with_body_first(readme: Prose, body: str) -> Prose:

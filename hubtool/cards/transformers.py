@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from hubtool.cards.carried import InheritedCard
-from hubtool.cards.document import words
 from hubtool.cards.examples import sentence_example, transformers_example
 from hubtool.cards.facts import CardFacts
+from hubtool.cards.metadata import words
 from hubtool.release.manifest import LoaderRecord
 from hubtool.runtime.errors import first_few
 
@@ -76,7 +76,7 @@ def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **va
         "example": example,
     }
     title = f"Fine-tuned {config.get('model_type', 'transformers')} model"
-    return CardFacts(template, title, metadata, values, carried.prose, rows)
+    return CardFacts(template, title, metadata, values, carried.prose, rows, front_matter=carried.front_matter)
 
 
 def _task(class_name: str, config: dict[str, Any]) -> str | None:

@@ -1,6 +1,7 @@
 """A set of named files, wherever they live. Readers pick names first, so that only what is needed is fetched."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -41,6 +42,22 @@ class LocalTree:
 
     def fetch(self, names: Iterable[str]) -> dict[str, Path]:
         return {name: self.root / name for name in names}
+
+
+@dataclass(frozen=True)
+class FetchedTree:
+    """Files that were fetched already, perhaps from several folders."""
+
+    paths: Mapping[str, Path]
+    label: str = ""
+    chosen: None = None
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self.paths)
+
+    def fetch(self, names: Iterable[str]) -> dict[str, Path]:
+        return {name: self.paths[name] for name in names}
 
 
 def fetch_one(tree: Tree, name: str) -> Path:

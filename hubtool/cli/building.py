@@ -54,6 +54,7 @@ def publish(
         bool,
         typer.Option("--dry-run", help="Send nothing: list what would change, and the disk and memory that it takes."),
     ] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask before making a public repo.")] = False,
     force: Force = False,
     endpoint: Endpoint = None,
     as_json: Json = False,
@@ -74,13 +75,14 @@ def publish(
         ),
         _describe_published,
         as_json,
+        may_ask=not yes,
     )
 
 
 def _describe_published(result: "Published") -> list[str]:
     place = unquote(result.url.removeprefix("file://"))
     if result.dry_run and result.changes:
-        rows = [(change.action, change.path, format_size(change.size)) for change in result.changes]
+        rows = [(change.action, change.path, format_size(change.size), change.reason) for change in result.changes]
         return [f"Dry run. Publishing to {place} would:", *columns(rows, "  "), *_describe_needs(result.needs)]
     if result.pull_request:
         headline = f"{'Opened' if result.changed else 'Already proposed in'} {result.pull_request}"

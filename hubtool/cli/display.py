@@ -6,9 +6,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from hubtool.runtime.privacy import masked
 from hubtool.runtime.progress import Advance, Display, ShowLayers, displayed_by, log
 from hubtool.runtime.text import format_size
 
@@ -21,7 +23,7 @@ _COLOURS = {"warning": "33", "error": "31"}
 
 def printable(text: str) -> str:
     """Masks tokens, and escapes control codes so that names from other people's files cannot affect the terminal."""
-    text = re.sub(r"\bhf_(?:(?:jwt|oauth)_[\w.-]{20,}|[A-Za-z0-9]{30,})", "hf_***", text)
+    text = masked(text)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
@@ -73,7 +75,17 @@ class _PlainDisplay(Display):
         yield show
 
 
+@dataclass(frozen=True)
 class _TerminalDisplay(Display):
+    may_ask: bool
+
+    def agrees(self, facts: str, question: str) -> bool:
+        if not (self.may_ask and sys.stdin.isatty()):
+            return True
+        say(facts)
+        print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
     @contextmanager
     def bytes_step(self, description: str, total_bytes: int | None) -> Iterator[Advance]:
         from rich import progress
@@ -105,13 +117,13 @@ def _bar(*columns: "progress.ProgressColumn") -> "progress.Progress":
 
 
 @contextmanager
-def showing_progress() -> Iterator[list[str]]:
+def showing_progress(*, may_ask: bool) -> Iterator[list[str]]:
     """Shows progress and log records on stderr, and yields a list that collects the warnings."""
     handler = _LogHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        with displayed_by(_TerminalDisplay() if sys.stderr.isatty() else _PlainDisplay()):
+        with displayed_by(_TerminalDisplay(may_ask) if sys.stderr.isatty() else _PlainDisplay()):
             yield handler.warnings
     finally:
         log.removeHandler(handler)

@@ -34,8 +34,8 @@ _CLAIMS = {
 }
 
 
-def run(action: Callable[[], T], describe: Callable[[T], Iterable[str]], as_json: bool) -> T:
-    with showing_progress() as warnings:
+def run(action: Callable[[], T], describe: Callable[[T], Iterable[str]], as_json: bool, *, may_ask: bool = False) -> T:
+    with showing_progress(may_ask=may_ask) as warnings:
         try:
             with memory_for("hubtool was working"):
                 result = action()

@@ -1,16 +1,17 @@
 """The interface of a destination: `begin` gives a folder, `put` takes each file, and `commit` makes the release."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hubtool.cards.edits import NewCard, SentCard, card_of_release, remember_sent, with_converted_edits, with_edits_of
-from hubtool.destinations.listing import Change, FileListing, Release, is_release_folder, list_folder
+from hubtool.destinations.listing import Change, FileListing, Release, is_release_folder, list_folder, with_reasons
 from hubtool.release.manifest import CARD_NAME, FileRecord, LoaderRecord
 from hubtool.release.verification import Verification
 from hubtool.runtime.cache import scratch_folder
+from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_text
 from hubtool.runtime.progress import log
 from hubtool.runtime.resources import require_disk
@@ -54,6 +55,17 @@ class Destination(ABC):
     def refuse_to_lose_work(self) -> None:  # noqa: B027
         """Raises if any release would replace somebody's work. It is called before a source is fetched."""
 
+    def refuse_other_format(self, format: str) -> None:
+        old = self.listing.manifest
+        if old and old.release_format != format and not self.may_overwrite:
+            raise InputError(
+                f"{self.name} holds a {old.release_format} release, which a {format} one would delete. Give each "
+                "format a place of its own, or replace it with --force."
+            )
+
+    def confirm(self, sizes: Mapping[str, int]) -> None:  # noqa: B027
+        """Raises if these files would become public for the first time, and the user at a terminal declines."""
+
     def refuse_to_overwrite_sources(self, sources: list[Path]) -> None:  # noqa: B027
         """Raises if a commit would replace one of these files."""
 
@@ -70,7 +82,14 @@ class Destination(ABC):
 
     def commit(self, release: Release, verification: Verification) -> CommitResult:
         """Commits the release, keeping people's edits to the card. The release may have been built elsewhere."""
+        result = self._commit_with_edits(release, verification)
+        if result.is_new and (deleted := [change.path for change in result.changes if change.action == "delete"]):
+            log.info(f"{'The pull request deletes' if result.pull_request else 'Deleted'} {', '.join(deleted)}")
+        return replace(result, changes=with_reasons(result.changes, release.manifest.included))
+
+    def _commit_with_edits(self, release: Release, verification: Verification) -> CommitResult:
         if CARD_NAME not in release.manifest.files:
+            release.refuse_access_tokens()
             return self._commit(release, verification)
         self.refuse_to_lose_work()  # a folder may have been edited during the build
         sent = self._with_converted_edits(card_of_release(release.manifest, release.path(CARD_NAME)))
@@ -83,6 +102,7 @@ class Destination(ABC):
             if merged.text != read_text(release.path(CARD_NAME)):
                 (scratch / CARD_NAME).write_bytes(merged.text.encode())
                 release = replace(release, edited_card=scratch / CARD_NAME)
+            release.refuse_access_tokens()
             result = self._commit(release, verification)
         holds_release = (result.is_new or not result.changes) and not result.pull_request
         if holds_release and sent.edited_in:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,14 +19,15 @@ from hubtool.hub.client_internals import validate_card
 from hubtool.hub.names import is_name
 from hubtool.hub.refs import Refs
 from hubtool.hub.snapshot import Snapshot, list_commit
-from hubtool.hub.upload import Uploader
-from hubtool.release.manifest import CARD_NAME, FileRecord, LoaderRecord
+from hubtool.hub.upload import Uploader, UploadRecord, has_lost_upload
+from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord, LoaderRecord
 from hubtool.release.verification import Verification
 from hubtool.runtime.cache import cache_folder, cache_key, exclusive, scratch_folder
 from hubtool.runtime.errors import HubError, InputError
 from hubtool.runtime.files import read_text
-from hubtool.runtime.progress import log
+from hubtool.runtime.progress import log, user_agrees
 from hubtool.runtime.resources import require_disk
+from hubtool.runtime.text import format_size
 from hubtool.streaming.disk_plan import DiskPlan
 
 if TYPE_CHECKING:
@@ -90,11 +91,22 @@ class HubDestination(Destination):
         self._build_folder = build_folder
         self._dropped: frozenset[str] = frozenset()
         self._uploader: BackgroundUploader | None = None
+        self._is_confirmed = False
         self._read_head()
         self._require_write_access()
 
     def refuse_to_lose_work(self) -> None:
         self._refuse_conflicts(None)
+
+    def confirm(self, sizes: Mapping[str, int]) -> None:
+        if self.head.commit or self.target.private or self.dry_run or self._is_confirmed:
+            return
+        rows = [f"  {format_size(size):>9}  {name}" for name, size in sorted(sizes.items())]
+        rows += [] if MANIFEST_NAME in sizes else [f"  {'':>9}  {MANIFEST_NAME}"]
+        facts = "\n".join([f"{self.repo} will be a new public repo, with these files:", *rows])
+        if not user_agrees(facts, "Anyone can then copy them. Publish?"):
+            raise InputError("Nothing was published. For a private repo, add --private. For a folder, use --to ./NAME.")
+        self._is_confirmed = True
 
     def prepare(self, card: NewCard) -> None:
         self._validate_card(self.card_with_edits(card))
@@ -136,6 +148,7 @@ class HubDestination(Destination):
             return CommitResult(changes)
         title = f"Publish {self.repo.partition('/')[2]} with hubtool {release.manifest.hubtool}"
         hub_commit = self._send(release, title, _description(verification))
+        UploadRecord(self.hub, self.repo).clear()
         return CommitResult(changes, hub_commit.is_new, hub_commit.commit, hub_commit.pull_request)
 
     def commit_nothing(self) -> CommitResult:
@@ -208,8 +221,10 @@ class HubDestination(Destination):
 
     def _send(self, release: Release, title: str, description: str) -> HubCommit:
         if not self.head.commit:
+            self.confirm({name: record.size for name, record in release.files.items()})
             self._create()
         sent = self._uploader.wait_for_uploads() if self._uploader else {}
+        has_sent_again = False
         for _ in range(_COMMIT_ATTEMPTS):
             if not (changes := self._changes(release)):
                 return self._finish_without_commit()
@@ -222,6 +237,15 @@ class HubDestination(Destination):
             try:
                 return self._set_branch_and_tag(commit.send(changes, sent, title, description))
             except Refused as refusal:
+                if has_lost_upload(refusal) and not has_sent_again:
+                    UploadRecord(self.hub, self.repo).mark_expired()
+                    if sent:
+                        raise HubError(
+                            f"{refusal} The Hub dropped an upload. Run the command again to resend it."
+                        ) from None
+                    log.info("The Hub has dropped an upload that was not committed in time, so it is sent again")
+                    has_sent_again = True
+                    continue
                 if refusal.status != 412:
                     raise
             if hub_commit := commit.find_already_applied():

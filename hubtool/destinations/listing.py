@@ -1,15 +1,15 @@
 """The files that a folder or a repo holds now, their faults, and what putting a release there would change."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from hubtool.cards.document import read_card_loosely
 from hubtool.cards.edits import EditedCard
 from hubtool.checkpoints.weights import is_loaded_as_weights
-from hubtool.release.file_kinds import holds_weights, is_loaded, is_loaded_as_settings
+from hubtool.release.file_kinds import holds_weights, is_loaded, is_loaded_as_settings, reason_for
 from hubtool.release.manifest import (
     CARD_NAME,
     MANIFEST_NAME,
@@ -20,7 +20,8 @@ from hubtool.release.manifest import (
     read_manifest,
 )
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.files import sha256_of
+from hubtool.runtime.files import CHUNK_BYTES, sha256_of
+from hubtool.runtime.privacy import is_linked_outside, refuse_access_tokens
 from hubtool.runtime.progress import log, step
 
 if TYPE_CHECKING:
@@ -36,6 +37,13 @@ class Change:
     action: Literal["add", "change", "delete"]
     path: str
     size: int
+    reason: str = ""
+    """Why the file is in the release, or why it goes."""
+
+
+def with_reasons(changes: list[Change], included: Collection[str]) -> list[Change]:
+    gone = "the new release does not have it"
+    return [replace(c, reason=gone if c.action == "delete" else reason_for(c.path, included)) for c in changes]
 
 
 @dataclass(frozen=True)
@@ -176,13 +184,9 @@ def raise_faults(label: str, faults: dict[str, str], remedy: str) -> None:
 def list_folder(folder: Path) -> FileListing:
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     paths = {name: path for name, path in paths.items() if not name.startswith(".git/")}
-    # A link could make an untrusted release publish a private file. The Hub cache's links stay inside its repo.
-    allowed_root = folder.resolve()
-    if allowed_root.parent.name == "snapshots" and allowed_root.parents[1].name.startswith("models--"):
-        allowed_root = allowed_root.parents[2]
 
     def path(name: str) -> Path:
-        if not paths[name].resolve().is_relative_to(allowed_root):
+        if is_linked_outside(paths[name], folder):  # or an untrusted release could publish a private file
             raise InputError(f"{paths[name]} is a link to a file outside the release. Put the file itself there.")
         return paths[name]
 
@@ -204,6 +208,12 @@ class Release:
 
     def path(self, name: str) -> Path:
         return self.edited_card if name == CARD_NAME and self.edited_card else self.folder / name
+
+    def refuse_access_tokens(self) -> None:
+        for name in self.files:
+            if not holds_weights(name) or name in self.manifest.included:
+                with self.path(name).open("rb") as file:
+                    refuse_access_tokens(name, iter(partial(file.read, CHUNK_BYTES), b""))
 
     @cached_property
     def files(self) -> dict[str, FileRecord]:

@@ -17,6 +17,7 @@ from hubtool.gate.base import Candidate, Truth
 from hubtool.gate.prove import Gate, Proof, prove
 from hubtool.gate.rounding import with_rounding
 from hubtool.recipes.schema import Recipe
+from hubtool.release.file_kinds import LICENSE_FILE
 from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan
 from hubtool.runtime.errors import InputError
@@ -25,7 +26,6 @@ from hubtool.tensors.dtypes import named
 from hubtool.tensors.lazy import Tensors
 
 Files = Mapping[str, bytes]
-_LICENSE_PREFIXES = ("LICENSE", "NOTICE", "USE_POLICY")
 
 
 def settings_in(files: Files, name: str) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def settings_in(files: Files, name: str) -> dict[str, Any]:
 
 def license_files(plan: Plan) -> list[PlannedFile]:
     """Returns the licence files, which go with the weights in any format."""
-    return [small_file(name, content) for name, content in plan.files.items() if name.startswith(_LICENSE_PREFIXES)]
+    return [small_file(name, content) for name, content in plan.files.items() if LICENSE_FILE.fullmatch(name)]
 
 
 def card_of(plan: Plan, recipe: Recipe, template: str, library: str, **values: object) -> CardFacts:

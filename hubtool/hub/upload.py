@@ -1,6 +1,10 @@
 """Uploads files before their commit, and checks each against the hash that it was written with."""
 
+import os
+import re
+import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,10 +12,44 @@ from huggingface_hub import CommitOperationAdd
 
 from hubtool.hub import client_internals, retry, xet
 from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, Hub
+from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.progress import log
 
 _SMALL_BYTES = 1_000_000
+
+# The Hub keeps an uncommitted upload for about 20 hours, and the rerun itself takes time.
+_TRUSTED_SECONDS = 12 * 3600
+
+
+def has_lost_upload(refusal: Exception) -> bool:
+    """Whether the Hub refused a commit because a file that was uploaded for it is gone."""
+    return bool(re.search(r"(?i)LFS pointer.*does not exist", str(refusal)))
+
+
+@dataclass(frozen=True)
+class UploadRecord:
+    """When uploads to a repo began that no commit has followed. Xet's cache would trust them for weeks."""
+
+    hub: Hub
+    repo: str
+
+    def begin(self) -> bool:
+        """Notes an upload, and returns whether earlier ones may have expired."""
+        if not self._path.exists():
+            self._path.touch()
+        return time.time() - self._path.stat().st_mtime > _TRUSTED_SECONDS
+
+    def mark_expired(self) -> None:
+        self._path.touch()
+        os.utime(self._path, (0, 0))
+
+    def clear(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    @property
+    def _path(self) -> Path:
+        return cache_folder("uploads") / cache_key(f"{self.hub.endpoint}/{self.repo}")
 
 
 @dataclass(frozen=True)
@@ -62,7 +100,8 @@ class Uploader:
                 else:
                     raise
 
-        self.hub.call(f"upload to {self.repo}", attempt, ATTEMPTS_OVER_CLIENT)
+        with xet.empty_cache() if UploadRecord(self.hub, self.repo).begin() else nullcontext():
+            self.hub.call(f"upload to {self.repo}", attempt, ATTEMPTS_OVER_CLIENT)
         for addition in additions:
             client_internals.always_commit(addition)
         if ignored := [addition.path_in_repo for addition in additions if client_internals.is_ignored(addition)]:

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from hubtool.checkpoints.tree import LocalTree
-from hubtool.models.side_files import has_tokenizer, is_carried, tokenizer_template
+from hubtool.models.side_files import has_tokenizer, loaded_files, tokenizer_template
+from hubtool.models.tokenizer_files import code_files
 from hubtool.runtime.files import read_json, sha256_of
 from hubtool.runtime.frameworks import transformers
+from hubtool.runtime.privacy import without_private_values
 from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Array
 
@@ -103,7 +105,7 @@ def token_list(ids: int | Sequence[int] | None) -> list[int]:
 
 
 def generation_facts(generation: Any) -> dict[str, Any]:
-    settings = _plain(generation.to_dict())
+    settings = without_private_values(_plain(generation.to_dict()))
     settings |= {key: default for key, default in _GENERATION_DEFAULTS.items() if settings.get(key) is None}
     return {GENERATION: settings, STOP_TOKENS: sorted(set(token_list(generation.eos_token_id)))}
 
@@ -113,7 +115,8 @@ _last_tokenizer: dict[object, Any] = {}
 
 def load_tokenizer(folder: Path, config: Any, *, trust_remote_code: bool, **settings: Any) -> Any:
     """Returns the folder's tokenizer, or None if it has none, where transformers would make up an empty one."""
-    names = sorted(name for name in LocalTree(folder).names if is_carried(name) and name != "generation_config.json")
+    tree = LocalTree(folder)
+    names = [name for name in (*loaded_files(tree), *code_files(tree)) if name != "generation_config.json"]
     if not has_tokenizer(names) and "tokenizer_config.json" not in names:
         return None
     # A release mostly has its source's very files, and a large tokenizer takes a second to load.
@@ -201,7 +204,7 @@ def preprocessing_in(files: Mapping[str, Path], config: Any) -> dict[str, Any] |
     found: dict[str, Any] = {}
     paths = [files[name] for name in PROCESSOR_FILES if name in files and files[name].is_file()]
     for path in paths:
-        values = read_json(path)
+        values = without_private_values(read_json(path))
         nested = [values.pop(key) for key in ("image_processor", "feature_extractor") if key in values]
         found = (nested[0] if nested else found) | values
     # The classes have been renamed, so their names are left out.

@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hubtool.checkpoints.tree import FetchedTree
 from hubtool.models.behaviour import reads_padding, token_list
 from hubtool.models.settings import GENERATION_KEYS, generation_changes, overlaid, text_part
 from hubtool.models.side_files import carried_paths, content_of, has_tokenizer, sets_tokenizer, tokenizer_template
+from hubtool.models.tokenizer_files import code_files
 from hubtool.models.vocabulary import Vocabulary, read_vocabulary
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import json_bytes, read_json, read_text
+from hubtool.runtime.privacy import without_private_values
 from hubtool.runtime.progress import log
 
 _GENERATION = "generation_config.json"
@@ -34,7 +37,9 @@ def release_files(
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Returns the final config and the content of every small file. A file that needs no change keeps its bytes."""
     paths, config = carried_paths(base_files, own_files), copy.deepcopy(config)
-    saved = read_json(paths[_GENERATION]) if _GENERATION in paths else None
+    code = code_files(FetchedTree(paths), {"config.json": config})
+    paths = {name: path for name, path in paths.items() if name in code or not name.endswith(".py")}
+    saved = without_private_values(read_json(paths[_GENERATION])) if _GENERATION in paths else None
     stated = text_part(config) | config
     as_found = saved or {key: stated[key] for key in GENERATION_KEYS if stated.get(key) is not None}
     generation = overlaid(as_found | generation_changes(config, own_files, base_files), recipe.generation)
@@ -138,7 +143,7 @@ def processor_files(carried: Mapping[str, Path], own: Mapping[str, Path]) -> dic
     """Returns the processor files that the release needs instead of the carried ones, or beside them."""
     files = {}
     if _PROCESSOR_CONFIG in carried and _PROCESSOR_CONFIG not in own:
-        settings = read_json(carried[_PROCESSOR_CONFIG])
+        settings = without_private_values(read_json(carried[_PROCESSOR_CONFIG]))
         saved = [part for part, name in _PROCESSOR_PARTS.items() if part in settings and name in own]
         # Pictures and sounds share a file's name, and the file says which it is for.
         replaced = [part for part in saved if f"{part}_type" in read_json(own[_PROCESSOR_PARTS[part]])] or saved

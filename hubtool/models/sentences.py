@@ -22,6 +22,8 @@ MODULES = "modules.json"
 EMBEDDING_SETTINGS = "prompts, longest input and similarity"
 SETTINGS_FILE = "config_sentence_transformers.json"
 _TOP_FILES = (MODULES, SETTINGS_FILE, "sentence_bert_config.json")
+
+_MODULE_FILES = ("config.json", "cnn_config.json", "lstm_config.json", "model.safetensors", "pytorch_model.bin")
 _LONG_TEXT_WORDS = 600
 
 _CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
@@ -46,8 +48,8 @@ def module_files(tree: Tree) -> list[str]:
         )
     if SETTINGS_FILE in tree.names:
         _refuse_other_types(fetch_one(tree, SETTINGS_FILE))
-    folders = tuple(f"{folder}/" for folder, _ in modules[1:])
-    names = [name for name in tree.names if name in _TOP_FILES or name.startswith(folders)]
+    in_folders = [f"{folder}/{name}" for folder, _ in modules[1:] for name in _MODULE_FILES]
+    names = [name for name in tree.names if name in (*_TOP_FILES, *in_folders)]
     is_saved_twice = {name.replace("model.safetensors", "pytorch_model.bin") for name in names if "safetensors" in name}
     return [name for name in names if name not in is_saved_twice]
 

@@ -9,10 +9,11 @@ from typing import Any
 from hubtool.checkpoints.accounting import advice_to_ignore, is_training_arguments
 from hubtool.checkpoints.recording import Notes, notes_in
 from hubtool.models.behaviour import steers_behaviour, token_list
-from hubtool.models.layout import Layout, stated_class
+from hubtool.models.layout import Layout
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
+from hubtool.runtime.privacy import without_private_values
 from hubtool.runtime.progress import log
 
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
@@ -77,6 +78,7 @@ def trained_config(base: dict[str, Any] | None, own_files: Mapping[str, Path], r
             )
     elif notes := notes_in(own_files):
         config = overlaid(config, _noted_changes(notes.config, config))
+    config = without_private_values(config)
     return overlaid(config, placed_in_config(recipe.config, config))
 
 
@@ -255,6 +257,6 @@ def runs_own_code(config: dict[str, Any], recipe: Recipe, notes: Notes | None, *
         raise InputError(
             "The model comes with its own code, which may compute something else than a stock class. If it was "
             "trained with trust_remote_code=True, read that code and pass --trust-remote-code. If it was trained in "
-            f"the stock class, say so: --set config.architectures={stated_class(config) or 'CLASS'}"
+            "the stock class, say so: --set config.architectures=CLASS"
         )
     return False

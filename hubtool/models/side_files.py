@@ -1,50 +1,37 @@
-"""The tokenizer, processor, generation and licence files that a release takes from training and from the base."""
+"""The tokenizer, processor, generation and licence files that a release takes from training and from the base.
+
+A file is taken because a loader reads it under that very name, and never because its name looks right.
+"""
 
 import fnmatch
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from hubtool.checkpoints.tree import Tree
+from hubtool.checkpoints.tree import FetchedTree, Tree
 from hubtool.checkpoints.weights import read_tensor_file
 from hubtool.models import sentences
+from hubtool.models.tokenizer_files import code_files, vocabulary_files
 from hubtool.models.vocabulary import read_vocabulary, spelling
 from hubtool.recipes.sources import FetchedSource, OpenedSource
+from hubtool.release.file_kinds import LICENSE_FILE, PROCESSOR_CONFIGS, holds_weights
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_bytes, read_json, read_text, refuse_lfs_pointer
+from hubtool.runtime.files import json_bytes, read_bytes, read_json, read_text, refuse_lfs_pointer
+from hubtool.runtime.privacy import is_config, without_private_values
 from hubtool.runtime.progress import log
 
 VOCABULARIES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
-_SAVED_BY_TRANSFORMERS = (
-    *VOCABULARIES,
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "normalizer.json",
-    "*processor_config.json",
-    "generation_config.json",
-    "chat_template.j*",
-    "additional_chat_templates/*",
-    "LICENSE*",
-    "NOTICE*",
-    "USE_POLICY*",
+# What every tokenizer, processor or model reads.
+_ALWAYS_READ = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "generation_config.json", *PROCESSOR_CONFIGS),
 )
-# A training folder holds much else, so these count there only where the base has the same file.
-_IN_SOME_BASES = (
-    "*tokenizer*.json",
-    "*vocab*",
-    "*merges*.txt",
-    "*.model",
-    "*.model.v?",
-    "*.spm",
-    "*.tiktoken",
-    "*.codes",
-    "dict*.txt",
-    "tekken.json",
-)
-
-
+_NAMED_RULES = {
+    "further chat templates": re.compile(r"additional_chat_templates/[^/]+\.jinja"),
+    "Whisper's spellings, which whisper.cpp and normalize() need": re.compile(r"normalizer\.json"),
+    "Mistral's tokenizer for mistral-common and vLLM": re.compile(r"tekken\.json|tokenizer\.model\.v\d\w?"),
+    "licences": LICENSE_FILE,
+}
 # Read for the config and the card, and not carried as they are.
 _DESCRIBING = ("config.json", "README.md")
 _TRAINING_HISTORY = "trainer_state.json"
@@ -53,27 +40,26 @@ _VOCABULARY_FILES = ("tokenizer.json", *VOCABULARIES, "*.spm", "*.tiktoken", "te
 
 def of_base(tree: Tree, *, with_modules: bool = False) -> list[str]:
     """Returns the small files to take from a published model."""
-    names = [name for name in tree.names if _matches(name, (*_SAVED_BY_TRANSFORMERS, *_IN_SOME_BASES, *_DESCRIBING))]
-    return [*names, *_code_in(tree), *(sentences.module_files(tree) if with_modules else ())]
+    describing = [name for name in _DESCRIBING if name in tree.names]
+    return [
+        *loaded_files(tree),
+        *describing,
+        *code_files(tree),
+        *(sentences.module_files(tree) if with_modules else ()),
+    ]
 
 
 def of_trainer(tree: Tree, base: Tree | None) -> list[str]:
     """Returns the small files to take from a folder that training saved."""
-    usual = (*_SAVED_BY_TRANSFORMERS, *_DESCRIBING, _TRAINING_HISTORY)
-    rare = [name for name in tree.names if _matches(name, _IN_SOME_BASES) and not name.endswith((".csv", ".tsv"))]
-    code = [name for name in _code_in(tree) if name != "zero_to_fp32.py"]
-    if base is not None:
-        rare = [name for name in rare if name in base.names]
-        code = [name for name in fnmatch.filter(tree.names, "*.py") if name in base.names or "tokeniz" in name]
-    common = [name for name in tree.names if _matches(name, usual)]
-    return list(dict.fromkeys([*common, *rare, *code, *sentences.module_files(tree)]))
+    of_both = [name for name in code_files(base) if name in tree.names] if base else []
+    history = [_TRAINING_HISTORY] if _TRAINING_HISTORY in tree.names else []
+    return list(dict.fromkeys([*of_base(tree, with_modules=True), *of_both, *history]))
 
 
-def _code_in(tree: Tree) -> list[str]:
-    """Returns the tree's Python files if a config has an `auto_map`, or else []."""
-    code = [name for name in tree.names if _matches(name, ("*.py",))]
-    configs = [name for name in tree.names if _matches(name, ("config.json", "*r_config.json"))] if code else []
-    return code if any("auto_map" in read_json(path) for path in tree.fetch(configs).values()) else []
+def loaded_files(tree: Tree) -> list[str]:
+    """Returns the tokenizer, processor, generation and licence files."""
+    by_rule = [name for name in tree.names if any(rule.fullmatch(name) for rule in _NAMED_RULES.values())]
+    return sorted({*by_rule, *vocabulary_files(tree), *(name for name in _ALWAYS_READ if name in tree.names)})
 
 
 def take(
@@ -88,7 +74,21 @@ def take(
         # An offline build may have seen only some files, and version 0.1.0 pinned no history or code of a trainer's.
         return not (opened.fetcher.from_manifest or name == _TRAINING_HISTORY or name.endswith(".py"))
 
-    return opened.take({name: name for name in (*needed, *filter(is_wanted, side_files))}, weights)
+    # Versions before 0.3.0 took more files. Their pins are still checked, but those files are not carried.
+    also_pinned = [name for name in pinned if name in opened.tree.names and not holds_weights(name)]
+    wanted = [name for name in filter(is_wanted, side_files) if not _is_dispensable_link(opened, name)]
+    return opened.take({name: name for name in (*needed, *wanted, *also_pinned)}, weights)
+
+
+def _is_dispensable_link(opened: OpenedSource, name: str) -> bool:
+    """Whether a file that the model can do without is a link that is not followed. Warns if so."""
+    is_dispensable = name in ("README.md", _TRAINING_HISTORY) or LICENSE_FILE.fullmatch(name)
+    if is_dispensable and opened.links_outside(name):
+        log.warning(
+            f"{name} in {opened.tree.label} is a link out of the folder, so it is left out. To use it, copy it in."
+        )
+        return True
+    return False
 
 
 def has_tokenizer(names: Collection[str]) -> bool:
@@ -100,20 +100,13 @@ def sets_tokenizer(names: Collection[str]) -> bool:
     return has_tokenizer(names) or "tokenizer_config.json" in names
 
 
-def is_carried(name: str) -> bool:
-    return _matches(name, (*_SAVED_BY_TRANSFORMERS, *_IN_SOME_BASES, "*.py"))
-
-
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
 
 
 def carried_paths(base: Mapping[str, Path], trainer: Mapping[str, Path]) -> dict[str, Path]:
     """Returns the fetched files that go into the release. Training's files win over the base's."""
-    inherited, own = (
-        {name: path for name, path in taken.items() if is_carried(name) or sentences.is_module_file(name, taken)}
-        for taken in (base, trainer)
-    )
+    inherited, own = _carried(base), _carried(trainer)
     for name in fnmatch.filter(own.keys() & inherited.keys(), "modeling*.py"):
         if own[name].read_bytes() != inherited[name].read_bytes():
             raise InputError(f"{own[name]} is not the base's {name}. Pass a base that has this code, with --base.")
@@ -123,9 +116,17 @@ def carried_paths(base: Mapping[str, Path], trainer: Mapping[str, Path]) -> dict
     return inherited | own
 
 
+def _carried(taken: Mapping[str, Path]) -> dict[str, Path]:
+    """Returns the files that loaders read, with all code, since the final config decides which of that is needed."""
+    tree = FetchedTree(taken)
+    return tree.fetch([*loaded_files(tree), *sentences.module_files(tree), *fnmatch.filter(taken, "*.py")])
+
+
 def content_of(name: str, path: Path) -> tuple[str, bytes]:
     """Returns a file's name and bytes in the release. A module's pickled weights become safetensors."""
     refuse_lfs_pointer(path)
+    if is_config(name) and (cleaned := without_private_values(values := read_json(path))) != values:
+        return name, json_bytes(cleaned, sort_keys=False)
     if not name.endswith("/pytorch_model.bin"):
         return name, read_bytes(path)
     from safetensors.numpy import save

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hubtool.cards.edits import NewCard
 from hubtool.destinations.base import CommitResult, Destination, ScratchDestination
-from hubtool.destinations.listing import FileListing, Release, is_release_folder, list_folder
+from hubtool.destinations.listing import FileListing, Release, is_release_folder, list_folder, with_reasons
 from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile
 from hubtool.gate.prove import Gate, memory_to_verify, open_gate
 from hubtool.gate.rounding import sampled_bytes
@@ -18,6 +18,7 @@ from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan, Route
 from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.errors import first_few
+from hubtool.runtime.privacy import refuse_access_tokens
 from hubtool.runtime.progress import log, step
 from hubtool.runtime.resources import require_disk
 from hubtool.runtime.text import format_size
@@ -27,6 +28,8 @@ from hubtool.streaming.downloads import Downloads
 
 # The writer's blocks, and Xet's buffers as `hub.xet` bounds them.
 _WORKING_BYTES = 900_000_000
+
+_LEFT_OUT_SHOWN = 40
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ def build(
     level, downloads = "none" if copied_record else job.options.verify, job.fetcher.downloads
 
     # Open the sources. They may be a large download, so what can be refused without them is refused first.
+    destination.refuse_other_format(job.recipe.format)
     destination.refuse_to_lose_work()
     require_tools(job)
     route = fetch(job)
@@ -68,11 +72,14 @@ def build(
 
     recording = recording_of(route)  # a broken one is refused before any work
     plan = route.plan()
-    _log_skipped(plan)
+    _log_left_out(route, plan)
 
     format = job.format(plan, job.recipe, level, job.fetcher.scratch)
     files = _list_files(job, route, format)
-    destination.prepare(draft_card(job, route, format, [file.name for file in files], destination.listing))
+    card = draft_card(job, route, format, [file.name for file in files], destination.listing)
+    for name, content in (plan.files | {CARD_NAME: card.text.encode()}).items():  # a format may embed any of these
+        refuse_access_tokens(name, [content])
+    destination.prepare(card)
 
     disk = plan_disk(
         downloads.sizes(),
@@ -86,7 +93,10 @@ def build(
     needs = _estimate_needs(downloads, disk, format, files if destination.repo else [], verdict_passes)
     if destination.dry_run and disk.dropped:
         changes = destination.listing.changes_by_name({file.name: file.size for file in files})
+        changes = with_reasons(changes, job.recipe.included.files)
         return BuildResult(None, format.loader_record(), Verification("none"), CommitResult(changes), needs=needs)
+
+    destination.confirm({file.name: file.size for file in files} | {CARD_NAME: len(card.text.encode())})
 
     downloads.size_caches(disk, read_again=sampled_bytes(plan.before_merge))
     gate = open_gate(level, plan.truth, plan.tensors, plan.before_merge)  # the original model now runs in a worker
@@ -108,6 +118,7 @@ def build(
 def commit_finished(release: Release, destination: Destination) -> BuildResult:
     """Commits a release that exists already, without building."""
     manifest = release.manifest
+    destination.refuse_other_format(manifest.release_format)
     commit = destination.commit(release, manifest.verification)
     return BuildResult(manifest, manifest.loader, manifest.verification, commit)
 
@@ -172,7 +183,10 @@ def _require_scratch(format: Format, disk: DiskPlan, folder: Path) -> None:
         require_disk(format.scratch, size, "This format, with its float32 copy,")
 
 
-def _log_skipped(plan: Plan) -> None:
+def _log_left_out(route: Route, plan: Plan) -> None:
+    names = (name.partition("/") for name in route.fetched["source"].left_out)
+    if left_out := dict.fromkeys(folder + slash for folder, slash, _ in names):
+        log.info(f"Leaving out files that no loader reads: {first_few(left_out, _LEFT_OUT_SHOWN)}")
     for rule in sorted(set(plan.skipped.values())):
         log.info(f"Leaving out ({rule}): {first_few((name for name, why in plan.skipped.items() if why == rule), 2)}")
 

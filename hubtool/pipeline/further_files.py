@@ -4,16 +4,19 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from hubtool.cards.carried import STATE_NAME
 from hubtool.checkpoints.recording import RECORDING_NAME
+from hubtool.checkpoints.tree import FetchedTree
 from hubtool.formats.base import PlannedFile, WrittenFile, small_file
+from hubtool.models.side_files import carried_paths, content_of
+from hubtool.models.tokenizer_files import code_files
 from hubtool.pipeline.job import Job
 from hubtool.recipes.include import included_paths
-from hubtool.release.file_kinds import is_loaded, is_read_by_runtime
+from hubtool.release.file_kinds import holds_weights, is_loaded, is_read_by_runtime
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord
 from hubtool.routes.base import Route
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.files import json_bytes, read_json
+from hubtool.runtime.privacy import without_private_values
 from hubtool.runtime.progress import Advance
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -44,10 +47,17 @@ def further_files(job: Job, route: Route, built: Collection[str], library: str) 
 def _adapter_files(route: Route) -> list[PlannedFile]:
     source, base = route.fetched["source"], route.fetched["base"].origin
     # peft records wherever the base was loaded from, which may be a local path.
-    config = read_json(source.paths[_ADAPTER_CONFIG]) | {"base_model_name_or_path": base.hub, "revision": base.revision}
-    names = [name for name in source.paths if name not in (CARD_NAME, STATE_NAME, RECORDING_NAME, _ADAPTER_CONFIG)]
-    copies = [_copy(f"adapter/{name}", source.paths[name], source.record.files[name]) for name in names]
-    return [small_file(f"adapter/{_ADAPTER_CONFIG}", json_bytes(config, sort_keys=False)), *copies]
+    config = without_private_values(read_json(source.paths[_ADAPTER_CONFIG]))
+    config |= {"base_model_name_or_path": base.hub, "revision": base.revision}
+    weights = [name for name in source.paths if holds_weights(name) and name != RECORDING_NAME and "/" not in name]
+    small = carried_paths({}, source.paths) | FetchedTree(source.paths).fetch({"config.json"} & source.paths.keys())
+    code = code_files(FetchedTree(small))
+    contents = dict(content_of(name, path) for name, path in small.items() if name in code or not name.endswith(".py"))
+    contents[_ADAPTER_CONFIG] = json_bytes(config, sort_keys=False)
+    return [
+        *(small_file(f"adapter/{name}", content) for name, content in contents.items()),
+        *(_copy(f"adapter/{name}", source.paths[name], source.record.files[name]) for name in weights),
+    ]
 
 
 def _copy(name: str, source: Path, sha256: str | None) -> PlannedFile:

@@ -151,6 +151,8 @@ def recipe_for(what: str | Path, options: Options) -> Recipe:
     """Returns the recipe, with overrides, for a recipe's name or file or for a bare checkpoint."""
     if path := recipe_file(what):
         recipe = catalog.load_recipe(path, overrides_in(options))
+        if recipe.repo and "repo" not in options.set and "format" in overrides_in(options):
+            recipe = _with_repo_of_format(recipe, catalog.stated_format(path))
         return lockfile.pinned(recipe, lockfile.pins_of(path), path.stem)
     if options.source:
         raise InputError(
@@ -159,6 +161,15 @@ def recipe_for(what: str | Path, options: Options) -> Recipe:
     return catalog.with_overrides(
         {"source": bare_source(what, options)}, overrides_in(options), "--set" if options.set else "The options"
     )
+
+
+def _with_repo_of_format(recipe: Recipe, own_format: str) -> Recipe:
+    """Returns the recipe with a repo for its format, since the recipe's `repo` is for the recipe's own."""
+    if recipe.format == own_format or own_format not in FORMATS:
+        return recipe
+    repo = str(recipe.repo).removesuffix(FORMATS[own_format].name_suffix)
+    suffix = FORMATS[recipe.format].name_suffix
+    return recipe.model_copy(update={"repo": repo if repo.endswith(suffix) else repo + suffix})
 
 
 def bare_source(what: str | Path, options: Options) -> dict[str, object]:

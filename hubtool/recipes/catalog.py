@@ -12,7 +12,7 @@ import model_cards
 from hubtool.hub.names import is_name
 from hubtool.recipes.labels import read_labels
 from hubtool.recipes.licenses import check_license
-from hubtool.recipes.schema import Recipe, parse_recipe
+from hubtool.recipes.schema import FORMAT, Recipe, parse_recipe
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_text
 
@@ -59,6 +59,12 @@ def load_recipe(path: Path, overrides: Mapping[str, object]) -> Recipe:
     if needs_text and "include" not in overrides and path.with_name("LICENSE").is_file():
         return recipe.model_copy(update={"include": list(dict.fromkeys([*recipe.include, "LICENSE"]))})
     return recipe
+
+
+def stated_format(path: Path) -> str:
+    """Returns the format that a recipe's file gives its release. A number there is the recipe's own version."""
+    stated = str(read_toml(path).get("format", FORMAT)).strip().lower()
+    return "safetensors" if stated.isdigit() else stated
 
 
 def with_overrides(values: dict[str, Any], overrides: Mapping[str, object], origin: str) -> Recipe:

@@ -10,6 +10,7 @@ from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import Fetcher, pin_faults
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import sha256_of, stays_inside
+from hubtool.runtime.privacy import is_linked_outside
 
 MAX_FILES = 1000
 
@@ -39,6 +40,8 @@ def included_paths(recipe: Recipe, *, is_release: bool = False) -> dict[str, Pat
             name, path = re.sub(r"^(\.\./)+", "", relative), folder / relative
             if not stays_inside(name) or not name.isprintable() or ".cache" in name.split("/"):  # the Hub's rule
                 raise InputError(f"include: {name!r} is not a name that every system takes. Rename the file.")
+            if is_linked_outside(path, folder / relative.removesuffix(name)):
+                raise InputError(f"include: {path} is a link out of its folder. Put the file itself there.")
             if found.setdefault(name, path) != path:
                 raise InputError(f"include: {found[name]} and {path} would both be {name}. Rename one.")
             if len(found) > MAX_FILES:

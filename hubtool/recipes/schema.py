@@ -108,6 +108,8 @@ class CardText(Table):
     homepage: Url | None = None
     citation: Prose | None = None
     limits: Prose | None = None
+    samples: bool = False
+    """Whether to keep the training samples that a library copied into the checkpoint's README."""
     text: str | None = None
     """The card's Markdown. The file that `card.body` names is read into this, so that the manifest holds it."""
 

@@ -12,12 +12,13 @@ from hubtool.checkpoints.accounting import is_ignored
 from hubtool.checkpoints.archive import CorruptArchive, is_archive, is_archive_file, unpack
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.recording import RECORDING_NAME, Notes, notes_in
-from hubtool.checkpoints.tree import LocalTree, Tree
+from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.checkpoints.weights import open_weights
 from hubtool.hub.names import file_name, hash_in_name, public_url
 from hubtool.recipes.schema import Source
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import Stamp, sha256_of, stamps_of
+from hubtool.runtime.privacy import is_linked_outside
 from hubtool.runtime.progress import log
 from hubtool.streaming.downloads import Downloads
 from hubtool.tensors.lazy import Tensors
@@ -38,6 +39,8 @@ class FetchedSource:
     _stamps: dict[Path, Stamp]
     remote: dict[str, Tensors]
     """The tensors of each file that stays on the Hub."""
+    left_out: list[str]
+    """The source's other files."""
 
     @property
     def record(self) -> Source:
@@ -140,6 +143,13 @@ class OpenedSource:
         is_there = RECORDING_NAME in self.tree.names and not is_ignored(RECORDING_NAME, ignore)
         return replace(self, has_recording=is_wanted and is_there)
 
+    def links_outside(self, name: str) -> bool:
+        """Whether a local file is a link out of its folder, and not the very file that the user named."""
+        if not isinstance(self.tree, LocalTree) or name == self.tree.chosen:
+            return False
+        path = fetch_one(self.tree, name)
+        return is_linked_outside(path, path.parents[name.count("/")])
+
     def notes(self) -> Notes | None:
         return notes_in(self.tree.fetch([RECORDING_NAME])) if self.has_recording else None
 
@@ -151,6 +161,11 @@ class OpenedSource:
         source, revision = self.source, self.source.revision
         if self.has_recording:
             names = {**names, RECORDING_NAME: RECORDING_NAME}
+        if links := list(filter(self.links_outside, names.values())):
+            raise InputError(
+                f"{first_few(links)} in {self.tree.label} is a link out of the folder, which could publish any file on "
+                "this machine. Put the file itself there, or pass a copy of the folder made with `cp -rL`."
+            )
         snapshot = cast("Snapshot", self.tree) if source.hub and not self.is_copy else None
         remote: dict[str, Tensors] = {}
         if snapshot:
@@ -175,7 +190,10 @@ class OpenedSource:
             self._match_url(source.url, hashes)
         url = public_url(source.url) if source.url else None
         by_label = {label: remote[name] for label, name in names.items() if name in remote}
-        return FetchedSource(Source(url=url, hub=source.hub, revision=revision), paths, hashes, stamps, by_label)
+        left_out = sorted(set(self.tree.names) - set(names.values()))
+        return FetchedSource(
+            Source(url=url, hub=source.hub, revision=revision), paths, hashes, stamps, by_label, left_out
+        )
 
     def _match_pins(self, hashes: dict[str, str]) -> None:
         faults = pin_faults(self.source.files, hashes)

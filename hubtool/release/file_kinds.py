@@ -1,6 +1,7 @@
 """Tells, by its name, whether a file holds weights and whether a loader would read it."""
 
 import re
+from collections.abc import Collection
 
 from hubtool.checkpoints.weights import is_loaded_as_weights
 
@@ -16,6 +17,9 @@ _RUNTIME_WEIGHTS = {"llama.cpp": r".*\.gguf", "faster-whisper": r"model\.bin"}
 _OTHER_WEIGHTS = re.compile(
     r".*\.(gguf|ggml|llamafile|onnx|onnx_data|ort|safetensors|bin|pt|pth|ckpt|h5|keras|msgpack|ot|tflite|mlmodel|engine|distcp|tar|data-\d+-of-\d+)"
 )
+
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+LICENSE_FILE = re.compile(r"(LICENSE([-_](MODEL|CODE|WEIGHTS|APACHE|MIT))?|NOTICE|USE_POLICY)(\.(txt|md|pdf))?")
 
 
 def is_loaded_as_settings(name: str) -> bool:
@@ -36,3 +40,25 @@ def is_loaded(name: str, library: str = "") -> bool:
 def holds_weights(name: str) -> bool:
     """Returns whether the name is that of a weights file, in any format and any folder."""
     return bool(_OTHER_WEIGHTS.fullmatch(name.lower())) and not name.endswith("training_args.bin")
+
+
+def reason_for(name: str, included: Collection[str]) -> str:
+    """Returns why a file is in a release, whose recipe `included` some."""
+    reasons = (
+        (name in included, "you included it"),
+        (name.startswith("adapter/"), "you asked for the adapter"),
+        (name == "README.md", "the model card"),
+        (name == "hubtool.json", "the manifest, for checking the release"),
+        (LICENSE_FILE.fullmatch(name), "the licence goes with the weights"),
+        (name.endswith(".py"), "code that auto_map names or imports"),
+        (holds_weights(name) or name.endswith(".index.json"), "the weights"),
+        (name in ("template", "system", "params", "Modelfile"), "Ollama reads it"),
+        (name.endswith("processor_config.json"), "the processor reads it"),
+        (
+            name == "modules.json"
+            or (name.endswith("config.json") and "tokenizer" not in name)
+            or name.startswith("config"),
+            "the model's class reads it",
+        ),
+    )
+    return next((reason for applies, reason in reasons if applies), "the tokenizer reads it")

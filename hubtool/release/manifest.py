@@ -1,5 +1,6 @@
 """`hubtool.json`: what a release is made from, what was checked, and the hash of each file."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
@@ -88,6 +89,14 @@ class Manifest(_Record):
         values = self.model_dump(mode="json", exclude_none=True, exclude={"verification": {"measures"}})
         values["sources"] = {role: s.model_dump(mode="json", exclude_defaults=True) for role, s in self.sources.items()}
         return json_bytes(values)
+
+    @property
+    def release_format(self) -> str:
+        return str(self.recipe.get("format", "safetensors"))
+
+    @property
+    def included(self) -> Collection[str]:
+        return list(self.recipe.get("included", {}).get("files", ()))
 
     def has_weights_of(self, sources: Pins) -> bool:
         """Returns whether the release was made from the same weights files as `sources` have."""

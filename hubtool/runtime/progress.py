@@ -24,6 +24,9 @@ class Display:
         log.info(description)
         yield lambda done, total: None
 
+    def agrees(self, facts: str, question: str) -> bool:
+        return True
+
 
 _displays = [Display()]
 
@@ -45,3 +48,8 @@ def step(description: str, total_bytes: int | None = None) -> AbstractContextMan
 def layers_step(description: str) -> AbstractContextManager[ShowLayers]:
     """Announces a model's run, and yields a function that counts its layers."""
     return _displays[-1].layers_step(description)
+
+
+def user_agrees(facts: str, question: str) -> bool:
+    """Asks the user, if there is one at a terminal. Scripts always agree."""
+    return _displays[-1].agrees(facts, question)

@@ -32,7 +32,7 @@ def test_markdown_stays_as_it_was_written(place, card_of, adapter):
         path = Path("body.md") if place == "body" else adapter / "README.md"
         path.write_bytes(("\ufeff---\nlanguage: no\n---\n# My poet\n\n" + MARKDOWN).replace("\n", "\r\n").encode())
         card = card_of('card.body = "body.md"' if place == "body" else "")
-        assert card.text.startswith("\n# My poet\n\nStart") and card.data.language == ["no"]
+        assert card.text.startswith("\n# My poet\n\nStart") and "\nlanguage: no\n" in card.content
     else:
         card = card_of("", "--set", f"card.{place}={MARKDOWN}")
     assert MARKDOWN in card.text
@@ -116,7 +116,7 @@ def test_whole_card_as_the_body(card_of):
     assert card_of('card.body = "body.md"').content == edited
 
 
-@pytest.mark.parametrize(("own", "expected"), [("", None), ("language: yue", ["yue"])])
+@pytest.mark.parametrize(("own", "expected"), [("", None), ("language: yue", "yue")])
 def test_many_languages_are_not_inherited(own, expected, card_of, adapter):
     (adapter.parent / "base" / "README.md").write_text("---\nlanguage: [en, zh, de, es, ru, ko]\n---\n")
     (adapter / "README.md").write_text(f"---\n{own}\n---\n")

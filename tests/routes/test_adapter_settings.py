@@ -21,7 +21,7 @@ def test_config_beside_the_adapter_is_the_one_that_was_trained(cli):
     cli("convert", case.adapter, "--out", "stated", *flags, "--set", "config.max_position_embeddings=256")
     case.model.config.save_pretrained(case.adapter)
     edit_json(case.adapter / "config.json", quantization_config={"load_in_4bit": True}, _name_or_path="/home/me/base")
-    cli("convert", case.adapter, "--out", "out")
+    cli("convert", case.adapter, "--out", "out", "--base-quantization", "none")
     assert max(case.error_of("out"), case.error_of("stated")) < 2e-5 < 1e-3 < case.error_of("unsaved")
     config = read_json("out/config.json")
     assert (config["max_position_embeddings"], config["use_cache"]) == (256, True)
@@ -99,12 +99,13 @@ def test_whisper_language_that_only_the_tokenizer_knows(cli):
     assert T.GenerationConfig.from_pretrained("out").language == "cantonese"
 
 
-def test_own_code_of_a_stock_type_is_said_and_its_build_is_not_reused(adapter, cli):
+def test_own_code_of_a_stock_type_is_refused_until_the_user_says_which(adapter, cli):
     base = adapter.parent / "base"
     (base / "own.py").write_text("import transformers\nclass Model(transformers.LlamaForCausalLM):\n    pass\n")
     edit_json(base / "config.json", auto_map={"AutoModelForCausalLM": "own.Model"})
-    assert "--trust-remote-code" in cli("convert", adapter, "--out", "out").err
-    assert "own code, which was not run" in Path("out/README.md").read_text(encoding="utf-8")
+    assert "--trust-remote-code" in cli("convert", adapter, "--out", "out", code=2).err
+    cli("convert", adapter, "--out", "out", "--set", "config.architectures=LlamaForCausalLM")
+    assert not Path("out/own.py").exists() and "auto_map" not in read_json("out/config.json")
     trusted = cli("convert", adapter, "--out", "out", "--trust-remote-code", "--json").json
     assert trusted["built"] and "trust_remote_code=True" in trusted["load"]
 

@@ -170,7 +170,9 @@ def test_lightning_and_the_class_follows_from_the_tensors(kind, cli):
     Module(model=model).save()
     cli("convert", "model.ckpt", "--base", "base", "--set", "labels=a,b,c", "--out", "out")
     assert_is("out", model)
-    assert read_json("out/config.json")["label2id"]["c"] == 2 and f"fit `{kind.__name__}`" in card()
+    assert (
+        read_json("out/config.json")["label2id"]["c"] == 2 and f"trained as {kind.__name__}, which was chosen" in card()
+    )
 
 
 def test_lightning_attribute_whose_name_recurs(cli):
@@ -265,8 +267,8 @@ def test_a_models_own_code_runs_only_on_request(cli):
     made("llama", "saved")
     Path("saved/modeling_own.py").write_text(OWN_CODE + f"open({str(Path('ran').absolute())!r}, 'w').close()")
     edit_json("saved/config.json", architectures=["Doubled"], auto_map={"AutoModelForCausalLM": "modeling_own.Doubled"})
-    assert "--trust-remote-code" in cli("convert", "saved", "--out", "stock").err
-    assert not Path("ran").exists() and "was not run" in card("stock")
+    assert "--trust-remote-code" in cli("convert", "saved", "--out", "stock", code=2).err
+    assert not Path("ran").exists()
     cli("convert", "saved", "--out", "out", "--trust-remote-code")
     assert Path("ran").exists() and Path("out/modeling_own.py").exists() and "trust_remote_code=True" in card()
 

@@ -129,7 +129,8 @@ def test_untrusted_code_is_refused_and_is_left_out_of_a_stock_release(cli):
     Path("checkpoint/modeling_own.py").write_text("raise SystemExit('it ran')")
     error = cli("convert", "checkpoint", code=2).err
     assert (
-        "--trust-remote-code" in error and verdict(cli, "checkpoint", *advised(error, "--set config")) == "checkpoint"
+        "--trust-remote-code" in error
+        and verdict(cli, "checkpoint", "--set", "config.architectures=BertForSequenceClassification") == "checkpoint"
     )
     assert "auto_map" not in Path("out/config.json").read_text()
 

@@ -11,11 +11,11 @@ from tests.support.plain import DATA, fixed_values
 GOLDEN = {
     "tensorflow": {
         "model.safetensors": "8598fb5817ef0155a7e28e34cc4c57a00796690f3647e278b214d16ee99a2bab",
-        "hubtool.json": "9009329702e772f72293c75329ebdb5e366f17ea1d133a52103194cfb88ed82c",
+        "hubtool.json": "7d16a769aedb975604ae8fd8af2299a5dbf5cffaddf8703d87cf02bd30196d48",
     },
     "torchvision": {
         "model.safetensors": "87385d24f10162929d4d17e3f5f6ccc36513920c8b4e04d49b016d2ed7b7fe35",
-        "hubtool.json": "c15205e106be3c12c44c8b025fffc9e5a86e8d0735b0cd6c6d1034d7046f4c60",
+        "hubtool.json": "5ecbc2de752aa0cdcb14092c7b29c19dbd56ec0fc1552404832763ee6d3e0ab0",
     },
 }
 

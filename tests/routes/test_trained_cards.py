@@ -101,7 +101,7 @@ def test_trl(card_of, tmp_path):
 
 def test_sentence_transformers(card_of, tmp_path):
     output = trained_runs.sentence_transformers_run(tmp_path / "run")
-    theirs, card = ModelCard.load(output / "README.md"), card_of(output)
+    theirs, card = ModelCard.load(output / "README.md"), card_of(output, "--set", "card.samples=true")
     lost = figures_in(theirs.text) - figures_in(card.text)
     assert all(re.search(r"\(https://(sbert\.net\)|github\.com|huggingface\.co/(blog|models))", line) for line in lost)
     assert "- `learning_rate`: 0.03" in card.text and scores(card) == scores(theirs) != []
@@ -116,14 +116,17 @@ def test_sentence_transformers(card_of, tmp_path):
     np.testing.assert_allclose(ran["query"], ran["model"].encode(f"user {ran['sentences'][0]}"), atol=1e-6)
 
 
-def test_share_lost_to_rounding(trainer_output, card_of):
+def test_share_kept_after_rounding(trainer_output, card_of):
     card_of(trainer_output, *UNVERIFIED)
     exact, base = (load_file(folder / "model.safetensors") for folder in (Path("out"), trainer_output.parent / "base"))
     text = card_of(trainer_output, "--dtype", "bfloat16", *UNVERIFIED).text
     rounded = load_file("out/model.safetensors")
     changed = [name for name in exact if re.search(r"(query|value)\.weight", name)]
-    lost, change = (torch.cat([exact[name] - other[name] for name in changed]).norm() for other in (rounded, base))
-    assert f"| Lost to rounding | {lost / change:.1%} of" in text and "| Type | bfloat16 |" in text
+    stored, change = (torch.cat([side[name] - base[name] for name in changed]).flatten() for side in (rounded, exact))
+    assert (
+        f"| Kept after rounding | {min(1, stored @ change / (change @ change)):.1%} of" in text
+        and "| Type | bfloat16 |" in text
+    )
 
 
 def _bert(model_class, **settings):

@@ -69,5 +69,7 @@ def public_model(repo, revision=None):
 def use_real_sources(monkeypatch):
     """Makes this process read sources from the real Hub, with no token. Give it the loopback Hub as --endpoint."""
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", os.environ["TESTS_REAL_ENDPOINT"])
+    downloads = os.environ["TESTS_REAL_ENDPOINT"] + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", downloads)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", os.environ["TESTS_REAL_CACHE"])
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)

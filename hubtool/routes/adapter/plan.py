@@ -55,7 +55,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         files=files,
         has_class_of_base=layout.class_name == stated_class(sources.base_config),
     )
-    carried = inherited_card(sources.own_files, sources.base_files, sources.base_id)
+    carried = inherited_card(sources.own_files, sources.base_files, sources.base_id, request.recipe)
     return Plan(
         family="adapter",
         tensors=tensors,

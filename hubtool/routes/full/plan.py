@@ -97,7 +97,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     )
     card = card_facts(
         released,
-        inherited_card(sources.own_files, sources.base_files, sources.base_id),
+        inherited_card(sources.own_files, sources.base_files, sources.base_id, recipe),
         "full.md.jinja",
         method=None,
         is_averaged=unwrapped.is_averaged,

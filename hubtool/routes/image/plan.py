@@ -13,6 +13,7 @@ from hubtool.routes.image.model import ImageModel
 from hubtool.routes.image.source import ImageSource, fit, misfit
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes
+from hubtool.runtime.privacy import without_private_values
 from hubtool.runtime.progress import log
 from hubtool.runtime.workers import TORCH
 
@@ -44,7 +45,7 @@ def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> Pla
         family=image_model.family,
         tensors={name: refusing_nan(tensor, name) for name, tensor in tensors.items()},
         dtypes={name: tensor.dtype for name, tensor in tensors.items()},
-        files={"config.json": json_bytes(image_model.config)},
+        files={"config.json": json_bytes(without_private_values(image_model.config))},
         source_tensors=source.unwrapped.checkpoint.tensors,
         skipped=source.naming.skipped,
         card=CardFacts(f"{image_model.family}.md.jinja", title, metadata, values),
