@@ -88,11 +88,19 @@ def _full(kind: str) -> dict[str, Command]:
     return _converting(source) | {"script": script, "floor": _script("floor", weights)}
 
 
-def _gguf(size: str) -> dict[str, Command]:
-    adapter, base = gguf_job.llama(size)
-    build = _converting(adapter, "--base", base, "--format", "gguf", "--quantize", "q8_0")["hubtool"]
-    gguf_job.require_same_bytes(build, [HUBTOOL, "reproduce", OUT, "--source", adapter, "--base", base], OUT)
-    return {"hubtool": build, "floor": _script("floor", base)}
+def _gguf(types: str) -> dict[str, Command]:
+    adapter, base = gguf_job.llama("5 GB")
+    commands = _converting(adapter, "--base", base, "--format", "gguf", "--quantize", types)
+    if types != "q8_0":
+        return {
+            "verified": commands["verified"],
+            "script": _script("usual/quantized", adapter),
+            "floor": _script("floor", base),
+        }
+    gguf_job.require_same_bytes(
+        commands["hubtool"], [HUBTOOL, "reproduce", OUT, "--source", adapter, "--base", base], OUT
+    )
+    return commands | {"floor": _script("floor", base)}
 
 
 def _start_up() -> dict[str, Command]:
@@ -111,7 +119,8 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "llama-7b": ("Llama of 7B (13.5 GB), rank-32 LoRA", partial(_llama, "7B")),
     "experts": ("Mixture of experts of 5 GB, rank-8 LoRA on each", _experts),
     **{kind: (f"Llama of 1.1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},
-    "gguf-5": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 GGUF", partial(_gguf, "5 GB")),
+    "gguf-5": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 GGUF", partial(_gguf, "q8_0")),
+    "gguf-sizes": ("The same, as Q8_0 and Q4_K_M", partial(_gguf, "q8_0,q4_k_m")),
     "start": ("Start-up", _start_up),
 }
 # Timed runs after the sampled one. Any other job runs once.

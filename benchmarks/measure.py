@@ -23,6 +23,7 @@ class Cost:
     mebibytes: float
     spare_megabytes: float = 0
     """The most disk that it held beyond what it left."""
+    unmapped_mebibytes: float = 0
 
 
 def measure_in_turn(commands: dict[str, Command], out: Path, rounds: int) -> dict[str, Cost]:
@@ -41,7 +42,7 @@ def run_once(command: Command, out: Path, *, sampling: bool = False) -> Cost:
     (temporary := out.parent / "temporary").mkdir(parents=True, exist_ok=True)
     environment = os.environ | {"HUBTOOL_CACHE": str(out.parent / "cache"), "TMPDIR": str(temporary)}
     os.sync()
-    memory = disk = samples = 0
+    memory = unmapped = disk = samples = 0
     start = time.perf_counter()
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process:
         while sampling and process.poll() is None:
@@ -49,20 +50,23 @@ def run_once(command: Command, out: Path, *, sampling: bool = False) -> Cost:
                 if samples % _SAMPLES_BETWEEN_LISTINGS == 0:
                     parent, disk = psutil.Process(process.pid), max(disk, _bytes_under(out.parent))
                     family = [parent, *parent.children(recursive=True)]
-                memory = max(memory, sum(map(_resident_bytes, family)))
+                resident, mapped = map(sum, zip(*map(_resident_bytes, family), strict=True))
+                memory, unmapped = max(memory, resident), max(unmapped, resident - mapped)
             samples += 1
             time.sleep(_SAMPLE_SECONDS)
         if process.wait():
             log.seek(0)
             raise SystemExit(f"{' '.join(map(str, command))} failed:\n{log.read().decode(errors='replace')[-2000:]}")
         seconds = time.perf_counter() - start
-    return Cost(seconds, memory / 2**20, max(disk - _bytes_under(out.parent), 0) / 1e6)
+    return Cost(seconds, memory / 2**20, max(disk - _bytes_under(out.parent), 0) / 1e6, unmapped / 2**20)
 
 
-def _resident_bytes(process: psutil.Process) -> int:
+def _resident_bytes(process: psutil.Process) -> tuple[int, int]:
+    """All that is resident, and the part that is mapped from files, which only Linux tells."""
     with suppress(psutil.Error):
-        return process.memory_info().rss
-    return 0
+        memory = process.memory_info()
+        return memory.rss, getattr(memory, "shared", 0)
+    return 0, 0
 
 
 def _bytes_under(folder: Path) -> int:

@@ -7,6 +7,9 @@ from benchmarks.measure import Cost
 
 Results = dict[str, dict[str, Cost]]
 
+# Of the 5 GB Llama: one layer in float32, which verifying needs, and the whole in 16 bits.
+_ONE_LAYER_MEGABYTES, _ONE_COPY_MEGABYTES = 300, 5100
+
 
 @dataclass(frozen=True)
 class Target:
@@ -62,5 +65,12 @@ def targets(results: Results) -> Iterator[Target]:
             yield Target(f"{job}: time, over the floor's", ratio(job, "hubtool", "floor"), aim=1.5)
     if "gguf-5" in results:
         yield Target("gguf-5: memory, MiB", results["gguf-5"]["hubtool"].mebibytes, 500)
+        spare = results["gguf-5"]["verified"].spare_megabytes
+        yield Target("gguf-5: verified, disk beyond the release, MB", spare, _ONE_LAYER_MEGABYTES, 0)
+    if "gguf-sizes" in results:
+        cost = results["gguf-sizes"]["verified"]
+        yield Target("gguf-sizes: disk beyond the release, MB", cost.spare_megabytes, _ONE_COPY_MEGABYTES, 0)
+        yield Target("gguf-sizes: time, over the script's", ratio("gguf-sizes", "verified", "script"), 2, 1)
+        yield Target("gguf-sizes: memory not mapped from files, MiB", cost.unmapped_mebibytes, 2500, 1500)
     if "start" in results:
         yield Target("`--help`, seconds", results["start"]["--help"].seconds, aim=0.3)

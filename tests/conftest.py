@@ -114,3 +114,11 @@ def adapter(tmp_path):
 def release(adapter, cli, tmp_path):
     cli("convert", adapter, "--out", "release", "--verify", "none")
     return tmp_path / "release"
+
+
+@pytest.fixture
+def with_ollama(monkeypatch):
+    """Puts Ollama on PATH. It has an environment of its own, since its runner crashes in llama.cpp's."""
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{Path(__file__).parents[1] / '.tools/ollama/bin'}")
+    if not shutil.which("ollama"):
+        pytest.skip("Ollama is not installed")

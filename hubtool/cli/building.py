@@ -9,7 +9,7 @@ import typer
 
 import hubtool
 from hubtool.cli.flags import BASE, BUILDING, Endpoint, Force, Json, What, examples, with_options
-from hubtool.cli.output import columns, gate_rows, run
+from hubtool.cli.output import columns, gate_rows, run, usage_rows
 from hubtool.pipeline.options import Options
 from hubtool.runtime.text import format_size
 
@@ -88,7 +88,12 @@ def _describe_published(result: "Published") -> list[str]:
         headline = f"{'Opened' if result.changed else 'Already proposed in'} {result.pull_request}"
     else:
         headline = f"Published {place}" if result.changed else f"Unchanged: {place} already holds this release"
-    facts = [("commit", result.commit), ("tag", result.tag), *gate_rows(result.verification), ("load", result.load)]
+    facts = [
+        ("commit", result.commit),
+        ("tag", result.tag),
+        *gate_rows(result.verification),
+        *usage_rows(result.load, result.commands),
+    ]
     return [headline, *columns((row for row in facts if row[1]), "  ")]
 
 
@@ -118,7 +123,7 @@ def convert(
 def _describe_converted(result: "Converted") -> list[str]:
     verb = "Built" if result.built else "Up to date:"
     headline = f"{verb} {result.path} ({len(result.files)} files, {format_size(result.size)})"
-    return [headline, *columns([*gate_rows(result.verification), ("load", result.load)], "  ")]
+    return [headline, *columns([*gate_rows(result.verification), *usage_rows(result.load, result.commands)], "  ")]
 
 
 @app.command(

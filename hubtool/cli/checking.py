@@ -9,7 +9,7 @@ import typer
 
 import hubtool
 from hubtool.cli.flags import BASE, Endpoint, Force, Json, Offline, ReleaseName, examples, with_options
-from hubtool.cli.output import columns, gate_rows, run
+from hubtool.cli.output import columns, gate_rows, run, usage_rows
 from hubtool.pipeline.options import Options
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.text import format_size
@@ -41,7 +41,12 @@ def pull(
 
 def _describe_pulled(result: "Pulled") -> list[str]:
     hashes = "match the manifest" + (", but for the edited card" if result.card_edited else "")
-    facts = [("commit", result.commit), ("hashes", hashes), *gate_rows(result.verification), ("load", result.load)]
+    facts = [
+        ("commit", result.commit),
+        ("hashes", hashes),
+        *gate_rows(result.verification),
+        *usage_rows(result.load, result.commands),
+    ]
     headline = f"Pulled {result.path} ({len(result.files)} files, {format_size(result.size)})"
     return [headline, *columns((row for row in facts if row[1]), "  ")]
 

@@ -77,7 +77,12 @@ _BUILD_FLAGS = {
 # These go only to the commands that name them.
 _OTHER_FLAGS = {
     "format": _flag(str | None, None, "safetensors (the default), gguf or ctranslate2.", metavar="FORMAT"),
-    "quantize": _flag(str | None, None, "q8_0 or q4_k_m, with --format gguf.", metavar="TYPE"),
+    "quantize": _flag(
+        list[str] | None,
+        None,
+        "With --format gguf: q4_k_m, q8_0 or another of llama.cpp's types. Repeatable, or a list with commas.",
+        metavar="TYPE",
+    ),
     "max_disk": _flag(
         str | None, None, "The most disk to use at once, such as 10GB. The default is what is free.", metavar="SIZE"
     ),

@@ -106,7 +106,9 @@ def gate_rows(report: "Verification") -> list[tuple[str, str]]:
         rows.append(("distance", f"from {distance.measured_against}: {gap}"))
     if report.delta_kept is not None:
         rows.append(("rounding", f"keeps {report.delta_kept:.1%} of the adapter's change"))
-    if report.drift:
+    if len(report.drifts) > 1:
+        rows += [("drift", f"{name}: {_described(drift)}") for name, drift in report.drifts.items()]
+    elif report.drift:
         rows.append(("drift", _described(report.drift)))
     return rows
 
@@ -114,3 +116,7 @@ def gate_rows(report: "Verification") -> list[tuple[str, str]]:
 def _described(drift: "Drift") -> str:
     agreement = f"the same top token at {drift.top_token_agreement:.0%} of {drift.positions} positions"
     return f"KL divergence {drift.kl_divergence:.2g}, and {agreement}"
+
+
+def usage_rows(load: str, commands: list[str]) -> list[tuple[str, str]]:
+    return [("run", command) for command in commands] or [("load", load)]

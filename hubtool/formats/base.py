@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -25,6 +25,15 @@ class WrittenFile:
     """The version of each other program that wrote its bytes."""
 
 
+@dataclass(frozen=True)
+class Kept:
+    """What verifying needs of a file that is about to be sent and deleted."""
+
+    tensors: Tensors
+    note: object = None
+    """Anything else, for the format's own `prove`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class PlannedFile(SizedFile):
     """A file of the release, before it is written."""
@@ -33,8 +42,7 @@ class PlannedFile(SizedFile):
     """Takes the file's path, and a function that counts the bytes written."""
     tensors: Tensors = field(default_factory=dict)
     """The tensors that `write` reads in this process, block by block."""
-    keep_for_verifying: Callable[[Path], Tensors] | None = None
-    """Returns the written file's tensors in a form that can be verified after the file is deleted."""
+    keep_for_verifying: Callable[[Path], Kept] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class StoredFiles:
     """Whether another tool made the files. If so, what they lack of the source is a warning, not a failure."""
     file: str | None = None
     """The one file to verify, for a format with a `single_file_suffix`."""
+    notes: Mapping[str, object] = field(default_factory=dict)
+    """The note that was kept of each deleted file."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,25 @@ class Format(ABC):
     def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
         """Verifies the files, whoever wrote them. Raises CheckFailed at any difference."""
 
-    def card(self) -> CardFacts:
+    @staticmethod
+    def sizes_in(names: Iterable[str]) -> list[str]:
+        """Returns the sizes among a release's files, for a format whose sizes add up in one release."""
+        return []
+
+    @staticmethod
+    def with_sizes(recipe: Recipe, sizes: Collection[str]) -> Recipe:
+        return recipe
+
+    def sizes(self) -> list[str]:
+        return []
+
+    @staticmethod
+    def commands(names: Collection[str], repo: str | None, folder: Path) -> list[str]:
+        """Returns shell commands that run a release of these files, from its repo or else from its folder."""
+        return []
+
+    def card(self, sizes: Mapping[str, int]) -> CardFacts:
+        """Returns the card's facts, given the size of each file."""
         return self.plan.card
 
     def weight_rows(self, size: int) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -99,7 +100,7 @@ class CTranslate2(Format):
             shutil.rmtree(float32_copy, ignore_errors=True)
         return derived.with_rounding_loss(derived.joined(of_plan, in_runtime.verification), self.plan, self._dtype)
 
-    def card(self) -> CardFacts:
+    def card(self, sizes: Mapping[str, int]) -> CardFacts:
         return derived.card_of(self.plan, self.recipe, "ctranslate2.md.jinja", "ctranslate2", dtype=self._dtype)
 
     def weight_rows(self, size: int) -> dict[str, str]:

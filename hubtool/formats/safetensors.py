@@ -16,7 +16,7 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from hubtool.checkpoints.safetensors_reader import read_safetensors
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.checkpoints.weights import open_weights, weight_names
-from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile, small_file
+from hubtool.formats.base import Format, Kept, PlannedFile, StoredFiles, WrittenFile, small_file
 from hubtool.gate.base import Candidate
 from hubtool.gate.prove import Gate, prove
 from hubtool.recipes.schema import Recipe
@@ -121,8 +121,8 @@ def _shard(name: str, tensors: Tensors) -> PlannedFile:
     def write(path: Path, advance: Advance) -> WrittenFile:
         return WrittenFile(FileRecord(size=size, sha256=_write_hashed(path, _shard_bytes(tensors, advance))))
 
-    def keep_for_verifying(path: Path) -> Tensors:
-        return recomputed_tensors(read_safetensors(path), tensors, name)
+    def keep_for_verifying(path: Path) -> Kept:
+        return Kept(recomputed_tensors(read_safetensors(path), tensors, name))
 
     return PlannedFile(
         name=name, size=size, can_drop=True, write=write, tensors=tensors, keep_for_verifying=keep_for_verifying

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,7 +11,8 @@ import numpy as np
 from hubtool.gate.base import TOLERANCE, Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.loaders.llama_programs import LIBRARY
 from hubtool.loaders.llama_server import Refused, Server, serving
-from hubtool.loaders.llama_tokenizer import TEMPLATE_VARIABLES, SourceTokenizer
+from hubtool.loaders.llama_tokenizer import TEMPLATE_VARIABLES, TRIMMED_CHATS, SourceTokenizer
+from hubtool.loaders.ollama import Prompting
 from hubtool.models.behaviour import CHAT_TEMPLATE, CONVERSATIONS, STOP_TOKENS, TOKEN_IDS
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.workers import Worker
@@ -52,6 +54,8 @@ class NextTokens(Truth):
     named_stops: Sequence[int]
     """The stop tokens that the file's header names."""
     side_files: Path
+    vocab_size: int
+    strips_as_phi3: bool
     tolerance: float = TOLERANCE  # type: ignore[misc]
 
     @property
@@ -59,16 +63,30 @@ class NextTokens(Truth):
         return self.source_title
 
     def run(self) -> Expected:
-        tokenizer, logits = SourceTokenizer(self.side_files), np.stack(list(self.logits.values()))
-        texts, chats = tokenizer.texts(), tokenizer.chats()
+        tokenizer, logits = self._tokenizer(), np.stack(list(self.logits.values()))
+        texts, chats = tokenizer.texts(), tokenizer.chats(CONVERSATIONS, None, **TEMPLATE_VARIABLES)
         facts: dict[str, Any] = {TOKEN_IDS: {text: tokenizer.ids(text) for text in texts}}
         if chats:
             facts[CHAT_TEMPLATE] = chats
-        facts[STOP_TOKENS] = sorted(token for token in self.stop_tokens if 0 <= token < logits.shape[1])
+        facts[STOP_TOKENS] = self._stops()
         # llama.cpp also stops at special tokens whose names it knows. A file must not add an ordinary one.
         could_stop = {*self.stop_tokens, *(set(self.named_stops) - tokenizer.added.keys())}
         inputs = {"prompts": list(self.logits), "width": logits.shape[1], "chats": list(chats), "stops": could_stop}
         return Expected(Trial(inputs, texts), Run(outputs={"logits": relative_to_max(logits)}, facts=facts))
+
+    def for_ollama(self) -> Prompting:
+        """Returns how transformers prompts the model. A template that states the date gets it in Ollama's form."""
+        tokenizer = self._tokenizer()
+        chats = tokenizer.chats(TRIMMED_CHATS, today=date.today().isoformat())
+        prompts = chats or {"one turn": TRIMMED_CHATS["one turn"][0]["content"]}
+        counts = {name: len(tokenizer.ids(prompt)) for name, prompt in prompts.items()}
+        return Prompting(prompts, counts, {tokenizer.text_of(token) for token in self._stops()})
+
+    def _stops(self) -> list[int]:
+        return sorted(token for token in self.stop_tokens if 0 <= token < self.vocab_size)
+
+    def _tokenizer(self) -> SourceTokenizer:
+        return SourceTokenizer(self.side_files, self.vocab_size, strips_as_phi3=self.strips_as_phi3)
 
 
 def logits_at_sampled_positions(expected: Expected, vocab_size: int) -> dict[Prompt, Array]:
@@ -89,8 +107,9 @@ class LlamaCpp(Loader):
     worker: ClassVar[Worker | None] = None
 
     published: Path
+    """The file that must load, and whose tokenizer is used."""
     in_float32: Path
-    """The file to run: the published one, or its float32 copy."""
+    """The file whose logits are compared."""
 
     @property
     def library(self) -> str:
@@ -103,6 +122,7 @@ class LlamaCpp(Loader):
     def run(self, candidate: Candidate, trial: Trial) -> Run:
         with serving(self.in_float32) as server:
             rows = [server.log_probabilities(prompt)[: trial.inputs["width"]] for prompt in trial.inputs["prompts"]]
+        with serving(self.published) as server:
             facts = {
                 TOKEN_IDS: {text: server.tokenize(text) for text in trial.texts},
                 CHAT_TEMPLATE: {name: _rendered(server, name) for name in trial.inputs["chats"]},

@@ -7,16 +7,20 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
+
+import psutil
 
 from hubtool.runtime.errors import InputError
 
 LIBRARY, SERVER, QUANTIZER = "llama.cpp", "llama-server", "llama-quantize"
 # A script that kills the given processes when its stdin closes, which happens however hubtool exits.
-_WATCHER = "import os, sys\nfor pid in sys.stdin.read().split(): os.kill(int(pid), 9)"
+_WATCHER = "import os, sys\nfor pid in sys.stdin.read().split(): getattr(os, 'killpg', os.kill)(int(pid), 9)"
+
+OLDEST_BUILD, _FLAG_OF_OLDEST = 9222, "--no-ui"
 
 
 def require_program(name: str, purpose: str, alternative: str = "") -> str:
@@ -28,6 +32,29 @@ def require_program(name: str, purpose: str, alternative: str = "") -> str:
     )
 
 
+def version_of_server() -> str:
+    """Returns llama-server's version. Raises if it is too old to tell a right file from a wrong one."""
+    said = _output_of(SERVER, "--version")
+    version = found[1].strip() if (found := re.search(r"version: (.+)", said)) else "unknown"
+    build = re.search(r"(?:^|build |\bb)(\d{4,})\b", version)
+    # conda-forge's builds state no real number, so they are known by a flag that came with that build.
+    if not (int(build[1]) >= OLDEST_BUILD if build else _FLAG_OF_OLDEST in _output_of(SERVER, "--help")):
+        raise InputError(
+            f"This llama.cpp, version {version}, is older than build {OLDEST_BUILD}, and would reject a right file. "
+            f"Get a "
+            f"newer one: `conda install -c conda-forge 'llama.cpp>={OLDEST_BUILD}'`, `brew upgrade llama.cpp` or "
+            f"`winget "
+            "upgrade llama.cpp`."
+        )
+    return version
+
+
+def _output_of(name: str, flag: str) -> str:
+    with started(name, flag) as running:
+        running.process.wait()
+        return running.output()
+
+
 @dataclass(frozen=True)
 class Running:
     process: subprocess.Popen[bytes]
@@ -37,6 +64,16 @@ class Running:
         """Returns what the process printed. Call it only after the process has ended."""
         self.log.seek(0)
         return self.log.read().decode(errors="replace")
+
+    def address(self) -> str | None:
+        """Returns where the process listens, if it does yet. So no other program can be taken for it."""
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            launched = psutil.Process(self.process.pid)
+            for process in (launched, *launched.children(recursive=True)):
+                for socket in process.net_connections("tcp4"):
+                    if socket.status == psutil.CONN_LISTEN:
+                        return f"{socket.laddr.ip}:{socket.laddr.port}"
+        return None
 
     def failure(self) -> str:
         status = self.process.wait()
@@ -50,13 +87,16 @@ def started(name: str, *arguments: str | Path, **settings: str) -> Iterator[Runn
     inherited = {
         key: value
         for key, value in os.environ.items()
-        if not key.startswith(("LLAMA_", "AIP_")) and "TOKEN" not in key.split("_")
+        if not key.startswith(("LLAMA_", "AIP_", "OLLAMA_")) and "TOKEN" not in key.split("_")
     }
     inherited.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # on a busy machine, threads that spin hold each other up
     command = [require_program(name, "This"), *arguments]
     with (
         tempfile.TemporaryFile() as log,
-        _killed_with_hubtool(command, environment=inherited | settings, output=log) as process,
+        tempfile.TemporaryDirectory() as empty,  # newer builds read a config.ini from the user's folder of settings
+        _killed_with_hubtool(
+            command, environment=inherited | {"XDG_CONFIG_HOME": empty, "APPDATA": empty} | settings, output=log
+        ) as process,
     ):
         yield Running(process, log)
 
@@ -73,10 +113,21 @@ def _killed_with_hubtool(
         stack.enter_context(watcher)
         stack.callback(watcher.kill)
         process = stack.enter_context(
-            subprocess.Popen(command, stdin=quiet, stdout=output, stderr=output, env=environment)
+            subprocess.Popen(
+                command, stdin=quiet, stdout=output, stderr=output, env=environment, start_new_session=True
+            )
         )
-        stack.callback(process.kill)
+        stack.callback(_kill_with_children, process)
         assert watcher.stdin
         watcher.stdin.write(b"%d\n" % process.pid)
         watcher.stdin.flush()
         yield process
+
+
+def _kill_with_children(process: subprocess.Popen[bytes]) -> None:
+    """Kills a program, and any that it started, as Ollama starts one for each model."""
+    with suppress(psutil.NoSuchProcess):
+        if process.poll() is None:
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+    process.kill()

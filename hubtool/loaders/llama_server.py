@@ -9,7 +9,6 @@ from typing import Any
 
 import httpx2
 import numpy as np
-import psutil
 
 from hubtool.loaders.llama_programs import SERVER, Running, started
 from hubtool.runtime.cores import core_count
@@ -22,7 +21,17 @@ _POLL_SECONDS = 0.02
 _CERTAIN = 1e9
 # On a GPU, with flash attention or with a 16-bit cache, even a float32 file is not computed in float32.
 _IN_FLOAT32 = ("--device", "none", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")
-_NOTHING_ELSE = ("--offline", "--no-webui", "--no-slots", "--no-warmup", "--fit", "off", "--cache-ram", "0")
+_NOTHING_ELSE = (
+    "--offline",
+    "--no-webui",
+    "--no-slots",
+    "--no-warmup",
+    "--no-repack",
+    "--fit",
+    "off",
+    "--cache-ram",
+    "0",
+)
 
 
 class Refused(CheckFailed):
@@ -32,7 +41,9 @@ class Refused(CheckFailed):
 class Server:
     def __init__(self, client: httpx2.Client, running: Running) -> None:
         self._client, self._running = client, running
-        self.vocab_size: int = self._ask("/v1/models")["data"][0]["meta"]["n_vocab"]
+        sizes = self._ask("/v1/models")["data"][0]["meta"]
+        self.vocab_size: int = sizes["n_vocab"]
+        self.context_length: int = sizes["n_ctx_train"]
         # A drawn token that is part of a character is held back, and its probabilities with it.
         self._whole_token = self.tokenize("a", add_special=False)[-1]
 
@@ -91,12 +102,8 @@ def serving(model: Path) -> Iterator[Server]:
 
 
 def _is_ready(client: httpx2.Client, running: Running) -> bool:
-    """Whether the server answers. The port is read from its process, so the key cannot go to another program."""
-    with suppress(psutil.NoSuchProcess, psutil.AccessDenied, httpx2.TransportError):
-        launched = psutil.Process(running.process.pid)
-        for process in (launched, *launched.children(recursive=True)):
-            for socket in process.net_connections("tcp4"):
-                if socket.status == psutil.CONN_LISTEN:
-                    client.base_url = httpx2.URL(f"http://{_HOST}:{socket.laddr.port}")
-                    return client.get("/health").is_success
+    with suppress(httpx2.TransportError):
+        if address := running.address():
+            client.base_url = httpx2.URL(f"http://{address}")
+            return client.get("/health").is_success
     return False

@@ -12,6 +12,7 @@ from hubtool.gate.rounding import sampled_bytes
 from hubtool.pipeline.describe import describe, draft_card
 from hubtool.pipeline.further_files import further_files
 from hubtool.pipeline.job import Job, fetch, paths_of, pins_of, require_tools
+from hubtool.pipeline.sizes import refuse_to_drop_sizes, with_published_sizes
 from hubtool.pipeline.verdict import recording_of, with_verdict
 from hubtool.release.manifest import CARD_NAME, LoaderRecord, Manifest
 from hubtool.release.verification import Verification
@@ -67,6 +68,7 @@ def build(
     require_tools(job)
     route = fetch(job)
     destination.refuse_to_overwrite_sources(paths_of(route))
+    job = with_published_sizes(job, route, destination)
     if reuse and (result := _reuse_existing(job, route, destination)):
         return result
 
@@ -76,7 +78,7 @@ def build(
 
     format = job.format(plan, job.recipe, level, job.fetcher.scratch)
     files = _list_files(job, route, format)
-    card = draft_card(job, route, format, [file.name for file in files], destination.listing)
+    card = draft_card(job, route, format, {file.name: file.size for file in files}, destination.listing)
     for name, content in (plan.files | {CARD_NAME: card.text.encode()}).items():  # a format may embed any of these
         refuse_access_tokens(name, [content])
     destination.prepare(card)
@@ -119,6 +121,7 @@ def commit_finished(release: Release, destination: Destination) -> BuildResult:
     """Commits a release that exists already, without building."""
     manifest = release.manifest
     destination.refuse_other_format(manifest.release_format)
+    refuse_to_drop_sizes(manifest, destination)
     commit = destination.commit(release, manifest.verification)
     return BuildResult(manifest, manifest.loader, manifest.verification, commit)
 
@@ -150,7 +153,8 @@ def _write(
                 dropped[file.name] = file.keep_for_verifying(path)
             gate.raise_if_source_failed()  # then the rest need not be written
             destination.put(file.name, written[file.name].record)
-    return written, StoredFiles(folder, dropped)
+    remote = {name: kept.tensors for name, kept in dropped.items()}
+    return written, StoredFiles(folder, remote, notes={name: kept.note for name, kept in dropped.items()})
 
 
 def _sources_read_by(files: list[PlannedFile]) -> set[str]:
@@ -180,7 +184,7 @@ def _require_scratch(format: Format, disk: DiskPlan, folder: Path) -> None:
     if size := format.scratch_size():
         shares_disk = folder.stat().st_dev == format.scratch.stat().st_dev
         size += disk.folder_size if shares_disk else 0
-        require_disk(format.scratch, size, "This format, with its float32 copy,")
+        require_disk(format.scratch, size, "This format, with its temporary copy,")
 
 
 def _log_left_out(route: Route, plan: Plan) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from hubtool.destinations.base import DIST
 from hubtool.destinations.folder import folder_destination
 from hubtool.destinations.listing import Release
+from hubtool.formats.table import commands_for
 from hubtool.pipeline.build import build
 from hubtool.pipeline.job import recipe_for, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options
@@ -24,6 +25,8 @@ class Converted:
     verification: Verification
     load: str
     """The line of Python that loads the release."""
+    commands: list[str]
+    """Shell commands that run it, for GGUF."""
 
 
 def convert(
@@ -49,4 +52,5 @@ def convert_under(parent: Path, what: str | Path, out: str | Path | None, option
                 size=sum(record.size for record in release.files.values()),
                 verification=result.verification,
                 load=destination.load_line(result.loader, result.commit),
+                commands=commands_for(result.manifest, None, target),
             )

@@ -1,7 +1,7 @@
 """Makes written files a release, by adding the card and the manifest."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from hubtool.runtime.progress import log
 from hubtool.runtime.version import __version__
 
 
-def draft_card(job: Job, route: Route, format: Format, names: Collection[str], present: FileListing) -> NewCard:
+def draft_card(job: Job, route: Route, format: Format, names: Mapping[str, int], present: FileListing) -> NewCard:
     """Returns the card as far as it is known before the build, and refuses what `describe` would refuse after."""
     if job.recipe.license == "other" and not job.recipe.license_link and "LICENSE" not in names:
         raise InputError(
@@ -30,7 +30,7 @@ def draft_card(job: Job, route: Route, format: Format, names: Collection[str], p
         )
     old, sources = present.manifest, pins_of(route)
     verification = old.verification if old else Verification("none")
-    card = render_card(format.card(), job.recipe, sources, verification, format.plan.reproducible)
+    card = render_card(format.card(names), job.recipe, sources, verification, format.plan.reproducible)
     linkable = {*names, *present.sizes, MANIFEST_NAME, CARD_NAME}
     if absent := [name for name in linked_files(card) if name not in linkable and not holds_weights(name)]:
         log.warning(f"The card links to {first_few(absent)}, which the release lacks. Name it in `include`.")
@@ -47,8 +47,9 @@ def describe(
     job: Job, route: Route, format: Format, folder: Path, written: Mapping[str, WrittenFile], verification: Verification
 ) -> Release:
     """Writes the card and the manifest in `folder`, and returns the finished release."""
-    plan, recipe, sources, facts = format.plan, job.recipe, pins_of(route), format.card()
+    plan, recipe, sources = format.plan, job.recipe, pins_of(route)
     files = {name: file.record for name, file in written.items()}
+    facts = format.card({name: record.size for name, record in files.items()})
     of_model = [name for name in files if name not in recipe.included.files and not name.startswith("adapter/")]
     rows = format.weight_rows(sum(files[name].size for name in of_model if holds_weights(name)))
     card = render_card(replace(facts, table=rows | facts.table), recipe, sources, verification, plan.reproducible)

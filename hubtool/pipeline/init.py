@@ -26,7 +26,7 @@ _HINTS = {
     "datasets": '["NAMESPACE/NAME"]  # what it was trained on',
     "pipeline_tag": '"text-generation"  # the Hub\'s name for its task; inferred where the model tells',
     "results": '[{ dataset = "NAMESPACE/NAME", metric = "accuracy", value = 0.9 }]  # what you measured',
-    "format": '"safetensors"  # or "ctranslate2", or "gguf", which takes quantize = "q8_0" or "q4_k_m"',
+    "format": '"safetensors"  # or "ctranslate2", or "gguf", which takes quantize = ["q8_0", "q4_k_m"]',
     "include": '["eval/*.json"]  # further files for the release, from this folder',
     "ignore": '["scratch/*"]  # files of the source that are no part of the model',
     "dtype": '"bfloat16"  # the default is the source\'s',

@@ -1,6 +1,6 @@
 """The options that every building command shares."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -22,7 +22,7 @@ class Options:
     locked: bool = False
     trust_remote_code: bool = False
     format: str | None = None
-    quantize: str | None = None
+    quantize: str | Sequence[str] | None = None
     max_disk: str | int | None = None
     base_quantization: str | None = None
     merge_into: str | None = None
@@ -36,7 +36,7 @@ DEFAULTS = Options()
 
 
 def overrides_in(options: Options) -> dict[str, object]:
-    flags = {"dtype": options.dtype, "max_shard_size": options.max_shard_size}
+    flags: dict[str, object] = {"dtype": options.dtype, "max_shard_size": options.max_shard_size}
     flags |= {"format": options.format, "quantize": options.quantize}
     flags |= {"base_quantization": options.base_quantization, "merge_into": options.merge_into}
     return {**options.set, **{key: value for key, value in flags.items() if value is not None}}

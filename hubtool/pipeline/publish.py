@@ -1,11 +1,12 @@
 """`publish`: builds if needed, and makes one commit or fills a folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hubtool.destinations.base import Destination
 from hubtool.destinations.listing import Change, is_release_folder, open_checked
 from hubtool.destinations.target import Target
+from hubtool.formats.table import commands_for
 from hubtool.pipeline.build import BuildResult, Needs, build, commit_finished
 from hubtool.pipeline.job import recipe_file, recipe_for, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
@@ -32,6 +33,8 @@ class Published:
     tag: str | None = None
     needs: Needs | None = None
     """The resources that the build needs. None if nothing had to be built, and for a folder without `max_disk`."""
+    commands: list[str] = field(default_factory=list)
+    """Shell commands that run the release, for GGUF."""
 
 
 def publish(
@@ -93,6 +96,7 @@ def _published(result: BuildResult, destination: Destination, target: Target) ->
         pull_request=result.commit.pull_request,
         tag=target.tag,
         needs=result.needs,
+        commands=commands_for(result.manifest, destination.repo, Path(str(target.to)).expanduser()),
     )
 
 

@@ -7,6 +7,7 @@ from hubtool.cards.document import read_card_loosely
 from hubtool.cards.edits import SentCard, last_sent, remember_sent
 from hubtool.destinations.folder import FolderDestination, folder_destination
 from hubtool.destinations.listing import FileListing, raise_faults
+from hubtool.formats.table import commands_for
 from hubtool.pipeline.releases import find_release
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
 from hubtool.release.verification import Verification
@@ -24,6 +25,7 @@ class Pulled:
     card_edited: bool
     verification: Verification
     load: str
+    commands: list[str]
 
 
 def pull(
@@ -63,6 +65,7 @@ def pull(
         card_edited=card is not None,
         verification=manifest.verification,
         load=manifest.loader.line(target.as_posix()),
+        commands=commands_for(manifest, None, target),
     )
 
 

@@ -45,6 +45,12 @@ def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _joined_types(value: object) -> object:
+    """Returns one type or several as one text, in the same order however they were given."""
+    listed = _split_list(",".join(map(str, value)) if isinstance(value, list | tuple) else value)
+    return ",".join(sorted({word.lower() for word in listed})) if isinstance(listed, list) else value
+
+
 Name = Annotated[str, _check(is_name, "a name that the Hub takes: letters, digits, '-', '_' and '.'")]
 RepoId = Annotated[str, _check(is_repo_id, "a Hub id, NAMESPACE/NAME")]
 Url = Annotated[str, _check(re.compile(r"https?://[^\s<>\"`]+\Z").match, "an http or https URL")]
@@ -134,7 +140,8 @@ class Recipe(Table):
     max_shard_size: Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))] = 4_000_000_000
 
     format: Annotated[Literal["safetensors", "gguf", "ctranslate2"], BeforeValidator(_lowered)] = "safetensors"
-    quantize: Annotated[str, BeforeValidator(_lowered)] | None = None
+    quantize: Annotated[str, BeforeValidator(_joined_types)] | None = None
+    ollama: bool = True
     ignore: Words = []
 
     license: License | None = None

@@ -13,7 +13,7 @@ _SETTINGS = re.compile(
     |(vocab|vocabulary|merges)\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model""",
     re.X,
 )
-_RUNTIME_WEIGHTS = {"llama.cpp": r".*\.gguf", "faster-whisper": r"model\.bin"}
+_RUNTIME_WEIGHTS = {"llama.cpp": r".*\.gguf|template|system|params", "faster-whisper": r"model\.bin"}
 _OTHER_WEIGHTS = re.compile(
     r".*\.(gguf|ggml|llamafile|onnx|onnx_data|ort|safetensors|bin|pt|pth|ckpt|h5|keras|msgpack|ot|tflite|mlmodel|engine|distcp|tar|data-\d+-of-\d+)"
 )

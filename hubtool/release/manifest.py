@@ -86,7 +86,7 @@ class Manifest(_Record):
     files: Annotated[dict[Annotated[str, AfterValidator(_validate_file_name)], FileRecord], Field(min_length=1)]
 
     def to_bytes(self) -> bytes:
-        values = self.model_dump(mode="json", exclude_none=True, exclude={"verification": {"measures"}})
+        values = self.model_dump(mode="json", exclude_none=True, exclude={"verification": {"measures", "drifts"}})
         values["sources"] = {role: s.model_dump(mode="json", exclude_defaults=True) for role, s in self.sources.items()}
         return json_bytes(values)
 

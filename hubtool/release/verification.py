@@ -63,6 +63,8 @@ class Verification:
     delta_kept: float | None = None
     """The share of an adapter's change that 16-bit weights keep. The rest of `delta_lost` is noise."""
     distance: Distance | None = None
+    drifts: dict[str, Drift] = field(default_factory=dict)
+    """By file, for a release of several sizes. `drift` is that of the one to run by default."""
 
     def __post_init__(self) -> None:
         if self.level != "forward":
@@ -72,4 +74,7 @@ class Verification:
 
     def unmeasured(self) -> "Verification":
         """Returns the record as a release stores it: without measured figures, which depend on the machine."""
-        return replace(self, measures=[], delta_lost=None, delta_kept=None, drift=None, distance=None)
+        loaders = [name for name in self.loaders if name != "ollama"]  # which runs only where it is installed
+        return replace(
+            self, loaders=loaders, measures=[], delta_lost=None, delta_kept=None, drift=None, drifts={}, distance=None
+        )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -93,6 +94,49 @@ class _Shifted(Rows):
 
 def slice_rows(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
     return replace(tensor, shape=(stop - start, *tensor.shape[1:]), origin=_Shifted(tensor, start))
+
+
+@dataclass(frozen=True)
+class _Joined(Rows):
+    parts: tuple[LazyTensor, ...]
+    dtype: DType
+
+    def read(self, start: int, stop: int) -> Array:
+        pieces, first = [], 0
+        for part in self.parts:
+            if max(start, first) < min(stop, first + part.rows):
+                pieces.append(part.read_rows(max(start - first, 0), min(stop - first, part.rows)))
+            first += part.rows
+        return np.concatenate(pieces, dtype=self.dtype)
+
+
+def joined_rows(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """Returns the rows of each part in turn, in float32 if their types differ."""
+    dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else FLOAT32
+    shape, sources = (
+        (sum(part.rows for part in parts), *parts[0].shape[1:]),
+        frozenset().union(*(part.sources for part in parts)),
+    )
+    return LazyTensor(shape, dtype, _Joined(tuple(parts), dtype), sources)
+
+
+@dataclass(frozen=True, eq=False)
+class _Item(Rows):
+    tensor: LazyTensor
+    index: int
+
+    def read(self, start: int, stop: int) -> Array:
+        return _read_item(self)[start:stop]
+
+
+@lru_cache(maxsize=2)  # an item can be read only whole, and is asked for block by block
+def _read_item(item: _Item) -> Array:
+    return item.tensor.read_rows(item.index, item.index + 1).reshape(item.tensor.shape[1], -1)
+
+
+def item_of(tensor: LazyTensor, index: int) -> LazyTensor:
+    """Returns `tensor[index]`, for a tensor of three or more axes."""
+    return replace(tensor, shape=tensor.shape[1:], origin=_Item(tensor, index))
 
 
 @dataclass(frozen=True)

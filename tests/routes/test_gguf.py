@@ -84,11 +84,20 @@ def test_publish_pull_verify_and_reproduce(cli, lora, hub, repo):
     report = cli("publish", *lora, *GGUF, "--quantize", "q8_0", "--to", repo, "--json").json["verification"]
     assert 0 < report["drift"]["kl_divergence"] < 0.01 and report["drift"]["top_token_agreement"] > 0.7
     name = f"{repo.partition('/')[2]}-Q8_0.gguf"
-    assert commits(hub, repo) == 1 and remote_hashes(hub, repo).keys() == {name, "README.md", "hubtool.json"}
+    assert commits(hub, repo) == 1 and remote_hashes(hub, repo).keys() == {
+        name,
+        "README.md",
+        "hubtool.json",
+        "template",
+        "params",
+        "Modelfile",
+    }
     cli("pull", repo, "--out", "pulled")
     card = Path("pulled/README.md").read_text("utf-8")
     assert (
-        "quantized from a verified file" in card and f"llama-cli -hf {repo} " in card and "library_name: gguf" in card
+        "quantized from a verified file" in card
+        and f"llama-cli -hf {repo}:Q8_0 " in card
+        and "library_name: gguf" in card
     )
     assert "drift" not in Path("pulled/hubtool.json").read_text("utf-8")
     where = ("--source", lora[0], *lora[1:])
@@ -109,14 +118,14 @@ def test_a_finished_release_on_the_hub_is_the_base_of_its_gguf(cli, lora, repo):
 
 def test_a_full_checkpoint_is_a_source_too(cli, lora):
     cli("convert", "source/base", *GGUF, "--out", "out")
-    assert "llama.cpp logits" in cli("verify", only_file("out"), "--source", *lora, code=1).err
+    assert "blk.0.attn_q.weight" in cli("verify", only_file("out"), "--source", *lora, code=1).err
 
 
 def test_q8_0_has_the_bytes_of_llama_quantize_and_q4_k_m_records_its_build(cli, lora):
     for out, more in (("f32", ()), ("q8", ("--quantize", "Q8_0"))):
         cli("convert", *lora, *GGUF, *more, "--verify", "none", "--out", out)
     assert "verified file" not in Path("q8/README.md").read_text("utf-8")
-    cli("convert", *lora, *GGUF, "--quantize", "q4_k_m", "--out", "q4")
+    cli("convert", *lora, *GGUF, "--quantize", "q4_k_m", "--dtype", "float32", "--out", "q4")
     for out, kind in (("q8", "Q8_0"), ("q4", "Q4_K_M")):
         ours, theirs = tensors_of(only_file(out)), tensors_of(quantized(only_file("f32"), kind))
         assert kind[:4] in {encoding for encoding, _ in ours.values()} and ours.keys() == theirs.keys()
@@ -150,7 +159,9 @@ def test_a_published_tensor_must_be_the_float32_one_to_the_byte(cli, lora, monke
     from hubtool.tensors.ops import scaled
 
     honest = gguf_model.encoded
-    monkeypatch.setattr(gguf_model, "encoded", lambda tensor, *rest: honest(scaled(tensor, 1.0001), *rest))
+    monkeypatch.setattr(
+        gguf_model, "encoded", lambda each, *rest: honest(replace(each, content=scaled(each.content, 1.0001)), *rest)
+    )
     assert "rounded or quantized" in cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--out", "out", code=1).err
 
 
@@ -161,8 +172,7 @@ def test_a_published_tensor_must_be_the_float32_one_to_the_byte(cli, lora, monke
         ("config.json", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ("config.json", {"rope_parameters": YARN | {"attention_factor": 2.0}}, "attention_factor"),
         ("config.json", {"hidden_act": "gelu"}, "'gelu'"),
-        ("config.json", {"model_type": "mistral", "architectures": None, "sliding_window": 512}, "sliding window"),
-        ("tokenizer.json", {"pre_tokenizer": {"type": "Whitespace"}}, "not byte-level BPE"),
+        ("tokenizer.json", {"pre_tokenizer": {"type": "Whitespace"}}, "neither byte-level BPE"),
         (
             "tokenizer.json",
             {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}},
@@ -182,7 +192,9 @@ def test_defaults_are_those_of_transformers():
 
     for model_type, row in ARCHITECTURES.items():
         config = transformers.AutoConfig.for_model(model_type, use_sliding_window=True).to_dict()
-        config |= config["rope_parameters"] | {"use_sliding_window": False}
+        config |= config["rope_parameters"].get("full_attention", config["rope_parameters"]) | {
+            "use_sliding_window": False
+        }
         assert row.defaults == {key: config[key] for key in row.defaults}
 
 
@@ -209,7 +221,7 @@ def test_source_without_a_tokenizer(cli, lora):
 
 
 def test_bad_types(cli, lora):
-    assert "q8_0 or q4_k_m" in cli("convert", *lora, *GGUF, "--quantize", "q5_k_s", code=2).err
+    assert "no importance matrix" in cli("convert", *lora, *GGUF, "--quantize", "iq2_xs", code=2).err
     assert "Leave one out" in cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--dtype", "float16", code=2).err
 
 
@@ -225,7 +237,7 @@ def test_room_for_the_float32_file_is_checked_first(cli, lora, monkeypatch):
     usage = shutil.disk_usage(".")._replace(free=1_500_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     error = cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--out", "out", code=2).err
-    assert "float32" in error and "Writing" not in error
+    assert "temporary copy" in error and "Writing" not in error
     cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--out", "out", "--verify", "none")
 
 

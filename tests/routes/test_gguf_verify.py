@@ -66,7 +66,7 @@ def test_a_wrong_header_fails_even_in_a_quantized_file(cli, adapter, right, sett
 def test_wrong_weights_fail(cli, adapter, right, fault, kind):
     wrong = rewritten(right, "wrong.gguf", tensors=unpermuted if fault == "permutation" else without_the_lora(adapter))
     error = cli("verify", quantized(wrong, kind), "--source", adapter, code=1).err
-    assert ("llama.cpp logits" if kind == "F32" else {"permutation": "attn_q", "lora": "left out"}[fault]) in error
+    assert ("attn_q" if kind == "F32" else {"permutation": "attn_q", "lora": "left out"}[fault]) in error
 
 
 def test_a_weight_that_no_input_reaches_fails(cli, adapter, right):
@@ -84,8 +84,8 @@ def test_any_type_is_proven_if_quantizing_again_gives_its_bytes(cli, adapter, ri
     assert report["drift"]["kl_divergence"] > 0
 
 
-def test_a_file_quantized_from_16_bits_passes_in_part_and_says_so(cli, adapter, right):
-    said = cli("verify", quantized(quantized(right, "BF16"), "Q4_0"), "--source", adapter).out
+def test_a_file_quantized_twice_passes_in_part_and_says_so(cli, adapter, right):
+    said = cli("verify", quantized(quantized(right, "Q8_0"), "Q4_0"), "--source", adapter).out
     assert said.startswith("Passed in part") and "header is proven" in said and "token ids" in said
 
 

@@ -273,6 +273,7 @@ def test_a_new_vocabulary_leaves_none_of_the_bases_behind(cli):
     old = word_tokenizer(size=40)
     old.save_pretrained(case.base)
     write_json(case.base / "vocab.json", **old.get_vocab())
+    edit_json(case.base / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")  # which reads that file
     old.save_pretrained(case.adapter)
     cli("convert", case.adapter, "--out", "same", *UNVERIFIED)
     word_tokenizer().save_pretrained(case.adapter)

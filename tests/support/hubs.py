@@ -55,8 +55,8 @@ def upload_folder(repo, folder):
     return HfApi().upload_folder(repo_id=repo, folder_path=folder).oid
 
 
-def public_model(repo, revision=None):
-    patterns = ["*.json", "*.txt", "model.safetensors", "spiece.model", "README.md"]
+def public_model(repo, revision=None, patterns=None):
+    patterns = patterns or ["*.json", "*.txt", "model.safetensors", "spiece.model", "README.md"]
     where = {"endpoint": os.environ["TESTS_REAL_ENDPOINT"], "cache_dir": os.environ["TESTS_REAL_CACHE"], "token": False}
     try:
         return Path(

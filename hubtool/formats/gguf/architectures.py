@@ -1,154 +1,215 @@
-"""The architectures that hubtool writes, and what llama.cpp calls their tensors and sizes."""
+"""The architectures that hubtool writes: for each, llama.cpp's name and the ways in which it differs from Llama."""
 
-import re
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import gguf
-import numpy as np
 
 from hubtool.formats.gguf.refusal import Unsupported
 from hubtool.runtime.errors import first_few
-from hubtool.runtime.text import natural_order
-from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
-from hubtool.tensors.ops import same_values
 
 Config = Mapping[str, Any]
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
-
-_OUTSIDE_BLOCKS = {"embed_tokens.weight": EMBEDDING, "norm.weight": "output_norm.weight", "lm_head.weight": HEAD}
-_IN_EVERY_BLOCK = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
 _QKV = frozenset({"attn_q", "attn_k", "attn_v"})
-_RECOMPUTED_ON_LOADING = "rotary_emb.inv_freq"
+_TANH_GELU = ("gelu_pytorch_tanh", "gelu_new")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    name: str
-    """llama.cpp's name for the architecture."""
-    stock_class: str
+    kind: gguf.MODEL_ARCH
+    classes: tuple[str, ...]
     defaults: Config
     """The values that transformers uses for keys that config.json lacks."""
-    modules: Mapping[str, str] = field(default_factory=lambda: _IN_EVERY_BLOCK)
+    fixed: Config = field(default_factory=dict)
+    """Settings that llama.cpp has built in, so a config must have the same."""
     biased: frozenset[str] = frozenset()
     """The modules whose bias llama.cpp applies."""
     rotates_neighbours: bool = False
     """Whether llama.cpp's RoPE rotates adjacent pairs, where transformers' rotates the two halves of a head."""
+    adds_one_to_norms: bool = False
+    """Whether transformers multiplies by one plus a norm's weight, where llama.cpp multiplies by the weight."""
+    uses_gelu: bool = False
+    period: int = 1
+    """By default, every so many layers one is of another kind: it has no sliding window, or no RoPE."""
+    has_window: bool = False
+    """Whether llama.cpp applies the sliding window. If not, the file's context ends where the window does."""
+    layers_of_27b: int | None = None
+    """Only for Gemma, whose attention scale llama.cpp chooses by counting the layers."""
+    query_weight: str = "attn_q"
+    """The last weight that the queries pass through, into which any other scale is multiplied."""
+
+    @property
+    def name(self) -> str:
+        return str(gguf.MODEL_ARCH_NAMES[self.kind])
 
 
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "tie_word_embeddings": False}
-_QWEN_DEFAULTS = _DEFAULTS | {"max_position_embeddings": 32_768, "use_sliding_window": False, "sliding_window": 4096}
-
+_QWEN = _DEFAULTS | {"max_position_embeddings": 32_768, "use_sliding_window": False, "sliding_window": 4096}
+_QWEN_EXPERTS = _QWEN | {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": []}
+_ALL_SPARSE = {"decoder_sparse_step": 1, "mlp_only_layers": []}
+_GEMMA = {
+    **{"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "tie_word_embeddings": True},
+    **{"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096, "num_attention_heads": 8},
+}
 # By `model_type`.
 ARCHITECTURES = {
     "llama": Architecture(
-        name="llama",
-        stock_class="LlamaForCausalLM",
+        kind=gguf.MODEL_ARCH.LLAMA,
+        classes=("LlamaForCausalLM",),
         defaults=_DEFAULTS | {"max_position_embeddings": 2048},
         biased=_QKV | {"attn_output", "ffn_gate", "ffn_up", "ffn_down"},
         rotates_neighbours=True,
     ),
     "mistral": Architecture(
-        name="llama",
-        stock_class="MistralForCausalLM",
+        kind=gguf.MODEL_ARCH.LLAMA,
+        classes=("MistralForCausalLM",),
         defaults=_DEFAULTS | {"max_position_embeddings": 131_072, "sliding_window": 4096},
         rotates_neighbours=True,
     ),
-    "qwen2": Architecture(name="qwen2", stock_class="Qwen2ForCausalLM", defaults=_QWEN_DEFAULTS, biased=_QKV),
+    "mixtral": Architecture(
+        kind=gguf.MODEL_ARCH.LLAMA,
+        classes=("MixtralForCausalLM",),
+        defaults=_DEFAULTS
+        | {"max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
+        rotates_neighbours=True,
+    ),
+    "smollm3": Architecture(
+        kind=gguf.MODEL_ARCH.SMOLLM3,
+        classes=("SmolLM3ForCausalLM",),
+        defaults=_QWEN | {"rope_theta": 2e6, "tie_word_embeddings": True, "sliding_window": None},
+        fixed={"no_rope_layer_interval": 4},
+        rotates_neighbours=True,
+        period=4,
+    ),
+    "qwen2": Architecture(kind=gguf.MODEL_ARCH.QWEN2, classes=("Qwen2ForCausalLM",), defaults=_QWEN, biased=_QKV),
     "qwen3": Architecture(
-        name="qwen3",
-        stock_class="Qwen3ForCausalLM",
-        defaults=_QWEN_DEFAULTS | {"head_dim": 128},
-        modules=_IN_EVERY_BLOCK | {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"},
+        kind=gguf.MODEL_ARCH.QWEN3, classes=("Qwen3ForCausalLM",), defaults=_QWEN | {"head_dim": 128}
+    ),
+    "qwen2_moe": Architecture(
+        kind=gguf.MODEL_ARCH.QWEN2MOE,
+        classes=("Qwen2MoeForCausalLM",),
+        defaults=_QWEN_EXPERTS | {"num_experts_per_tok": 4},
+        fixed=_ALL_SPARSE | {"norm_topk_prob": False},
+        biased=_QKV,
+    ),
+    "qwen3_moe": Architecture(
+        kind=gguf.MODEL_ARCH.QWEN3MOE,
+        classes=("Qwen3MoeForCausalLM",),
+        defaults=_QWEN_EXPERTS | {"num_experts_per_tok": 8},
+        fixed=_ALL_SPARSE | {"norm_topk_prob": True},
+    ),
+    "phi3": Architecture(
+        kind=gguf.MODEL_ARCH.PHI3,
+        classes=("Phi3ForCausalLM",),
+        defaults=_DEFAULTS
+        | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
+    ),
+    "gemma2": Architecture(
+        kind=gguf.MODEL_ARCH.GEMMA2,
+        classes=("Gemma2ForCausalLM",),
+        defaults=_GEMMA
+        | {
+            "max_position_embeddings": 8192,
+            "rope_theta": 1e4,
+            "attn_logit_softcapping": 50.0,
+            "final_logit_softcapping": 30.0,
+        },
+        adds_one_to_norms=True,
+        uses_gelu=True,
+        period=2,
+        has_window=True,
+        layers_of_27b=46,
+    ),
+    "gemma3_text": Architecture(
+        kind=gguf.MODEL_ARCH.GEMMA3,
+        classes=("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
+        defaults=_GEMMA | {"max_position_embeddings": 131_072, "rope_theta": 1e6},
+        fixed={"use_bidirectional_attention": False},
+        adds_one_to_norms=True,
+        uses_gelu=True,
+        period=6,
+        has_window=True,
+        layers_of_27b=62,
+        query_weight="attn_q_norm",
     ),
 }
 
 
-def architecture_of(stated: Config) -> tuple[Architecture, Config]:
-    """Returns the config's architecture, and the config with its defaults filled in. Raises if it is unsupported."""
-    if (architecture := ARCHITECTURES.get(str(stated.get("model_type")))) is None:
+@dataclass(frozen=True)
+class Decoder:
+    """A language model's architecture and settings."""
+
+    architecture: Architecture
+    config: Config
+    """With the defaults filled in."""
+    has_vision: bool
+    """Whether the source also has a vision tower, which the file leaves out."""
+
+    @property
+    def layers(self) -> int:
+        return int(self.config["num_hidden_layers"])
+
+    @property
+    def period(self) -> int:
+        """Every so many layers, one is of another kind."""
+        kinds = self.config.get("layer_types") or ()
+        if not self.architecture.has_window:
+            return self.architecture.period
+        stated = kinds.index("full_attention") + 1 if "full_attention" in kinds else None
+        return int(stated or self.config.get("sliding_window_pattern") or self.architecture.period)
+
+    @property
+    def head_size(self) -> int:
+        return int(self.config.get("head_dim") or self.config["hidden_size"] // self.config["num_attention_heads"])
+
+    @property
+    def window(self) -> int | None:
+        window = self.config.get("sliding_window") if self.config.get("use_sliding_window", True) else None
+        return window if window and window < self.config["max_position_embeddings"] else None
+
+    @property
+    def context_length(self) -> int:
+        """The longest text on which llama.cpp computes what transformers does."""
+        return (None if self.architecture.has_window else self.window) or int(self.config["max_position_embeddings"])
+
+    def attention_divisor(self, layers: int) -> float:
+        """Returns the number by whose root llama.cpp divides attention scores, in a model of so many layers."""
+        is_27b = layers == self.architecture.layers_of_27b
+        return float(self.config["hidden_size"] // self.config["num_attention_heads"] if is_27b else self.head_size)
+
+    @property
+    def query_scale(self) -> float:
+        stated = self.config.get("query_pre_attn_scalar") if self.architecture.layers_of_27b else None
+        return math.sqrt(self.attention_divisor(self.layers) / stated) if stated else 1.0
+
+
+def decoder_of(stated: Config) -> Decoder:
+    """Returns the model that a config describes. Raises if llama.cpp would compute something else."""
+    has_vision = stated.get("model_type") == "gemma3"
+    text = {**stated.get("text_config", {}), "model_type": "gemma3_text"} if has_vision else stated
+    if (architecture := ARCHITECTURES.get(str(text.get("model_type")))) is None:
         raise Unsupported(f"its model_type is {stated.get('model_type')!r}, and not one of {', '.join(ARCHITECTURES)}")
-    config = {**architecture.defaults, **stated}
-    if (classes := config.get("architectures")) and classes != [architecture.stock_class]:
-        raise Unsupported(f"it is a {first_few(classes)}, and not a {architecture.stock_class}")
+    config = {**architecture.defaults, **text}
+    if has_vision:  # transformers runs this class without the cap
+        config |= {"final_logit_softcapping": None, "tie_word_embeddings": stated.get("tie_word_embeddings", True)}
+    if (classes := stated.get("architectures")) and not set(classes) <= set(architecture.classes):
+        raise Unsupported(f"it is a {first_few(classes)}, and not a {architecture.classes[0]}")
     if config.get("auto_map"):
         raise Unsupported("it comes with code of its own")
-    if config["hidden_act"] not in ("silu", "swish"):
-        raise Unsupported(f"its activation is {config['hidden_act']!r}, where llama.cpp would use SiLU")
-    # The gate's inputs are shorter than any real window, so it would not notice that llama.cpp has none here.
-    if "sliding_window" in architecture.defaults and config.get("use_sliding_window", True):
-        window = config["sliding_window"]
-        if window and window < config["max_position_embeddings"]:
-            raise Unsupported(f"it attends to a sliding window of {window} tokens, which llama.cpp would ignore")
-    return architecture, config
-
-
-def renamed(tensors: Tensors, architecture: Architecture, config: Config) -> dict[str, LazyTensor]:
-    """Returns any subset of a model's tensors under llama.cpp's names, with their rows in its order."""
-    result, unknown = {}, []
-    for name, tensor in tensors.items():
-        if new_name := _name_in_gguf(name.removeprefix("model."), architecture):
-            if architecture.rotates_neighbours and re.search(r"\.attn_[qk]\.", new_name):
-                tensor = replace(tensor, origin=_HalvesInterleaved(tensor, head_size(config)))
-            result[new_name] = tensor
-        elif not name.endswith(_RECOMPUTED_ON_LOADING):
-            unknown.append(name)
-    if unknown:
-        raise Unsupported(f"llama.cpp's {architecture.name} has no place for {first_few(unknown)}")
-    if config["tie_word_embeddings"] and HEAD in result:  # llama.cpp takes the embedding for a missing head
-        result.setdefault(EMBEDDING, result[HEAD])
-        if same_values(result[HEAD], result[EMBEDDING]):
-            del result[HEAD]
-    return {name: result[name] for name in sorted(result, key=natural_order)}
-
-
-def _name_in_gguf(name: str, architecture: Architecture) -> str | None:
-    if not (match := re.fullmatch(r"layers\.(\d+)\.(.+)\.(weight|bias)", name)):
-        return _OUTSIDE_BLOCKS.get(name)
-    block, module, part = match[1], architecture.modules.get(match[2]), match[3]
-    if module is None or (part == "bias" and module not in architecture.biased):
-        return None
-    return f"blk.{block}.{module}.{part}"
-
-
-def head_size(config: Config) -> int:
-    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
-
-
-def add_sizes(header: gguf.GGUFWriter, config: Config, tensors: Tensors) -> None:
-    size = head_size(config)
-    header.add_block_count(config["num_hidden_layers"])
-    header.add_context_length(config["max_position_embeddings"])
-    header.add_vocab_size(tensors[EMBEDDING].rows)
-    header.add_embedding_length(tensors[EMBEDDING].width)
-    header.add_feed_forward_length(tensors["blk.0.ffn_up.weight"].rows)
-    header.add_head_count(tensors["blk.0.attn_q.weight"].rows // size)
-    header.add_head_count_kv(tensors["blk.0.attn_k.weight"].rows // size)
-    header.add_key_length(size)
-    header.add_value_length(size)
-    header.add_layer_norm_rms_eps(config["rms_norm_eps"])
-
-
-@dataclass(frozen=True)
-class _HalvesInterleaved(Rows):
-    """Reorders the rows of each head from a1 a2 ... b1 b2 ... to a1 b1 a2 b2 ..."""
-
-    tensor: LazyTensor
-    head_size: int
-
-    def read(self, start: int, stop: int) -> Array:
-        head, place = np.divmod(np.arange(start, stop), self.head_size)
-        rows = head * self.head_size + place % 2 * (self.head_size // 2) + place // 2
-        first = int(rows.min())
-        return np.asarray(self.tensor.read_rows(first, int(rows.max()) + 1)[rows - first])
+    activation = config["hidden_activation" if architecture.uses_gelu else "hidden_act"]
+    if activation not in (_TANH_GELU if architecture.uses_gelu else ("silu", "swish")):
+        raise Unsupported(f"its activation is {activation!r}, which llama.cpp's {architecture.name} does not use")
+    for key, value in architecture.fixed.items():
+        if config.get(key) not in (None, value):
+            raise Unsupported(f"its {key} is {config[key]!r}, where llama.cpp has {value!r} built in")
+    if uncapped := [key for key in architecture.defaults if key.endswith("softcapping") and not config[key]]:
+        raise Unsupported(f"it has no {uncapped[0]}, which llama.cpp always applies")
+    # The gate runs only the first layers, so it would not notice a pattern that changes later.
+    decoder = Decoder(architecture, config, has_vision)
+    usual = [(layer + 1) % decoder.period != 0 for layer in range(config["num_hidden_layers"])]
+    sliding = [kind == "sliding_attention" for kind in config.get("layer_types") or ()]
+    pattern = sliding if architecture.has_window else list(map(bool, config.get("no_rope_layers") or ()))
+    if pattern and pattern[: len(usual)] != usual:
+        raise Unsupported(f"its layers do not repeat every {decoder.period}, as llama.cpp's {architecture.name} does")
+    return decoder

@@ -1,5 +1,6 @@
 """A tensor as GGUF stores it: floats, or rows of quantized blocks."""
 
+import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,13 +21,14 @@ class Stored:
     shape: Shape
     encoding: Encoding
     content: LazyTensor
-    """The data in the file: floats as they are, and any other encoding as rows of bytes."""
+    """The data in the file: floats as they are, and any other encoding as bytes. Experts' rows follow each other."""
 
 
 def content_layout(shape: Shape, encoding: Encoding) -> tuple[Shape, DType]:
+    rows = (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
     if encoding in FLOATS:
-        return shape, named(FLOATS[encoding])
-    return tuple(gguf.quant_shape_to_byte_shape(shape, encoding)), BYTE
+        return rows, named(FLOATS[encoding])
+    return tuple(gguf.quant_shape_to_byte_shape(rows, encoding)), BYTE
 
 
 def bits_per_weight(encoding: Encoding) -> float:
@@ -34,28 +36,38 @@ def bits_per_weight(encoding: Encoding) -> float:
     return float(8 * block_bytes / block_size)
 
 
-def fitting(shape: Shape, encoding: Encoding) -> Encoding:
-    """Returns `encoding` if it fits: llama.cpp needs float32 vectors, and quantized rows need whole blocks."""
-    if len(shape) == 1:
+def fitting(name: str, shape: Shape, encoding: Encoding) -> Encoding:
+    """Returns `encoding` if it fits: vectors and routers need float32, and quantized rows need whole blocks."""
+    if len(shape) == 1 or "ffn_gate_inp" in name:
         return Encoding.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[encoding]
     return Encoding.F16 if shape[-1] % block_size else encoding
 
 
-def encoded(tensor: LazyTensor, encoding: Encoding, name: str) -> Stored:
-    """Encodes a tensor, always by way of float32, because the gate runs the float32 file."""
-    exact = cast(tensor, FLOAT32, name)
-    shape, dtype = content_layout(tensor.shape, encoding)
+def encoded(floats: Stored, encoding: Encoding, name: str) -> Stored:
+    """Encodes a tensor of floats, always by way of float32, because that is what the gate runs."""
+    exact = cast(floats.content, FLOAT32, name)
+    shape, dtype = content_layout(floats.shape, encoding)
     if encoding in FLOATS:
-        return Stored(tensor.shape, encoding, cast(exact, dtype, name))
-    return Stored(tensor.shape, encoding, LazyTensor(shape, dtype, _Quantized(exact, encoding), tensor.sources))
+        return Stored(floats.shape, encoding, cast(exact, dtype, name))
+    return Stored(floats.shape, encoding, LazyTensor(shape, dtype, _Quantized(exact, encoding), exact.sources))
+
+
+def encoded_rows(values: Array, encoding: Encoding) -> Array:
+    """Returns rows of float32 values as the file holds them."""
+    if encoding in FLOATS:
+        return values.astype(named(FLOATS[encoding]), copy=False)
+    # As one long row, since the library works through a matrix 16 rows at a time, holding the interpreter's lock.
+    return np.reshape(gguf.quantize(values.reshape(1, -1), encoding), (len(values), -1))
 
 
 def decoded(stored: Stored, name: str) -> LazyTensor:
     """Returns a stored tensor's values in float32."""
     if stored.encoding in FLOATS:
         return cast(stored.content, FLOAT32, name)
-    return LazyTensor(stored.shape, FLOAT32, _Dequantized(stored.content, stored.encoding))
+    return LazyTensor(
+        content_layout(stored.shape, Encoding.F32)[0], FLOAT32, _Dequantized(stored.content, stored.encoding)
+    )
 
 
 @dataclass(frozen=True)
@@ -64,9 +76,7 @@ class _Quantized(Rows):
     encoding: Encoding
 
     def read(self, start: int, stop: int) -> Array:
-        # As one long row, since the library works through a matrix 16 rows at a time, holding the interpreter's lock.
-        values = self.tensor.read_rows(start, stop).reshape(1, -1)
-        return np.reshape(gguf.quantize(values, self.encoding), (stop - start, -1))
+        return encoded_rows(self.tensor.read_rows(start, stop), self.encoding)
 
 
 @dataclass(frozen=True)

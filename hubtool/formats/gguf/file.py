@@ -6,8 +6,8 @@ for each token, so with either one memory would grow with the model.
 
 import math
 import struct
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,6 +23,8 @@ from hubtool.tensors.lazy import LazyTensor, raw_bytes
 
 Metadata = Mapping[str, gguf.GGUFValue]
 _VERSIONS = (2, 3)
+
+ARCHITECTURE, FILE_TYPE = gguf.Keys.General.ARCHITECTURE, gguf.Keys.General.FILE_TYPE
 _STRUCT_CODES = {
     Kind.UINT8: "B",
     Kind.INT8: "b",
@@ -48,18 +50,25 @@ class Contents:
     def nbytes(self) -> int:
         return sum(tensor.content.nbytes for tensor in self.tensors.values())
 
+    def with_settings(self, changes: Mapping[str, object]) -> "Contents":
+        """Returns the contents with new values for those of the keys that they have."""
+        changed = {key: replace(entry, value=changes[key]) for key, entry in self.metadata.items() if key in changes}
+        return Contents({**self.metadata, **changed}, self.tensors)
+
     def setting(self, key: str) -> object:
         return self.metadata[key].value if key in self.metadata else None
 
 
 def write_gguf(path: Path, contents: Contents, advance: Advance) -> None:
-    writer = gguf.GGUFWriter(path, str(contents.setting(gguf.Keys.General.ARCHITECTURE)))
+    writer = gguf.GGUFWriter(path, str(contents.setting(ARCHITECTURE)))
     for key, entry in contents.metadata.items():
-        if key not in (gguf.Keys.General.ARCHITECTURE, gguf.Keys.General.ALIGNMENT):  # the writer has its own
+        if key not in (ARCHITECTURE, gguf.Keys.General.ALIGNMENT):  # the writer has its own
             writer.add_key_value(key, entry.value, entry.type, entry.sub_type)
     for name, tensor in contents.tensors.items():
         content = tensor.content
-        writer.add_tensor_info(name, content.shape, content.dtype, content.nbytes, tensor.encoding)
+        writer.add_tensor_info(
+            name, (*tensor.shape[:-1], content.shape[-1]), content.dtype, content.nbytes, tensor.encoding
+        )
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -73,6 +82,32 @@ def write_gguf(path: Path, contents: Contents, advance: Advance) -> None:
                 file.write(raw_bytes(block))
                 advance(block.nbytes)
             writer.write_padding(file, tensor.content.nbytes)
+
+
+def as_part(whole: Contents, groups: Sequence[Sequence[str]], index: int) -> Contents:
+    """Returns one file of a model that is split into `groups` of tensors. The first has the header."""
+    if len(groups) == 1:
+        return whole
+    first = whole.metadata if index == 0 else {ARCHITECTURE: whole.metadata[ARCHITECTURE]}
+    marks = {
+        gguf.Keys.Split.LLM_KV_SPLIT_NO: gguf.GGUFValue(index, Kind.UINT16),
+        gguf.Keys.Split.LLM_KV_SPLIT_COUNT: gguf.GGUFValue(len(groups), Kind.UINT16),
+        gguf.Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT: gguf.GGUFValue(len(whole.tensors), Kind.INT32),
+    }
+    return Contents({**first, **marks}, {name: whole.tensors[name] for name in groups[index]})
+
+
+def joined_parts(parts: Sequence[Contents]) -> Contents:
+    """Returns the model that `as_part` split. Raises unless each part has the marks that llama.cpp looks for."""
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    whole = Contents({key: entry for key, entry in parts[0].metadata.items() if not key.startswith("split.")}, tensors)
+    for index, part in enumerate(parts):
+        marks = [part.setting(f"split.{key}") for key in ("no", "count", "tensors.count")]
+        if marks != [index, len(parts), len(tensors)] and (len(parts) > 1 or marks[1] not in (None, 0, 1)):
+            raise InputError(
+                f"This is not part {index + 1} of {len(parts)} of one model. Pass the first, beside the rest."
+            )
+    return whole
 
 
 def read_gguf(path: Path) -> Contents:

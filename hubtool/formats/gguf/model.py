@@ -1,14 +1,18 @@
 """A transformers model's tensors and side files, as the contents of a GGUF file."""
 
+import re
+from collections.abc import Mapping
+
 import gguf
 
 from hubtool.formats.derived import Files, settings_in
-from hubtool.formats.gguf.architectures import EMBEDDING, add_sizes, architecture_of, renamed
+from hubtool.formats.gguf.architectures import Decoder, decoder_of
 from hubtool.formats.gguf.encodings import Encoding, encoded, fitting
-from hubtool.formats.gguf.file import Contents, Metadata
-from hubtool.formats.gguf.rope import add_rope, rope_tensors
-from hubtool.formats.gguf.vocabulary import add_sampling, add_tokenizer
-from hubtool.tensors.lazy import LazyTensor, Tensors
+from hubtool.formats.gguf.file import FILE_TYPE, Contents
+from hubtool.formats.gguf.mapping import EMBEDDING, in_gguf, text_tensors
+from hubtool.formats.gguf.rope import add_rope, rope_of, rope_tensors
+from hubtool.formats.gguf.vocabulary import Vocabulary, add_sampling, add_tokenizer, name_for_tokenizer
+from hubtool.tensors.lazy import Shape, Tensors
 
 _FILE_TYPES = {
     Encoding.F32: gguf.LlamaFileType.ALL_F32,
@@ -18,27 +22,75 @@ _FILE_TYPES = {
 }
 
 
-def tensors_in_gguf(tensors: Tensors, files: Files) -> dict[str, LazyTensor]:
-    architecture, config = architecture_of(settings_in(files, "config.json"))
-    return rope_tensors(config) | renamed(tensors, architecture, config)
+def decoder_in(files: Files) -> Decoder:
+    return decoder_of(settings_in(files, "config.json"))
 
 
-def contents_of(tensors: Tensors, files: Files, name: str, encoding: Encoding) -> Contents:
-    """Returns the metadata and tensors of a GGUF file whose matrices have `encoding`."""
-    architecture, config = architecture_of(settings_in(files, "config.json"))
-    weights = tensors_in_gguf(tensors, files)
-    header = gguf.GGUFWriter(None, architecture.name)
+def float32_contents(tensors: Tensors, files: Files, vocabulary: Vocabulary, name: str) -> Contents:
+    decoder = decoder_in(files)
+    weights = rope_tensors(decoder) | in_gguf(text_tensors(tensors), decoder)
+    header = gguf.GGUFWriter(None, decoder.architecture.name)
     header.add_type(gguf.GGUFType.MODEL)
-    header.add_name(name)
-    header.add_file_type(_FILE_TYPES[encoding])
+    header.add_name(name_for_tokenizer(name, vocabulary))
+    header.add_file_type(_FILE_TYPES[Encoding.F32])
     header.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    add_sizes(header, config, weights)
-    add_rope(header, config)
+    _add_sizes(header, decoder, {name: tensor.shape for name, tensor in weights.items()})
+    add_rope(header, decoder)
     add_sampling(header, files)
-    add_tokenizer(header, files, weights[EMBEDDING].rows)
-    stored = {name: encoded(tensor, fitting(tensor.shape, encoding), name) for name, tensor in weights.items()}
-    return Contents(header.kv_data[0], stored)
+    add_tokenizer(header, files, vocabulary, weights[EMBEDDING].shape[0])
+    return Contents(header.kv_data[0], weights)
 
 
-def as_file_type(metadata: Metadata, encoding: Encoding) -> Metadata:
-    return {**metadata, gguf.Keys.General.FILE_TYPE: gguf.GGUFValue(_FILE_TYPES[encoding], gguf.GGUFValueType.UINT32)}
+def in_encoding(floats: Contents, encoding: Encoding) -> Contents:
+    """Returns the contents with each matrix in `encoding`, if it fits."""
+    tensors = {name: encoded(each, fitting(name, each.shape, encoding), name) for name, each in floats.tensors.items()}
+    return Contents(floats.metadata, tensors).with_settings({FILE_TYPE: _FILE_TYPES[encoding]})
+
+
+def model_differences(decoder: Decoder) -> list[str]:
+    """Returns a sentence for each way in which the model in llama.cpp is not the whole source."""
+    sentences = []
+    if decoder.has_vision:
+        sentences.append("This is the text model alone. The vision tower is left out, so it takes no pictures.")
+    if decoder.context_length == decoder.window:
+        sentences.append(
+            f"The original attends to a sliding window of {decoder.window} tokens, which llama.cpp ignores. The "
+            "context is limited to that length, within which the two agree."
+        )
+    if rope_of(decoder)["rope_type"] == "longrope":
+        sentences.append(
+            "llama.cpp uses the RoPE factors for long texts whenever its context is set above the original length, "
+            "and transformers only for a text that is so long."
+        )
+    return sentences
+
+
+def _add_sizes(header: gguf.GGUFWriter, decoder: Decoder, shapes: Mapping[str, Shape]) -> None:
+    config, size = decoder.config, decoder.head_size
+    first = {name.split(".")[2]: shape for name, shape in shapes.items() if re.fullmatch(r"blk\.0\..*\.weight", name)}
+    heads, experts = first["attn_output"][1] // size, first.get("ffn_down_exps")
+    header.add_block_count(decoder.layers)
+    header.add_context_length(decoder.context_length)
+    header.add_vocab_size(shapes[EMBEDDING][0])
+    header.add_embedding_length(shapes[EMBEDDING][1])
+    header.add_feed_forward_length((experts or first["ffn_down"])[-1])
+    header.add_head_count(heads)
+    header.add_head_count_kv(
+        first["attn_k"][0] // size if "attn_k" in first else (first["attn_qkv"][0] // size - heads) // 2
+    )
+    header.add_key_length(size)
+    header.add_value_length(size)
+    header.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    if experts:
+        header.add_expert_count(experts[0])
+        header.add_expert_used_count(config["num_experts_per_tok"])
+        header.add_expert_feed_forward_length(experts[-1])
+    if shared := first.get("ffn_down_shexp"):
+        header.add_expert_shared_feed_forward_length(shared[-1])
+    if decoder.architecture.has_window:
+        header.add_sliding_window(config["sliding_window"])
+        if decoder.period != decoder.architecture.period:
+            header.add_sliding_window_pattern(decoder.period)
+        for key, add in (("attn", header.add_attn_logit_softcapping), ("final", header.add_final_logit_softcapping)):
+            if cap := config.get(f"{key}_logit_softcapping"):
+                add(cap)

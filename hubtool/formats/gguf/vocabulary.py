@@ -1,57 +1,134 @@
 """The tokenizer, the chat template, the stop tokens and the sampling defaults, as GGUF metadata."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
 import gguf
 
 from hubtool.formats.derived import Files, settings_in
-from hubtool.formats.gguf.pre_tokenizers import flattened, pre_tokenizer_name
+from hubtool.formats.gguf.pre_tokenizers import flattened, normalizers, pre_tokenizer_name
 from hubtool.formats.gguf.refusal import Unsupported
+from hubtool.formats.gguf.sentence_pieces import SPACE, adds_space, as_tokenizer_json, is_sentencepiece, scores_of
 from hubtool.runtime.errors import InputError, first_few
 
 _ROLES = ("bos", "eos", "pad", "unk")
 
+STOP_KEYS = (gguf.Keys.Tokenizer.EOS_ID, gguf.Keys.Tokenizer.EOT_ID, gguf.Keys.Tokenizer.EOM_ID)
 
-def add_tokenizer(header: gguf.GGUFWriter, files: Files, vocab_size: int) -> None:
-    if "tokenizer.json" not in files:
-        raise InputError(
-            "A GGUF file holds its tokenizer, and the source has no tokenizer.json. Save the tokenizer beside the "
-            "weights, with AutoTokenizer.from_pretrained(...).save_pretrained(...)."
-        )
-    tokenizer, settings = settings_in(files, "tokenizer.json"), settings_in(files, "tokenizer_config.json")
+_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Mapping[str, Any]
+    """The parsed tokenizer.json."""
+    settings: Mapping[str, Any]
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return {role: _token_text(self.settings.get(f"{role}_token")) for role in _ROLES}
+
+    @property
+    def added(self) -> dict[int, Mapping[str, Any]]:
+        added = {token["id"]: token for token in self.tokenizer.get("added_tokens", [])}
+        added |= {int(index): token for index, token in self.settings.get("added_tokens_decoder", {}).items()}
+        # transformers also makes a special token of an ordinary one that is given a role.
+        ordinary = self.tokenizer["model"]["vocab"]
+        return {
+            ordinary[text]: {"content": text, "special": True} for text in self.roles.values() if text in ordinary
+        } | added
+
+    @property
+    def strips_as_phi3(self) -> bool:
+        """Whether spaces after a special token are dropped, which llama.cpp does only for a model named Phi-3."""
+        strips = {token["content"]: token.get("rstrip") for token in self.added.values()}
+        return bool(strips.get("<|end|>")) and strips.keys() >= {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+
+
+def vocabulary_in(files: Files) -> Vocabulary:
+    settings = settings_in(files, "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # only then does transformers read the older file
         settings |= settings_in(files, "special_tokens_map.json")
-    header.add_tokenizer_model("gpt2")
-    header.add_tokenizer_pre(pre_tokenizer_name(tokenizer))
-    tokens = _tokens(tokenizer, settings, vocab_size)
-    header.add_token_list([text for text, _ in tokens])
-    header.add_token_types([kind for _, kind in tokens])
-    merges = tokenizer["model"]["merges"]
-    header.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
-    ids = {text: index for index, (text, _) in enumerate(tokens)}
-    roles = {role: ids.get(_token_text(settings.get(f"{role}_token"))) for role in _ROLES}
+    if "tokenizer.json" in files:
+        return Vocabulary(settings_in(files, "tokenizer.json"), settings)
+    if "tokenizer.model" in files:
+        added = settings_in(files, "added_tokens.json")
+        return Vocabulary(as_tokenizer_json(files["tokenizer.model"], settings, added), settings)
+    raise InputError(
+        "A GGUF file holds its tokenizer, and the source has no tokenizer.json. Save the tokenizer beside the "
+        "weights, with AutoTokenizer.from_pretrained(...).save_pretrained(...)."
+    )
+
+
+def name_for_tokenizer(name: str, vocabulary: Vocabulary) -> str:
+    """Returns the model's name for the header, in which llama.cpp looks for "phi3"."""
+    neutral = re.sub(r"(?i)(phi)-?3", r"\1 3", name)
+    return f"{neutral} (phi3)" if vocabulary.strips_as_phi3 else neutral
+
+
+def add_tokenizer(header: gguf.GGUFWriter, files: Files, vocabulary: Vocabulary, vocab_size: int) -> None:
+    tokenizer = vocabulary.tokenizer
+    has_scores = is_sentencepiece(tokenizer)
+    header.add_tokenizer_model("llama" if has_scores else "gpt2")
+    header.add_tokenizer_pre("default" if has_scores else pre_tokenizer_name(tokenizer))
+    texts, kinds = zip(*_tokens(vocabulary, vocab_size), strict=True)
+    header.add_token_list(list(texts))
+    header.add_token_types(list(kinds))
+    if has_scores:
+        header.add_token_scores(scores_of(tokenizer, texts))
+        header.add_add_space_prefix(adds_space(tokenizer))
+    else:
+        header.add_token_merges(
+            [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+        )
+
+    ids = {text: index for index, text in enumerate(texts)}
+    roles = {role: ids.get(text) for role, text in vocabulary.roles.items()}
     _add_special_tokens(header, roles, _surrounding_tokens(tokenizer), _stop_tokens(files, vocab_size))
-    _add_chat_templates(header, files, settings)
+    _add_chat_templates(header, files, vocabulary.settings)
 
 
-def _tokens(tokenizer: Mapping[str, Any], settings: Mapping[str, Any], count: int) -> list[tuple[str, gguf.TokenType]]:
-    known = {index: (text, gguf.TokenType.NORMAL) for text, index in tokenizer["model"]["vocab"].items()}
-    added = {token["id"]: token for token in tokenizer.get("added_tokens", [])}
-    added |= {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
-    # transformers also makes a special token of an ordinary one that is given a role.
-    for text in (_token_text(settings.get(f"{role}_token")) for role in _ROLES):
-        if text in tokenizer["model"]["vocab"]:
-            added.setdefault(tokenizer["model"]["vocab"][text], {"content": text, "special": True})
-    for index, token in added.items():
-        known[index] = token["content"], gguf.TokenType.CONTROL if token.get("special") else gguf.TokenType.USER_DEFINED
-    if beyond := [text for index, (text, _) in known.items() if index >= count]:
+def _tokens(vocabulary: Vocabulary, count: int) -> list[tuple[str, gguf.TokenType]]:
+    ordinary, has_scores = vocabulary.tokenizer["model"]["vocab"], is_sentencepiece(vocabulary.tokenizer)
+    known = {
+        index: (text, gguf.TokenType.BYTE if has_scores and _BYTE_PIECE.fullmatch(text) else gguf.TokenType.NORMAL)
+        for text, index in ordinary.items()
+    }
+    for index, token in vocabulary.added.items():
+        text = token["content"]
+        if token.get("special"):
+            known[index] = text, gguf.TokenType.CONTROL
+        elif not (has_scores and SPACE in text and text in ordinary):  # llama.cpp would print Gemma's ▁▁ as it is
+            known[index] = text, gguf.TokenType.USER_DEFINED
+    # Gemma 3's tokenizer has a picture's placeholder, for which its text models have no embedding.
+    if beyond := [text for index, (text, _) in known.items() if index >= count and text != "<image_soft_token>"]:
         raise InputError(
             f"The model has {count} embeddings, and none for the tokenizer's {first_few(beyond)}. llama.cpp needs one "
             "for each token. Use the tokenizer that the model was trained with."
         )
     return [known.get(index) or (f"[PAD{index}]", gguf.TokenType.UNUSED) for index in range(count)]
+
+
+def tokenizer_differences(vocabulary: Vocabulary) -> list[str]:
+    """Returns a sentence for each way in which llama.cpp tokenizes differently, whatever the file says."""
+    tokenizer, has_scores = vocabulary.tokenizer, is_sentencepiece(vocabulary.tokenizer)
+    strips = any(token.get("lstrip") or token.get("rstrip") for token in vocabulary.added.values())
+    sentences = {
+        "The original tokenizer joins a letter and a separate accent into one character (Unicode NFC). llama.cpp does "
+        "not, so give it text in that form.": "NFC" in normalizers(tokenizer),
+        "llama.cpp puts a space before the text that follows a special token, and before a text that starts with one. "
+        "transformers may not, so the ids can differ there.": has_scores and adds_space(tokenizer),
+        "The original tokenizer drops the spaces beside some special tokens, and llama.cpp keeps them.": (
+            strips and not vocabulary.strips_as_phi3
+        ),
+        "llama.cpp splits words at a change of case only between ASCII letters, so a few others get other ids.": (
+            not has_scores and pre_tokenizer_name(tokenizer) in ("tekken", "gpt-4o")
+        ),
+    }
+    return [sentence for sentence, applies in sentences.items() if applies]
 
 
 def _token_text(token: Any) -> str:
@@ -77,12 +154,12 @@ def _surrounding_tokens(tokenizer: Mapping[str, Any]) -> tuple[int | None, int |
     return next(iter(before), None), next(iter(after), None)
 
 
-def _generation(files: Files) -> dict[str, Any]:
+def generation_in(files: Files) -> dict[str, Any]:
     return settings_in(files, "generation_config.json" if "generation_config.json" in files else "config.json")
 
 
 def _stop_tokens(files: Files, vocab_size: int) -> list[int]:
-    stated = _generation(files).get("eos_token_id")
+    stated = generation_in(files).get("eos_token_id")
     return [token for token in ([stated] if isinstance(stated, int) else stated or []) if 0 <= token < vocab_size]
 
 
@@ -131,7 +208,7 @@ def _add_chat_templates(header: gguf.GGUFWriter, files: Files, settings: Mapping
 
 
 def add_sampling(header: gguf.GGUFWriter, files: Files) -> None:
-    generation = _generation(files)
+    generation = generation_in(files)
     for key, add in (
         ("temperature", header.add_sampling_temp),
         ("top_k", header.add_sampling_top_k),

@@ -1,61 +1,117 @@
 """Compares a file's rounded and quantized tensors with the float32 ones that they should have come from."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-import gguf
 import numpy as np
 
-from hubtool.formats.gguf.encodings import Encoding, Stored, bits_per_weight, decoded, encoded
-from hubtool.formats.gguf.file import Contents, read_gguf
+from hubtool.formats.gguf.encodings import Encoding, Stored, bits_per_weight, decoded, encoded_rows
+from hubtool.formats.gguf.file import FILE_TYPE, Contents, read_gguf
 from hubtool.loaders.llama_programs import QUANTIZER, started
-from hubtool.runtime.cores import core_count
+from hubtool.runtime.cores import core_count, on_every_core
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.progress import step
-from hubtool.tensors.lazy import LazyTensor, Tensors
-from hubtool.tensors.ops import distance, same_values
+from hubtool.tensors.lazy import LazyTensor, Tensors, raw_bytes
+from hubtool.tensors.ops import in_float32, same_values
 
 # The gguf package writes these as llama-quantize does.
 _ENCODED_IN_PYTHON = {Encoding.F32, Encoding.F16, Encoding.BF16, Encoding.Q8_0}
 # A type of n bits for each weight, scales included, errs by about 2 / 2**n of a tensor's norm. Outliers add to that.
 _ERROR_FACTOR = 8.0
 _MIN_SHARE_KEPT = 0.5
+_FEWEST_BITS_JUDGED = 3.4
 
 
 def needs_quantizer(contents: Contents) -> bool:
     return not {tensor.encoding for tensor in contents.tensors.values()} <= _ENCODED_IN_PYTHON
 
 
-def differing_tensors(contents: Contents, exact: Tensors, float32_file: Path, scratch: Path) -> list[str]:
-    """Returns the tensors whose bytes differ from `exact`, encoded again. llama-quantize reads `float32_file`."""
+def differing_tensors(files: Sequence[Contents], exact: Mapping[str, Stored]) -> list[list[str]]:
+    """Returns, for each file, the tensors that are not `exact` encoded again. Each exact block is computed once."""
+    differing: list[list[str]] = [[] for _ in files]
+
+    def compare(name: str, span: tuple[int, int]) -> list[bool]:
+        values, stored = exact[name].content.read_rows(*span), [file.tensors[name] for file in files]
+        with np.errstate(over="ignore", invalid="ignore"):
+            return [
+                np.array_equal(raw_bytes(each.content.read_rows(*span)), raw_bytes(encoded_rows(values, each.encoding)))
+                for each in stored
+            ]
+
+    names = list(files[0].tensors) if files else []
+    with step("Comparing the files' tensors with the source's", sum(file.nbytes for file in files)) as advance:
+        for name in names:
+            for found, same in zip(
+                differing,
+                zip(*on_every_core(partial(compare, name), exact[name].content.spans()), strict=True),
+                strict=True,
+            ):
+                if not all(same):
+                    found.append(name)
+            advance(sum(file.tensors[name].content.nbytes for file in files))
+    return differing
+
+
+def differing_from_quantizing(contents: Contents, floats: Path, scratch: Path) -> list[str]:
+    """Returns the tensors whose bytes llama-quantize does not give again, from a file of floats."""
     again = scratch / "again.gguf"
     try:
-        if needs_quantizer(contents):
-            with step("Quantizing again, to compare bytes"):
-                quantize(float32_file, again, str(contents.setting(gguf.Keys.General.FILE_TYPE)))
-            wanted = read_gguf(again).tensors
-        else:
-            wanted = {name: encoded(exact[name], each.encoding, name) for name, each in contents.tensors.items()}
-        differing = []
-        with step("Comparing the file's tensors with the float32 ones", contents.nbytes) as advance:
-            for name, stored in contents.tensors.items():
-                if stored.encoding != wanted[name].encoding or not same_values(stored.content, wanted[name].content):
-                    differing.append(name)
-                advance(stored.content.nbytes)
-        return differing
+        with step("Quantizing again, to compare bytes"):
+            quantize(floats, again, str(contents.setting(FILE_TYPE)))
+        wanted = read_gguf(again).tensors
+        return [
+            name
+            for name, stored in contents.tensors.items()
+            if stored.encoding != wanted[name].encoding or not same_values(stored.content, wanted[name].content)
+        ]
     finally:
         again.unlink(missing_ok=True)
+
+
+def require_quantized_from(contents: Contents, floats: Path, scratch: Path) -> None:
+    """Raises unless the file that llama-quantize has just made stands for `floats`, tensor by tensor.
+
+    Quantizing again would double a build's time, so that is kept for types too coarse to be judged by their error.
+    """
+    if min(bits_per_weight(tensor.encoding) for tensor in contents.tensors.values()) < _FEWEST_BITS_JUDGED:
+        far = differing_from_quantizing(contents, floats, scratch)
+    else:
+        far = _far_tensors(contents.tensors, {name: each.content for name, each in read_gguf(floats).tensors.items()})
+    if far:
+        raise _too_far(far)
+
+
+def _far_tensors(quantized: Mapping[str, Stored], exact: Tensors) -> list[str]:
+    """Returns the tensors in which some block of rows is further from `exact` than their type explains."""
+
+    def is_near(name: str, span: tuple[int, int]) -> bool:
+        got, wanted = decoded(quantized[name], name).read_rows(*span), in_float32(exact[name].read_rows(*span)).ravel()
+        gap, bound = got.ravel() - wanted, _ERROR_FACTOR * 2 ** -min(bits_per_weight(quantized[name].encoding), 9)
+        return bool(gap @ gap <= bound**2 * (wanted @ wanted))
+
+    far = []
+    with step(
+        "Comparing quantized tensors with their floats", sum(each.content.nbytes for each in quantized.values())
+    ) as advance:
+        for name, stored in quantized.items():
+            if not all(on_every_core(partial(is_near, name), exact[name].spans())):
+                far.append(name)
+            advance(stored.content.nbytes)
+    return far
+
+
+def _too_far(names: list[str]) -> CheckFailed:
+    return CheckFailed(f"Verification failed. Quantizing cannot have moved these so far: {first_few(names)}.")
 
 
 def require_near(quantized: dict[str, Stored], exact: Tensors, before: Tensors) -> None:
     """Raises unless the tensors are near `exact`: the only check for a quantization that cannot be repeated."""
     values = {name: decoded(stored, name) for name, stored in quantized.items()}
-    with step("Comparing quantized tensors roughly"):
-        gaps = {name: distance(tensor, exact[name]).relative for name, tensor in values.items()}
-        if far := [n for n, gap in gaps.items() if gap > _ERROR_FACTOR * 2 ** -bits_per_weight(quantized[n].encoding)]:
-            raise CheckFailed(f"Verification failed. Quantizing cannot have moved these so far: {first_few(far)}.")
-        kept = _share_kept((values[name], exact[name], before[name]) for name in values.keys() & before.keys())
+    if far := _far_tensors(quantized, exact):
+        raise _too_far(far)
+    kept = _share_kept((values[name], exact[name], before[name]) for name in values.keys() & before.keys())
     if kept < _MIN_SHARE_KEPT:
         raise CheckFailed(
             "Verification failed. The file has under half of the adapter's change: it was left out, or lost in "
@@ -84,5 +140,5 @@ def quantize(source: Path, target: Path, kind: str) -> str:
             raise InputError(
                 f"{QUANTIZER} failed: {running.failure()}. Upgrade llama.cpp, or use --quantize q8_0, which needs none."
             )
-        build = re.search(r"build = (.+)", running.output())
+        build = re.search(r"(?:build = |version: )(.+)", running.output())
     return build[1].strip() if build else "unknown"

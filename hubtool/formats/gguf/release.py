@@ -1,0 +1,238 @@
+"""The files of one GGUF release: how each size is split, written and verified. This needs the `gguf` extra."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import cast
+
+from hubtool.formats.base import Kept, PlannedFile, StoredFiles, WrittenFile, small_file
+from hubtool.formats.gguf import drift, weights
+from hubtool.formats.gguf.encodings import Encoding
+from hubtool.formats.gguf.file import Contents, as_part, joined_parts, write_gguf
+from hubtool.formats.gguf.model import decoder_in, float32_contents, in_encoding
+from hubtool.formats.gguf.ollama_files import DATE, OllamaSetup, ollama_setup
+from hubtool.formats.gguf.proof import Case, Size, next_tokens, prove_files, read_part, read_size
+from hubtool.formats.gguf.sizes import (
+    BITS_BY_KIND,
+    FLOAT_KINDS,
+    WRITTEN_IN_PYTHON,
+    estimated_bytes,
+    file_names,
+    split_into_groups,
+)
+from hubtool.formats.gguf.small_copy import small_copy_bytes
+from hubtool.formats.gguf.vocabulary import Vocabulary, generation_in, vocabulary_in
+from hubtool.gate.prove import Gate
+from hubtool.loaders.llama_programs import QUANTIZER
+from hubtool.loaders.llama_tokenizer import TRIMMED_CHATS
+from hubtool.loaders.ollama import LEAVE_OUT_OLLAMA, OLLAMA, require_prompting
+from hubtool.recipes.schema import Recipe
+from hubtool.release.manifest import FileRecord
+from hubtool.release.verification import Level, Verification
+from hubtool.routes.base import Plan
+from hubtool.runtime.errors import CheckFailed, first_few
+from hubtool.runtime.progress import Advance, log
+from hubtool.runtime.workers import TORCH
+from hubtool.streaming.dropped_files import recomputed_tensors
+
+# The largest file that the Hub advises. Ollama cannot load a split model, so nothing smaller is split unasked.
+_HUBS_LIMIT = 200_000_000_000
+
+_PART_HEADER_BYTES = 50_000
+_QUANTIZED_TWICE_UNDER = 3.5
+
+
+@dataclass(frozen=True)
+class GgufRelease:
+    plan: Plan
+    recipe: Recipe
+    level: Level
+    scratch: Path
+    name: str
+    kinds: Sequence[str]
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return vocabulary_in(self.plan.files)
+
+    @cached_property
+    def floats(self) -> Contents:
+        decoder_in(self.plan.files)  # an unknown architecture is the first thing to say
+        return float32_contents(self.plan.tensors, self.plan.files, self.vocabulary, self.name)
+
+    @cached_property
+    def groups(self) -> dict[str, list[list[str]]]:
+        """By type, the tensors of each of its files."""
+        limit = self.recipe.max_shard_size if "max_shard_size" in self.recipe.stated() else _HUBS_LIMIT
+        return {kind: split_into_groups(self._tensor_bytes(kind), self._header_bytes, limit) for kind in self.kinds}
+
+    def names(self, kind: str) -> list[str]:
+        return file_names(self.name, kind, len(self.groups[kind]))
+
+    @cached_property
+    def ollama(self) -> OllamaSetup | None:
+        if not self.recipe.ollama or len(self.groups[self.kinds[-1]]) > 1:
+            return None
+        return ollama_setup(self.floats, self.vocabulary.roles, generation_in(self.plan.files))
+
+    def files(self) -> list[PlannedFile]:
+        models = [self._file(kind, index) for kind in self.kinds for index in range(len(self.groups[kind]))]
+        for_ollama = self.ollama.files(models[-1].name) if self.ollama else {}
+        if self.recipe.ollama and not self.ollama:
+            cause = (
+                "cannot load a split file"
+                if len(self.groups[self.kinds[-1]]) > 1
+                else "has no template that prompts as this model's does"
+            )
+            log.warning(f"Ollama {cause}, so the release is for llama.cpp alone, and its card does not name Ollama.")
+        return [*models, *(small_file(name, content) for name, content in for_ollama.items())]
+
+    def scratch_size(self) -> int:
+        shapes = {name: tensor.shape for name, tensor in self.floats.tensors.items()}
+        to_check = (
+            small_copy_bytes(shapes, decoder_in(self.plan.files)) + self._header_bytes if self.level == "forward" else 0
+        )
+        if not (quantized := [kind for kind in self.kinds if kind not in WRITTEN_IN_PYTHON]):
+            return to_check
+        # A model that is split, or coarse enough to be quantized twice, is whole in the scratch folder once.
+        whole = [
+            self._bytes(kind)
+            for kind in quantized
+            if len(self.groups[kind]) > 1 or BITS_BY_KIND[kind] < _QUANTIZED_TWICE_UNDER
+        ]
+        return max(to_check, self._bytes(self._kind_to_quantize) + 2 * max(whole, default=0))
+
+    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
+        copy = self._to_quantize if self._to_quantize.exists() else None
+        sizes = [self._stored_size(kind, stored) for kind in self.kinds]
+        case = Case(
+            sizes=sizes,
+            plan=self.plan,
+            gate=gate,
+            scratch=self.scratch,
+            is_ours=not stored.is_foreign,
+            quantized_from=copy,
+        )
+        result = prove_files(case)
+        if result.level != "forward" or not self.ollama or not (stored.folder / "Modelfile").is_file():
+            return result
+        return self._proven_for_ollama(result, self.ollama, case, stored.folder)
+
+    def _proven_for_ollama(self, result: Verification, setup: OllamaSetup, case: Case, folder: Path) -> Verification:
+        wanted = TORCH.call(next_tokens(case, {}).for_ollama)
+        for name, prompt in wanted.prompts.items() if setup.chat else ():
+            if (
+                setup.chat
+                and (ours := setup.chat.render(TRIMMED_CHATS[name]).replace(DATE, date.today().isoformat())) != prompt
+            ):
+                raise CheckFailed(
+                    f"Verification failed. Ollama's template gives {ours!r}, not {prompt!r}. {LEAVE_OUT_OLLAMA}"
+                )
+        if not shutil.which(OLLAMA):
+            log.info("Ollama is not installed, so its files were compared with the chat template, and not run")
+            return result
+        require_prompting(wanted, folder, case.main.name, self.scratch)
+        return replace(result, loaders=[*result.loaders, OLLAMA])
+
+    def _stored_size(self, kind: str, stored: StoredFiles) -> Size:
+        names = self.names(kind)
+        if dropped := [cast(Size, stored.notes[name]) for name in names if name in stored.notes]:
+            return replace(dropped[0], contents=joined_parts([part.contents for part in dropped]))
+        if absent := [name for name in names if not (stored.folder / name).is_file()]:
+            raise CheckFailed(f"The release has no {first_few(absent)}. Build it again.")
+        return read_size([stored.folder / name for name in names])
+
+    def _file(self, kind: str, index: int) -> PlannedFile:
+        groups, name = self.groups[kind], self.names(kind)[index]
+        sizes = self._tensor_bytes(kind)
+        size = sum(sizes[tensor] for tensor in groups[index]) + (
+            self._header_bytes if index == 0 else _PART_HEADER_BYTES
+        )
+        part = (
+            as_part(in_encoding(self.floats, getattr(Encoding, kind)), groups, index)
+            if kind in WRITTEN_IN_PYTHON
+            else None
+        )
+
+        def write(path: Path, advance: Advance) -> WrittenFile:
+            if part:
+                write_gguf(path, part, advance)
+                return WrittenFile(FileRecord.of(path))
+            tools = self._write_quantized(kind, index, path)
+            advance(size)
+            return WrittenFile(FileRecord.of(path), tools)
+
+        def keep_for_verifying(path: Path) -> Kept:
+            written = read_part(path)
+            if part:
+                in_file, made_from = (
+                    {key: each.content for key, each in side.tensors.items()} for side in (written, part)
+                )
+                again = recomputed_tensors(in_file, made_from, name)
+                written = Contents(
+                    written.metadata, {key: replace(written.tensors[key], content=again[key]) for key in again}
+                )
+            return Kept({}, Size(name, written, None, drift.on_prose(path) if len(groups) == 1 else None))
+
+        # The default size is written last and stays, so that llama.cpp and Ollama can run it.
+        can_drop = self.level == "none" or len(groups) > 1 or kind != self.kinds[-1]
+        return PlannedFile(
+            name=name,
+            size=size,
+            can_drop=can_drop,
+            write=write,
+            tensors=self.plan.tensors,
+            keep_for_verifying=keep_for_verifying,
+        )
+
+    def _write_quantized(self, kind: str, index: int, path: Path) -> dict[str, str]:
+        """Writes one file of a type that llama-quantize makes, and returns that program's build if it ran."""
+        groups, tools = self.groups[kind], {}
+        whole = path if len(groups) == 1 else self.scratch / "to-split.gguf"
+        if index == 0:
+            if not self._to_quantize.exists():
+                write_gguf(
+                    self._to_quantize,
+                    in_encoding(self.floats, getattr(Encoding, self._kind_to_quantize)),
+                    lambda count: None,
+                )
+            log.info(f"Quantizing to {kind}")
+            tools[QUANTIZER] = weights.quantize(self._to_quantize, whole, kind)
+            if self.level == "forward":
+                weights.require_quantized_from(read_part(whole), self._to_quantize, self.scratch)
+        if len(groups) > 1:
+            write_gguf(path, as_part(read_part(whole), groups, index), lambda count: None)
+            if index == len(groups) - 1:
+                whole.unlink()
+        return tools
+
+    @property
+    def _to_quantize(self) -> Path:
+        return self.scratch / "floats.gguf"
+
+    @property
+    def _kind_to_quantize(self) -> str:
+        """bfloat16 holds a bfloat16 source exactly, and float16 keeps more of anything else."""
+        return FLOAT_KINDS[self.recipe.dtype or ("bfloat16" if self._is_all_bfloat16 else "float16")]
+
+    @property
+    def _is_all_bfloat16(self) -> bool:
+        return all(tensor.dtype.name == "bfloat16" for tensor in self.plan.tensors.values() if len(tensor.shape) > 1)
+
+    def _tensor_bytes(self, kind: str) -> dict[str, int]:
+        return {name: estimated_bytes(name, tensor.shape, kind) for name, tensor in self.floats.tensors.items()}
+
+    def _bytes(self, kind: str) -> int:
+        return sum(self._tensor_bytes(kind).values()) + self._header_bytes
+
+    @cached_property
+    def _header_bytes(self) -> int:
+        """An upper bound: each value's text, with its length or as a number, and the tensors' names and shapes."""
+        values = [
+            entry.value if isinstance(entry.value, list) else [entry.value] for entry in self.floats.metadata.values()
+        ]
+        in_values = sum(8 + len(item.encode()) if isinstance(item, str) else 4 for items in values for item in items)
+        return in_values + 100 * (len(values) + len(self.floats.tensors))
