@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV := $(shell command -v uv)
+PINNED := --quiet --constraint constraints.txt
 QUICK_TESTS := tests/core tests/project/test_docs.py -m "not slow"
 # Or glibc gives each freed tensor back to the system, and the next one costs page faults.
 KEEP_FREED_MEMORY := MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=33554432 THP_MEM_ALLOC_ENABLE=1
@@ -39,5 +41,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(if $(UV),,$(BIN)/python -m pip install $(PINNED) uv)
+	$(or $(UV),$(BIN)/uv) pip install --python .venv --torch-backend cpu $(PINNED) torch torchvision 2>/dev/null || \
+	  echo "torch's CPU build is out of reach, so this takes the default one."
+	$(if $(UV),$(UV) pip install --python .venv,$(BIN)/python -m pip install) $(PINNED) --editable ".[$*]"
 	touch $@

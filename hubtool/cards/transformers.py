@@ -47,6 +47,8 @@ class ReleasedModel:
     files: Mapping[str, bytes]
     """The release's small files."""
     has_class_of_base: bool
+    oldest_reader: str
+    """The oldest version of transformers that is known to load it."""
 
 
 def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **values: object) -> CardFacts:
@@ -59,6 +61,7 @@ def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **va
         task = _SENTENCE_TASKS[model.loader.name]
         example = sentence_example(model.loader.name, carried.metadata.get("widget"), is_for_search=is_for_search)
     else:
+        rows["Loads in"] = f"transformers {model.oldest_reader} or later"
         is_chat = "chat_template.jinja" in files or "chat_template.json" in files
         is_chat = is_chat or bool(_json(files, "tokenizer_config.json").get("chat_template"))
         is_seq2seq = bool(config.get("is_encoder_decoder")) or "decoder_start_token_id" in config

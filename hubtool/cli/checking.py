@@ -1,4 +1,4 @@
-"""Commands that check: pull, verify, reproduce, inspect and diff."""
+"""Commands that check: pull, verify, reproduce, inspect, diff and doctor."""
 
 import json
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from hubtool.runtime.text import format_size
 
 if TYPE_CHECKING:
     from hubtool.pipeline.diff import Differences
+    from hubtool.pipeline.doctor import Diagnosis
     from hubtool.pipeline.inspect import Inspected
     from hubtool.pipeline.pull import Pulled
     from hubtool.pipeline.reproduce import Reproduced
@@ -128,3 +129,19 @@ def _describe_differences(result: "Differences") -> list[str]:
         how = f"{old} -> {new}" if config.key else "added" if config.after else "removed"
         rows.append(("config", f"{config.file} {config.key or ''}", how))
     return columns(rows) or ["No differences"]
+
+
+@app.command(epilog=examples("doctor"))
+def doctor(offline: Offline = False, endpoint: Endpoint = None, as_json: Json = False) -> None:
+    """Show what works on this machine, and how to mend what does not."""
+    from hubtool.pipeline.doctor import doctor
+
+    run(lambda: doctor(endpoint, offline=offline), _describe_diagnosis, as_json)
+
+
+def _describe_diagnosis(result: "Diagnosis") -> list[str]:
+    rows = []
+    for finding in result.findings:
+        rows.append(("ok" if finding.works else "no", finding.subject, finding.found))
+        rows += [("", "", line) for line in finding.remedy.splitlines()]
+    return [f"hubtool {result.version}", *columns(rows, "  ")]

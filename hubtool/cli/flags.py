@@ -76,7 +76,7 @@ _BUILD_FLAGS = {
 }
 # These go only to the commands that name them.
 _OTHER_FLAGS = {
-    "format": _flag(str | None, None, "safetensors (the default), gguf or ctranslate2.", metavar="FORMAT"),
+    "format": _flag(str | None, None, "safetensors (the default), adapter, gguf or ctranslate2.", metavar="FORMAT"),
     "quantize": _flag(
         list[str] | None,
         None,

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 import typer
 
 from hubtool.cli import building, checking, recipes
-from hubtool.cli.flags import examples
 from hubtool.cli.output import fail
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.version import __version__
@@ -20,7 +19,6 @@ _HELP_FLAGS = ["-h", "--help"]
 app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": _HELP_FLAGS},
-    epilog=examples("list", "publish resnet50-a1 --to ./release", "publish output/checkpoint-500 --to me/my-model"),
 )
 for group in (building, checking, recipes):
     app.add_typer(group.app)
@@ -39,6 +37,15 @@ def _root(
     ] = False,
 ) -> None:
     """Turn checkpoints into verified, reproducible Hugging Face Hub releases.
+
+    It takes LoRA, QLoRA and other PEFT adapters;
+    full fine-tunes from Trainer, FSDP, DeepSpeed or Lightning; embedding models;
+    timm and torchvision classifiers; and TensorFlow's T5 and BERT.
+
+    \b
+      hubtool publish output/checkpoint-500 --to me/my-model
+      hubtool publish output --format gguf --quantize q4_k_m,q8_0
+      hubtool publish resnet50-a1 --to ./release
 
     Exit codes: 0 done; 1 a check failed or a difference was found; 2 bad usage or input; 3 network, Hub or permission.
     """

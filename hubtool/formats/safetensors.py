@@ -105,7 +105,7 @@ def assign_shards(tensors: Tensors, max_shard_bytes: int) -> dict[str, list[str]
 def weight_files(tensors: Tensors, max_shard_bytes: int) -> list[PlannedFile]:
     """Returns the shards and, for more than one, their index."""
     shards = assign_shards(tensors, max_shard_bytes)
-    files = [_shard(file, {name: tensors[name] for name in names}) for file, names in shards.items()]
+    files = [shard_file(file, {name: tensors[name] for name in names}) for file, names in shards.items()]
     if len(shards) == 1:
         return files
     index = {
@@ -115,7 +115,7 @@ def weight_files(tensors: Tensors, max_shard_bytes: int) -> list[PlannedFile]:
     return [*files, small_file(INDEX_NAME, json_bytes(index))]
 
 
-def _shard(name: str, tensors: Tensors) -> PlannedFile:
+def shard_file(name: str, tensors: Tensors) -> PlannedFile:
     size = len(_order_and_header(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
 
     def write(path: Path, advance: Advance) -> WrittenFile:

@@ -34,11 +34,11 @@ def require_program(name: str, purpose: str, alternative: str = "") -> str:
 
 def version_of_server() -> str:
     """Returns llama-server's version. Raises if it is too old to tell a right file from a wrong one."""
-    said = _output_of(SERVER, "--version")
+    said = output_of(SERVER, "--version")
     version = found[1].strip() if (found := re.search(r"version: (.+)", said)) else "unknown"
     build = re.search(r"(?:^|build |\bb)(\d{4,})\b", version)
     # conda-forge's builds state no real number, so they are known by a flag that came with that build.
-    if not (int(build[1]) >= OLDEST_BUILD if build else _FLAG_OF_OLDEST in _output_of(SERVER, "--help")):
+    if not (int(build[1]) >= OLDEST_BUILD if build else _FLAG_OF_OLDEST in output_of(SERVER, "--help")):
         raise InputError(
             f"This llama.cpp, version {version}, is older than build {OLDEST_BUILD}, and would reject a right file. "
             f"Get a "
@@ -49,8 +49,8 @@ def version_of_server() -> str:
     return version
 
 
-def _output_of(name: str, flag: str) -> str:
-    with started(name, flag) as running:
+def output_of(name: str, flag: str, **settings: str) -> str:
+    with started(name, flag, **settings) as running:
         running.process.wait()
         return running.output()
 

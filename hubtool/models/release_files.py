@@ -1,12 +1,14 @@
 """A release's small files, with the tokenizer, the config and the generation config made to agree."""
 
 import copy
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from hubtool.checkpoints.tree import FetchedTree
 from hubtool.models.behaviour import reads_padding, token_list
+from hubtool.models.older_readers import config_for_both_versions, tokenizer_settings_for_both_versions
 from hubtool.models.settings import GENERATION_KEYS, generation_changes, overlaid, text_part
 from hubtool.models.side_files import carried_paths, content_of, has_tokenizer, sets_tokenizer, tokenizer_template
 from hubtool.models.tokenizer_files import code_files
@@ -17,7 +19,7 @@ from hubtool.runtime.files import json_bytes, read_json, read_text
 from hubtool.runtime.privacy import without_private_values
 from hubtool.runtime.progress import log
 
-_GENERATION = "generation_config.json"
+_GENERATION, _TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
 _PROCESSOR_CONFIG = "processor_config.json"
 # Each part's key in that file, which overrules the part's own file.
@@ -34,6 +36,7 @@ def release_files(
     recipe: Recipe,
     own_files: Mapping[str, Path],
     base_files: Mapping[str, Path],
+    tensor_names: Collection[str],
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Returns the final config and the content of every small file. A file that needs no change keeps its bytes."""
     paths, config = carried_paths(base_files, own_files), copy.deepcopy(config)
@@ -58,16 +61,21 @@ def release_files(
             _refuse_tokens_without_rows(config, vocabulary, base_files)
     if not is_own and base_files:
         _check_inherited_tokenizer(config, class_name, base_files)
-    if "num_mel_bins" in config and "tokenizer_config.json" in paths and generates:
-        _warn_of_a_lost_language(read_json(paths["tokenizer_config.json"]), generation, config)
-    elif is_own and generates and config.get("is_encoder_decoder") and "tokenizer_config.json" in paths:
-        _warn_of_a_lost_target(read_json(paths["tokenizer_config.json"]), generation, read_vocabulary(paths))
+    if "num_mel_bins" in config and _TOKENIZER_CONFIG in paths and generates:
+        _warn_of_a_lost_language(read_json(paths[_TOKENIZER_CONFIG]), generation, config)
+    elif is_own and generates and config.get("is_encoder_decoder") and _TOKENIZER_CONFIG in paths:
+        _warn_of_a_lost_target(read_json(paths[_TOKENIZER_CONFIG]), generation, read_vocabulary(paths))
 
     files = dict(content_of(name, path) for name, path in paths.items()) | processor_files(paths, own_files)
     if generation != as_found:
         # With this mark, transformers would make the generation config from config.json again.
         generation.pop("_from_model_config", None)
         files[_GENERATION] = json_bytes(generation, sort_keys=False)
+    if _TOKENIZER_CONFIG in files:
+        settings = json.loads(files[_TOKENIZER_CONFIG])
+        for_both = tokenizer_settings_for_both_versions(settings, lambda: json.loads(files.get("tokenizer.json", "{}")))
+        files |= {_TOKENIZER_CONFIG: json_bytes(for_both, sort_keys=False)} if for_both != settings else {}
+    config = config_for_both_versions(config, tensor_names)
     originals = [taken["config.json"] for taken in (base_files, own_files) if "config.json" in taken]
     same = next((path for path in originals if read_json(path) == config), None)
     files["config.json"] = read_text(same).encode() if same else json_bytes(config, sort_keys=False)

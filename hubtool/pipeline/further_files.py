@@ -13,10 +13,9 @@ from hubtool.pipeline.job import Job
 from hubtool.recipes.include import included_paths
 from hubtool.release.file_kinds import holds_weights, is_loaded, is_read_by_runtime
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord
+from hubtool.routes.adapter.as_adapter import adapter_config_naming
 from hubtool.routes.base import Route
 from hubtool.runtime.errors import CheckFailed, InputError
-from hubtool.runtime.files import json_bytes, read_json
-from hubtool.runtime.privacy import without_private_values
 from hubtool.runtime.progress import Advance
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -47,13 +46,11 @@ def further_files(job: Job, route: Route, built: Collection[str], library: str) 
 def _adapter_files(route: Route) -> list[PlannedFile]:
     source, base = route.fetched["source"], route.fetched["base"].origin
     # peft records wherever the base was loaded from, which may be a local path.
-    config = without_private_values(read_json(source.paths[_ADAPTER_CONFIG]))
-    config |= {"base_model_name_or_path": base.hub, "revision": base.revision}
     weights = [name for name in source.paths if holds_weights(name) and name != RECORDING_NAME and "/" not in name]
     small = carried_paths({}, source.paths) | FetchedTree(source.paths).fetch({"config.json"} & source.paths.keys())
     code = code_files(FetchedTree(small))
     contents = dict(content_of(name, path) for name, path in small.items() if name in code or not name.endswith(".py"))
-    contents[_ADAPTER_CONFIG] = json_bytes(config, sort_keys=False)
+    contents[_ADAPTER_CONFIG] = adapter_config_naming(source.paths[_ADAPTER_CONFIG], base)
     return [
         *(small_file(f"adapter/{name}", content) for name, content in contents.items()),
         *(_copy(f"adapter/{name}", source.paths[name], source.record.files[name]) for name in weights),

@@ -39,7 +39,7 @@ def workspace(options: Options, endpoint: str | None = None, *, limits_disk: boo
         raise InputError(f"--max-disk: {error}.") from None
     with (
         scratch_folder() as scratch,
-        worker_scope(),
+        worker_scope(keep=not options.trust_remote_code),  # code that ran stays registered with transformers
         Downloads(scratch, is_limited=limits_disk or max_disk is not None, max_disk=max_disk) as downloads,
     ):
         yield Fetcher(scratch, downloads, options.offline, options.locked, endpoint)

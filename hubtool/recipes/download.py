@@ -42,7 +42,7 @@ def download(url: str, sha256_start: str, *, offline: bool, again: bool = False)
 
 def _advice(url: str) -> str:
     name = file_name(url)
-    return f"Get {name} from its authors' page, a mirror or a colleague, and pass it with: --source path/to/{name}"
+    return f"Fetch {public_url(url)} by hand or from a mirror, and run the same command with: --source path/to/{name}"
 
 
 def _transfer_with_retries(url: str, path: Path) -> str:

@@ -139,7 +139,9 @@ class Recipe(Table):
     dtype: FloatType | None = None
     max_shard_size: Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))] = 4_000_000_000
 
-    format: Annotated[Literal["safetensors", "gguf", "ctranslate2"], BeforeValidator(_lowered)] = "safetensors"
+    format: Annotated[Literal["safetensors", "adapter", "gguf", "ctranslate2"], BeforeValidator(_lowered)] = (
+        "safetensors"
+    )
     quantize: Annotated[str, BeforeValidator(_joined_types)] | None = None
     ollama: bool = True
     ignore: Words = []

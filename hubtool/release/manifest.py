@@ -55,6 +55,8 @@ class LoaderRecord(_Record):
             return f"torchvision.models.get_model({self.name!r})  # then load the weights as {CARD_NAME} shows"
         branch = f", revision={revision!r}" if revision else ""
         trust = ", trust_remote_code=True" if self.trust_remote_code else ""
+        if self.library == "peft":
+            return f"peft.{self.name}.from_pretrained(base, {place!r}{branch})  # with the base as {CARD_NAME} loads it"
         calls = {
             "transformers": f"transformers.{self.name}.from_pretrained",
             "sentence-transformers": f"sentence_transformers.{self.name}",

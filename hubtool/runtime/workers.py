@@ -1,5 +1,6 @@
 """Runs framework code in child processes, so that its memory is returned and its log noise stays out of ours."""
 
+import atexit
 import os
 import pickle
 import subprocess
@@ -83,6 +84,7 @@ class _Child:
             pipesize=_PIPE_BYTES,
         )
         self.queue = ThreadPoolExecutor(1)
+        self.last_call: Future[None] | None = None
 
     def answer(self, request: bytes, pending: Pending[Any]) -> None:
         try:
@@ -132,6 +134,8 @@ class Worker:
         self._name = name
         self._child: _Child | None = None
         self._lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):  # a forked copy of this process must not share the pipes
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_child", None))
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Pending[T]:
         request = pickle.dumps((Path.cwd(), os.environ.get("HUBTOOL_MEMORY", ""), function, args, kwargs), protocol=5)
@@ -140,7 +144,7 @@ class Worker:
                 self.stop()
                 self._child = _Child(self._name)
             pending: Pending[T] = Pending()
-            self._child.queue.submit(self._child.answer, request, pending)
+            self._child.last_call = self._child.queue.submit(self._child.answer, request, pending)
             return pending
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -148,6 +152,12 @@ class Worker:
             with self._lock:
                 return function(*args, **kwargs)
         return self.submit(function, *args, **kwargs).result()
+
+    def stop_if_idle(self) -> None:
+        """Frees the worker's memory, at the cost of importing its framework again."""
+        with self._lock:
+            if self._child and self._child.last_call and self._child.last_call.done():
+                self.stop()
 
     def stop(self) -> None:
         with self._lock:
@@ -162,13 +172,21 @@ _open_scopes: list[None] = []
 
 
 @contextmanager
-def worker_scope() -> Iterator[None]:
-    """Keeps workers, and so their imports, alive until the outermost scope ends."""
+def worker_scope(*, keep: bool = True) -> Iterator[None]:
+    """Ends the workers if the outermost scope fails, or is not to `keep` them. Otherwise they serve the next call."""
     _open_scopes.append(None)
     try:
         yield
+    except BaseException:
+        keep = False  # a worker may still be running a call whose result nobody wants
+        raise
     finally:
         _open_scopes.pop()
-        if not _open_scopes:
-            TORCH.stop()
-            TENSORFLOW.stop()
+        if not keep and not _open_scopes:
+            _stop_workers()
+
+
+@atexit.register
+def _stop_workers() -> None:
+    TORCH.stop()
+    TENSORFLOW.stop()

@@ -10,15 +10,12 @@ import pytest
 import yaml
 
 from tests.support.hubs import commits
-from tests.support.plain import ROOT, UNVERIFIED, commit_everything
+from tests.support.plain import ROOT, UNVERIFIED, clone_of_the_source
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_core_install(origin, own_environment, adapter, hub, repo):
-    Path("clone").mkdir()
-    for name in ("hubtool", "model_cards", "pyproject.toml", "README.md", ".gitignore"):
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copyfile)(ROOT / name, Path("clone", name))
-    commit_everything("clone", "v0")
+    clone_of_the_source("clone")
     pip, place = (
         [own_environment / "bin" / "python", "-m", "pip", "--quiet"],
         f"git+{Path('clone').absolute().as_uri()}",

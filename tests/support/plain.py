@@ -154,6 +154,14 @@ def commit_everything(folder, tag):
         subprocess.run(["git", *who, *arguments], cwd=folder, check=True)
 
 
+def clone_of_the_source(folder):
+    """A git repo of the files as they are now, committed or not."""
+    Path(folder).mkdir()
+    for name in ("hubtool", "model_cards", "pyproject.toml", "README.md", ".gitignore"):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copyfile)(ROOT / name, Path(folder, name))
+    commit_everything(folder, "v0")
+
+
 def write_weights(folder, tensors, max_shard_bytes, advance=int):
     """Writes lazy tensors as hubtool does. Returns each file's sha256."""
     from hubtool.formats.safetensors import weight_files

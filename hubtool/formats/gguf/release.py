@@ -1,5 +1,6 @@
 """The files of one GGUF release: how each size is split, written and verified. This needs the `gguf` extra."""
 
+import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -42,6 +43,8 @@ from hubtool.streaming.dropped_files import recomputed_tensors
 _HUBS_LIMIT = 200_000_000_000
 
 _PART_HEADER_BYTES = 50_000
+
+_LARGE_TENSOR = 100_000_000
 _QUANTIZED_TWICE_UNDER = 3.5
 
 
@@ -199,6 +202,8 @@ class GgufRelease:
                     in_encoding(self.floats, getattr(Encoding, self._kind_to_quantize)),
                     lambda count: None,
                 )
+            if max(math.prod(tensor.shape) for tensor in self.floats.tensors.values()) > _LARGE_TENSOR:
+                TORCH.stop_if_idle()  # llama-quantize holds 8 bytes for each value of the largest tensor
             log.info(f"Quantizing to {kind}")
             tools[QUANTIZER] = weights.quantize(self._to_quantize, whole, kind)
             if self.level == "forward":

@@ -8,6 +8,7 @@ from hubtool.cards.transformers import ReleasedModel, card_facts
 from hubtool.gate.stored import counterparts
 from hubtool.loaders.transformers import loader_for
 from hubtool.models.layout import Layout, stated_class
+from hubtool.models.older_readers import oldest_reader
 from hubtool.models.release_files import release_files
 from hubtool.models.settings import text_part
 from hubtool.models.untying import tied_head_scale, untied
@@ -37,7 +38,9 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         tensors[merged.untied_head] = ops.scaled(tensors[merged.untied_head], scale)
         before.pop(merged.untied_head, None)
     config = untied(config) if merged.is_untied else config
-    config, files = release_files(config, layout.class_name, request.recipe, sources.own_files, sources.base_files)
+    config, files = release_files(
+        config, layout.class_name, request.recipe, sources.own_files, sources.base_files, tensors
+    )
     loader, loader_record = loader_for(layout.stock, files)
 
     usual = main_dtype(
@@ -54,6 +57,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         config=config,
         files=files,
         has_class_of_base=layout.class_name == stated_class(sources.base_config),
+        oldest_reader=oldest_reader(config, tensors),
     )
     carried = inherited_card(sources.own_files, sources.base_files, sources.base_id, request.recipe)
     return Plan(

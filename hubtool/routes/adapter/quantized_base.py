@@ -48,6 +48,7 @@ class TrainedBase:
     """What the adapter is merged into."""
     in_library: Tensors
     """The same from bitsandbytes itself, for the truth."""
+    quantized: frozenset[str]
     kind: str | None = None
 
 
@@ -82,7 +83,9 @@ def _with_values_of(matrices: Mapping[str, Quantized], tensors: Tensors) -> Trai
     ours = {name: dequantized(matrix) for name, matrix in matrices.items()}
     used = {source for tensor in ours.values() for source in tensor.sources}
     rest = {name: tensor for name, tensor in tensors.items() if name in ours or name not in used}
-    return TrainedBase(rest | ours, rest | {name: through_bitsandbytes(matrix) for name, matrix in matrices.items()})
+    return TrainedBase(
+        rest | ours, rest | {name: through_bitsandbytes(matrix) for name, matrix in matrices.items()}, frozenset(ours)
+    )
 
 
 def with_assumptions(plan: Plan, quantization: BaseQuantization, base: TrainedBase) -> Plan:

@@ -12,6 +12,7 @@ from hubtool.models.run_folder import with_run_files
 from hubtool.models.settings import runs_own_code
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
+from hubtool.routes.adapter.as_adapter import as_adapter, require_public_base
 from hubtool.routes.adapter.layouts import quantized_weights
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.plan import plan_merge
@@ -70,6 +71,8 @@ class AdapterRoute(Route):
         base_config = read_json(fetch_one(base.tree, "config.json"))
         notes = source.notes()
         self._quantization = base_quantization(request, config, tree, notes, base.tree, base_config)
+        if request.recipe.format == "adapter":
+            require_public_base(base, self._quantization)
         if self._is_quantized and request.level != "none":
             extras.require("adapter", ("bitsandbytes",), "Verifying a merge into quantized weights", VERIFY_NONE_ADVICE)
         self._config = config = with_trained_class(config, base_config, request.recipe, notes)
@@ -143,6 +146,8 @@ class AdapterRoute(Route):
             names = quantized_weights(self._request, sources, quantization.noted)
             sources = replace(sources, trained_base=quantized_base(sources.base, quantization, names))
         plan = plan_merge(self._request, sources, self._peft_reason)
+        if self._request.recipe.format == "adapter":
+            plan = as_adapter(plan, sources, self.fetched["base"].origin, quantization)
         return with_assumptions(plan, quantization, sources.trained_base)
 
 

@@ -15,6 +15,7 @@ from hubtool.gate.base import Expected
 from hubtool.loaders.transformers import loader_for
 from hubtool.models.as_trained import AsTrained, StockTruth
 from hubtool.models.layout import Layout, stated_class
+from hubtool.models.older_readers import oldest_reader
 from hubtool.models.release_files import release_files
 from hubtool.models.sentences import is_module_file
 from hubtool.models.settings import release_config, stored_as, trained_config
@@ -83,7 +84,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     dtype = recipe.dtype or main_dtype({name: replace(t, dtype=dtypes[name]) for name, t in tensors.items()}).name
     if dtype != (as_trained.get("dtype") or as_trained.get("torch_dtype") or "float32"):
         as_trained = stored_as(as_trained, dtype)
-    config, files = release_files(as_trained, layout.class_name, recipe, sources.own_files, sources.base_files)
+    config, files = release_files(as_trained, layout.class_name, recipe, sources.own_files, sources.base_files, tensors)
     if "vocab_size" in config and not sets_tokenizer(files):
         log.warning("The release has no tokenizer. To take the base model's, pass that with --base.")
 
@@ -94,6 +95,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         config=config,
         files=files,
         has_class_of_base=layout.class_name == stated_class(base_config or trained),
+        oldest_reader=oldest_reader(config, tensors),
     )
     card = card_facts(
         released,

@@ -77,7 +77,7 @@ class UnmergedTruth(Truth):
             if values is not None:
                 layer_inputs[name], layers[name] = values, run_layer(module, values)
                 effects[name] = norm(layers[name] - run_layer(plain, values)) if _is_tuner(module) else 0.0
-        weights, adapted_parameters = _weights(model)
+        weights, adapted_parameters = fingerprints_as_merged(model)
         weights.pop(self.rescaled_head or "", None)
         tuners = {name for name, module in model.named_modules() if _is_tuner(module) and not _adapts_parameter(module)}
         floor = _MODEL_FLOOR_WITH_LAYERS if (tuners or adapted_parameters) and tuners <= layers.keys() else _MODEL_FLOOR
@@ -137,7 +137,7 @@ def _wrapped_layers(model: Any) -> dict[str, tuple[Any, Any]]:
     return layers
 
 
-def _weights(model: Any) -> tuple[dict[str, Array], bool]:
+def fingerprints_as_merged(model: Any) -> tuple[dict[str, Array], bool]:
     """Returns the fingerprints that a merged model must have, by its names, and whether peft adapts a parameter."""
     state = {name.replace(".modules_to_save.default", ""): weight for name, weight in model.state_dict().items()}
     weights = fingerprints({name: w for name, w in state.items() if not name.endswith(".default.weight")})

@@ -17,7 +17,7 @@ from hubtool.routes.adapter.saved.keys import PEFT_PREFIX, bare_key
 from hubtool.runtime.errors import InputError, first_few, summary_of
 from hubtool.runtime.files import read_json
 from hubtool.runtime.frameworks import peft, torch
-from hubtool.tensors.lazy import Shape, Tensors
+from hubtool.tensors.lazy import LazyTensor, Shape, Tensors
 
 _KEY = re.compile(rf"{re.escape(PEFT_PREFIX)}(?P<module>.+?)(?P<rest>(\.base_layer)?\.(lora_.+|weight|bias))")
 
@@ -75,9 +75,7 @@ def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
     from hubtool.gate.lazy_weights import unwrapping_not_lazy
 
     base, absent = load_base(trained, whole=whole)
-    state = {_peft_key(key): tensor for key, tensor in as_state(trained.tensors, whole=whole).items()}
-    for key in [key for key in state if ".modules_to_save." in key]:
-        state.setdefault(re.sub(r"\.modules_to_save(\.default)?", "", key), state.pop(key))
+    state = as_state(as_peft_saves(trained.tensors), whole=whole)
     values = read_json(trained.config_file)
     state, changes = _in_current_names(state, values, base, trained.model.stock)
     supplied = {key.removeprefix(PEFT_PREFIX).replace(".base_layer", "") for key in state}
@@ -117,6 +115,14 @@ def _disable_added_experts(model: Any, unsaved: list[str]) -> set[str]:
             torch.nn.init.zeros_(module.lora_B["default"].weight)
             added |= factors
     return added
+
+
+def as_peft_saves(tensors: Tensors) -> dict[str, LazyTensor]:
+    """Returns the adapter's tensors under today's keys, with each saved module once."""
+    state = {_peft_key(key): tensor for key, tensor in tensors.items()}
+    for key in [key for key in state if ".modules_to_save." in key]:
+        state.setdefault(re.sub(r"\.modules_to_save(\.default)?", "", key), state.pop(key))
+    return state
 
 
 def _peft_key(key: str) -> str:
