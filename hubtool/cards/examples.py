@@ -5,30 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from hubtool.cards.markdown import python_string
+from hubtool.cards.tasks import Task
 
 _SENTENCES = ["The weather is lovely today.", "It is warm and sunny outside.", "He drove to the stadium."]
-_AUDIO = '"speech.wav"'
-_NEEDS_FFMPEG = "  # your recording; reading a file needs ffmpeg"
-_YOUR_PICTURE = "  # your picture, or its URL"
-_EACH_LABEL = '\n    print(guess["label"], round(guess["score"], 3))'
-_WITH_TEXT = {
-    "text-generation": 'print(pipe("Once upon a time", max_new_tokens=40)[0]["generated_text"])',
-    "text-classification": f'for guess in pipe("What a fine day.", top_k=5):{_EACH_LABEL}',
-    "token-classification": (
-        'for span in pipe("Ada Lovelace was born in London."):\n'
-        '    print(span["word"], span["entity_group"], round(float(span["score"]), 3))'
-    ),
-    "fill-mask": (
-        'for guess in pipe(f"Paris is the {pipe.tokenizer.mask_token} of France."):\n'
-        '    print(guess["token_str"], round(guess["score"], 3))'
-    ),
-}
-_WITH_MEDIA = {
-    "automatic-speech-recognition": f'print(pipe({_AUDIO})["text"]){_NEEDS_FFMPEG}',
-    "audio-classification": f"for guess in pipe({_AUDIO}):{_NEEDS_FFMPEG}{_EACH_LABEL}",
-    "image-classification": f'for guess in pipe("photo.jpg"):{_YOUR_PICTURE}{_EACH_LABEL}',
-    "object-detection": f'for found in pipe("photo.jpg"):{_YOUR_PICTURE}\n    print(found["label"], found["box"])',
-}
 _REPLY = 'print(pipe(%s, max_new_tokens=100)[0]["generated_text"][-1]["content"])'
 _CHAT = (
     'messages = [{"role": "user", "content": "Explain in two sentences why the sky is blue."}]\n' + _REPLY % "messages"
@@ -41,13 +20,6 @@ _TEXT_TO_TEXT = """\
 inputs = tokenizer("The house is wonderful.", return_tensors="pt", return_token_type_ids=False)
 output = model.generate(**inputs, max_new_tokens=40)
 print(tokenizer.decode(output[0], skip_special_tokens=True))"""
-_ANSWER = """\
-inputs = tokenizer("Where was Ada born?", "Ada Lovelace was born in London.", return_tensors="pt")
-output = model(**inputs)
-print(tokenizer.decode(inputs.input_ids[0, output.start_logits.argmax() : output.end_logits.argmax() + 1]))"""
-_VECTORS = """\
-inputs = tokenizer("The weather is lovely today.", return_tensors="pt")
-print(model(**inputs).last_hidden_state.shape)  # one vector for each token"""
 _SIMILARITY = "embeddings = model.encode(sentences)\nprint(model.similarity(embeddings, embeddings))"
 _SEARCH = """\
 query, documents = model.encode_query(sentences[0]), model.encode_document(sentences[1:])  # each with its prompt
@@ -63,28 +35,25 @@ class Example:
     options: str = ""
 
 
-def transformers_example(task: str | None, names: Collection[str], *, is_chat: bool, is_seq2seq: bool) -> Example:
+def transformers_example(task: Task | None, names: Collection[str], *, is_chat: bool, is_seq2seq: bool) -> Example:
     """Returns the example for a task. If no file in `names` can prepare an input, it only loads the model."""
-    has_tokenizer = "tokenizer_config.json" in names or "tokenizer.json" in names
-    has_processor = "preprocessor_config.json" in names or "processor_config.json" in names
-    if task in _WITH_MEDIA and has_processor and (has_tokenizer or task != "automatic-speech-recognition"):
-        return Example("pipeline", task, _WITH_MEDIA[task])
-    if not has_tokenizer:
+    has = {
+        "tokenizer": "tokenizer_config.json" in names or "tokenizer.json" in names,
+        "processor": "preprocessor_config.json" in names or "processor_config.json" in names,
+    }
+    if task is None or not all(has[need] for need in task.needs):
         return Example("model")
-    if task == "image-text-to-text" and has_processor and is_chat:
-        return Example("pipeline", task, _CHAT_ABOUT_A_PICTURE)
-    if task == "text-generation" and is_seq2seq:
+    if task.tag == "image-text-to-text" and has["processor"] and is_chat:
+        return Example("pipeline", task.tag, _CHAT_ABOUT_A_PICTURE)
+    if task.tag == "text-generation" and is_seq2seq:
         return Example("tokenizer", code=_TEXT_TO_TEXT)
-    if task == "text-generation" and is_chat:
-        return Example("pipeline", task, _CHAT)
-    if task in _WITH_TEXT:
-        options = ', aggregation_strategy="simple"' if task == "token-classification" else ""
-        return Example("pipeline", task, _WITH_TEXT[task], options)
-    if task == "question-answering":
-        return Example("tokenizer", code=_ANSWER)
-    if task == "feature-extraction" and not (has_processor or is_seq2seq):
-        return Example("tokenizer", code=_VECTORS)
-    return Example("model")
+    if task.tag == "text-generation" and is_chat:
+        return Example("pipeline", task.tag, _CHAT)
+    if not task.code or (task.tag == "feature-extraction" and (has["processor"] or is_seq2seq)):
+        return Example("model")
+    if task.is_pipeline:
+        return Example("pipeline", task.tag, task.code, task.options)
+    return Example("tokenizer", code=task.code)
 
 
 def sentence_example(class_name: str, widget: Any, *, is_for_search: bool) -> Example:

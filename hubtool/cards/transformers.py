@@ -9,31 +9,15 @@ from hubtool.cards.carried import InheritedCard
 from hubtool.cards.examples import sentence_example, transformers_example
 from hubtool.cards.facts import CardFacts
 from hubtool.cards.metadata import words
+from hubtool.cards.tasks import purpose_of, task_of
 from hubtool.release.manifest import LoaderRecord
 from hubtool.runtime.errors import first_few
 
-# By the end of a class's name.
-_TASKS = {
-    "ForCausalLM": "text-generation",
-    "LMHeadModel": "text-generation",
-    "ForConditionalGeneration": "text-generation",
-    "MarianMTModel": "text-generation",
-    "ForMaskedLM": "fill-mask",
-    "ForSequenceClassification": "text-classification",
-    "ForTokenClassification": "token-classification",
-    "ForQuestionAnswering": "question-answering",
-    "ForImageClassification": "image-classification",
-    "ForAudioClassification": "audio-classification",
-    "ForObjectDetection": "object-detection",
-    "ForCTC": "automatic-speech-recognition",
-    "Model": "feature-extraction",
-}
 _SENTENCE_TASKS = {
     "SentenceTransformer": "sentence-similarity",
     "SparseEncoder": "feature-extraction",
     "CrossEncoder": "text-ranking",
 }
-_PURPOSES = {"fill-mask": "filling in masked words", "image-text-to-text": "questions about pictures"}
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _WHISPER_FRAMES_PER_SECOND = 50
 _LABELS_SHOWN = 12
@@ -53,7 +37,8 @@ class ReleasedModel:
 
 def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **values: object) -> CardFacts:
     """Returns the facts for the model's card. `values` are the route's own variables for `template`."""
-    config, files, task = model.config, model.files, _task(model.class_name, model.config)
+    config, files, row = model.config, model.files, task_of(model.class_name, model.config)
+    task = row.tag if row else None
     rows = {"Architecture": model.class_name} | _table(task, model)
     if model.loader.library == "sentence-transformers":
         prompts = _json(files, "config_sentence_transformers.json").get("prompts")
@@ -66,30 +51,20 @@ def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **va
         is_chat = is_chat or bool(_json(files, "tokenizer_config.json").get("chat_template"))
         is_seq2seq = bool(config.get("is_encoder_decoder")) or "decoder_start_token_id" in config
         is_seq2seq = is_seq2seq and not model.class_name.endswith(("ForCausalLM", "LMHeadModel"))
-        example = transformers_example(task, files, is_chat=is_chat, is_seq2seq=is_seq2seq)
+        example = transformers_example(row, files, is_chat=is_chat, is_seq2seq=is_seq2seq)
         if model.has_class_of_base and example.kind != "pipeline":  # the class cannot tell translation from summary
             task = carried.task_of_base or task
     metadata = carried.metadata | {"library_name": model.loader.library}
     metadata["pipeline_tag"] = next(iter(words(metadata.get("pipeline_tag"))), task)
     values |= {
         "base": carried.base,
-        "purpose": task and _PURPOSES.get(task, task.replace("-", " ")),
+        "purpose": task and purpose_of(task),
         "auto_class": model.loader.name,
         "remote_code": model.loader.trust_remote_code,
         "example": example,
     }
     title = f"Fine-tuned {config.get('model_type', 'transformers')} model"
     return CardFacts(template, title, metadata, values, carried.prose, rows, front_matter=carried.front_matter)
-
-
-def _task(class_name: str, config: dict[str, Any]) -> str | None:
-    task = next((task for ending, task in _TASKS.items() if class_name.endswith(ending)), None)
-    is_audio = "num_mel_bins" in config or "conv_dim" in config
-    if task == "text-generation" and "vision_config" in config:
-        return "image-text-to-text"
-    if task == "text-generation" and is_audio:
-        return "automatic-speech-recognition"
-    return "audio-classification" if task == "text-classification" and is_audio else task
 
 
 def _table(task: str | None, model: ReleasedModel) -> dict[str, str]:
@@ -105,7 +80,9 @@ def _table(task: str | None, model: ReleasedModel) -> dict[str, str]:
         rows["Context length"] = f"{min(known):,} tokens"
     if config.get("model_type") == "whisper" and isinstance(frames := config.get("max_source_positions"), int):
         rows["Context length"] = f"{frames / _WHISPER_FRAMES_PER_SECOND:g} seconds of audio"
-    if str(task).endswith(("classification", "detection")) and isinstance(labels := config.get("id2label"), dict):
+    if str(task).endswith(("classification", "detection", "segmentation")) and isinstance(
+        labels := config.get("id2label"), dict
+    ):
         rows["Labels"] = first_few(map(str, labels.values()), _LABELS_SHOWN)
     return rows
 

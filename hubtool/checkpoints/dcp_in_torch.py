@@ -1,10 +1,11 @@
 """In a worker: reads rows of a tensor through torch.distributed.checkpoint's own reader.
 
 That reader unpickles `.metadata` unsafely, so it is given metadata that was unpickled with an allowlist. The list
-includes torch's private `_StorageInfo`, `_MEM_FORMAT_ENCODING` and `_get_layout`.
+includes torch's private `_StorageInfo`.
 """
 
 import importlib
+import io
 import pickle
 from dataclasses import dataclass
 from functools import lru_cache
@@ -24,30 +25,27 @@ _REAL = {
         "MetadataIndex",
         "TensorStorageMetadata",
         "ChunkStorageMetadata",
-        "TensorProperties",
-        "_MEM_FORMAT_ENCODING",
     ),
     f"{_DCP}.filesystem": ("_StorageInfo",),
-    "torch.serialization": ("_get_layout",),
     "torch": ("Size", *SAFETENSORS_CODES),
 }
 
 
 @dataclass(frozen=True)
 class ThroughDcp(Rows):
-    metadata_file: Path
+    metadata_files: tuple[Path, ...]
     name: str
 
     def read(self, start: int, stop: int) -> Array:
         dcp, helpers = importlib.import_module(_DCP), importlib.import_module(f"{_DCP}.planner_helpers")
-        metadata = _metadata(self.metadata_file, self.metadata_file.stat().st_mtime_ns)
+        metadata = _metadata(self.metadata_files, self.metadata_files[0].stat().st_mtime_ns)
         entry = metadata.state_dict_metadata[self.name]
         corner, sizes = [0] * len(entry.size), list(entry.size)
         if sizes:
             corner[0], sizes[0] = start, stop - start
         wanted = dcp.ChunkStorageMetadata(torch.Size(corner), torch.Size(sizes))
         target = _Target(torch.empty(sizes, dtype=entry.properties.dtype))
-        reader = dcp.FileSystemReader(self.metadata_file.parent)
+        reader = dcp.FileSystemReader(self.metadata_files[0].parent)
         reader.set_up_storage_reader(metadata, True)
         items = helpers.create_read_items_for_chunk_list(self.name, entry, [wanted])
         reader.read_data(dcp.LoadPlan(items), target).wait()
@@ -68,14 +66,27 @@ class _Target:
         pass
 
 
+class _Properties:
+    """Takes the place of TensorProperties, whose state was a dictionary up to torch 2.2 and is now a tuple."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.dtype = state["dtype"] if isinstance(state, dict) else state[0]
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in _REAL.get(module, ()):
             return getattr(importlib.import_module(module), name)
-        return stand_in_for(f"{module}.{name}")
+        return _Properties if name == "TensorProperties" else stand_in_for(f"{module}.{name}")
 
 
 @lru_cache(maxsize=1)
-def _metadata(path: Path, changed_at: int) -> Any:
-    with path.open("rb") as file:
-        return _MetadataUnpickler(file).load()
+def _metadata(paths: tuple[Path, ...], changed_at: int) -> Any:
+    """Returns the metadata, joined into one if each rank wrote its own."""
+    whole, *others = (_MetadataUnpickler(io.BytesIO(path.read_bytes())).load() for path in paths)
+    for other in others:
+        for name, entry in other.state_dict_metadata.items():
+            chunks = getattr(whole.state_dict_metadata.setdefault(name, entry), "chunks", [])
+            chunks.extend([chunk for chunk in getattr(entry, "chunks", ()) if chunk not in chunks])
+        whole.storage_data = other.storage_data | whole.storage_data
+    return whole

@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
-from hubtool.checkpoints.unpickler import DataUnpickler, NotPlain, Storage, Unpickled
+from hubtool.checkpoints.unpickler import DataUnpickler, NotPlain, Storage, UnknownPlacement, Unpickled
 from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.files import refuse_lfs_pointer
 from hubtool.tensors.dtypes import DType
@@ -29,8 +29,12 @@ def unpickle(path: Path, part: tuple[int, int] | None = None) -> Unpickled:
             raise
         except NotPlain:
             raise InputError(
-                f"{path} holds tensors that are quantized, sparse, complex, empty or one rank's share. "
-                "Save the whole model as plain floats."
+                f"{path} holds tensors that are quantized, sparse, complex or empty. Save the model as plain floats."
+            ) from None
+        except UnknownPlacement as error:
+            raise InputError(
+                f"{path} holds DTensors placed as {error}, which hubtool cannot join. Save the model with "
+                "torch.distributed.checkpoint."
             ) from None
         except Exception as error:  # a damaged pickle can raise anything
             if not part and tarfile.is_tarfile(path):
@@ -56,19 +60,27 @@ def _read_zip(file: IO[bytes], path: Path, start: int, length: int) -> Unpickled
         )
     if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries.values()):
         raise _needs_resaving(path, "was compressed after torch saved it")
-    if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
-        raise _needs_resaving(path, "comes from a big-endian machine")
 
-    def locate(key: str, dtype: DType, size: int) -> Storage:
-        entry = entries[f"data/{key}"]
+    def offset_of(entry: zipfile.ZipInfo, size: int) -> int:
         file.seek(entry.header_offset)
         mark, name_length, extra_length = struct.unpack("<4s22xHH", file.read(30))
-        offset = file.tell() + name_length + extra_length
+        offset: int = file.tell() + name_length + extra_length
         if mark != b"PK\x03\x04" or size > entry.file_size or offset + size > length:
-            raise EOFError(f"storage {key} is cut short")
-        return Storage(path, start + offset, size, dtype)
+            raise EOFError(f"{entry.filename} is cut short")
+        return offset
 
-    return DataUnpickler(io.BytesIO(archive.read(entries["data.pkl"])), locate).read()
+    def content_of(entry: zipfile.ZipInfo) -> bytes:
+        if entry.CRC:
+            return archive.read(entry)
+        file.seek(offset_of(entry, entry.file_size))  # torch can be told to write no CRCs
+        return file.read(entry.file_size)
+
+    def locate(key: str, dtype: DType, size: int) -> Storage:
+        return Storage(path, start + offset_of(entries[f"data/{key}"], size), size, dtype)
+
+    if "byteorder" in entries and content_of(entries["byteorder"]) != b"little":
+        raise _needs_resaving(path, "comes from a big-endian machine")
+    return DataUnpickler(io.BytesIO(content_of(entries["data.pkl"])), locate).read()
 
 
 def _read_old_format(file: IO[bytes], path: Path, start: int, length: int) -> Unpickled:

@@ -1,5 +1,6 @@
 """Tensors that a distributed trainer saved in pieces."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,6 +48,12 @@ class Tile:
     corner: Shape
     tensor: LazyTensor
 
+    def is_inside(self, shape: Shape) -> bool:
+        if not len(self.corner) == len(self.tensor.shape) == len(shape):
+            return False
+        sides = zip(self.corner, self.tensor.shape, shape, strict=True)
+        return all(0 <= first <= limit - size for first, size, limit in sides)
+
     def overlaps(self, other: "Tile") -> bool:
         sides = zip(self.corner, self.tensor.shape, other.corner, other.tensor.shape, strict=True)
         return all(mine < theirs + their_size and theirs < mine + size for mine, size, theirs, their_size in sides)
@@ -73,3 +80,16 @@ class Tiled(Rows):
             box = [slice(side, side + size) for side, size in zip(corner, sizes, strict=True)]
             block[(slice(first - start, last - start), *box)] = rows.reshape(last - first, *sizes)
         return block.reshape(stop - start, math.prod(self.shape[1:]))
+
+
+def joined(tiles: Sequence[Tile], shape: Shape, dtype: DType, name: str) -> LazyTensor | None:
+    """Returns the tensor that the tiles make up, or None unless they cover it exactly once."""
+    tiles = [tile for tile in tiles if tile.tensor.size]
+    if (
+        any(tile.tensor.dtype != dtype or not tile.is_inside(shape) for tile in tiles)
+        or any(one.overlaps(other) for one, other in itertools.combinations(tiles, 2))
+        or sum(tile.tensor.size for tile in tiles) != math.prod(shape)
+    ):
+        return None
+    origin = tiles[0].tensor.origin if len(tiles) == 1 else Tiled(tuple(tiles), shape, dtype)
+    return LazyTensor(shape, dtype, origin, sources=frozenset({name}))

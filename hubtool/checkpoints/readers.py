@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from hubtool.checkpoints import dcp, tf_checkpoint, weights, zero
+from hubtool.checkpoints import dcp, dcp_safetensors, ranks, tf_checkpoint, weights, zero
 from hubtool.checkpoints.checkpoint import Checkpoint, Reader
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
 from hubtool.checkpoints.tree import Tree
@@ -26,10 +26,13 @@ def _read_files(paths: Mapping[str, Path]) -> Checkpoint:
 
 ZERO = Reader("a DeepSpeed ZeRO checkpoint", zero.locate, zero.read)
 DCP = Reader("an FSDP checkpoint", dcp.locate, dcp.read)
+DCP_SAFETENSORS = Reader("FSDP's safetensors shards", dcp_safetensors.locate, dcp_safetensors.read)
+RANKS = Reader("a state dict saved by each rank", ranks.locate, ranks.read)
 MODEL_FOLDER = Reader("a model's folder", weights.locate_model, _read_files)
 TENSORFLOW = Reader("a TensorFlow checkpoint", _locate_tensorflow, _read_tensorflow)
 LONE_FILE = Reader(f"a file ending in {', '.join(weights.TENSOR_SUFFIXES)}", weights.locate_lone_file, _read_files)
-READERS = (ZERO, DCP, MODEL_FOLDER, TENSORFLOW, LONE_FILE)
+DISTRIBUTED = (ZERO, DCP, DCP_SAFETENSORS, RANKS)
+READERS = (*DISTRIBUTED, MODEL_FOLDER, TENSORFLOW, LONE_FILE)
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,11 @@ class StandIn:
 
 
 def is_harmless(name: str) -> bool:
-    return name in (*_MAPPINGS, *_SEQUENCES, *_RECORDS) or name.startswith(_PACKAGES)
+    return name in (*_MAPPINGS, *_SEQUENCES, *_RECORDS) or is_of_a_trainer(name)
+
+
+def is_of_a_trainer(name: str) -> bool:
+    return name.startswith(_PACKAGES)
 
 
 def stand_in_for(name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from hubtool.checkpoints.pickle_reader import unpickle
 from hubtool.checkpoints.stand_ins import stand_in_for
 from hubtool.checkpoints.state_dicts import Keys, entry_at, find_state_dicts
+from hubtool.checkpoints.unpickler import DTENSOR_NAMES
 from hubtool.runtime.errors import InputError, first_few, summary_of
 from hubtool.runtime.frameworks import torch
 from hubtool.tensors.dtypes import named
@@ -23,14 +24,25 @@ def torch_load(path: Path) -> Any:
     saved = unpickle(path)
     if saved.foreign:
         raise InputError(f"{path} names {first_few(saved.foreign)}, and loading that runs code. Do not use it.")
+    stand_ins = [(_dtensor_stand_in() if n in DTENSOR_NAMES else stand_in_for(n), n) for n in saved.stood_in]
+    # Importing torch.distributed allows its real classes, which would compete with the stand-ins.
+    allowed_before = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
     try:
-        with torch.serialization.safe_globals([(stand_in_for(name), name) for name in saved.stood_in]):
+        with torch.serialization.safe_globals(stand_ins):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
         raise InputError(
             f"torch's safe reader cannot open {path} ({summary_of(error.__context__ or error, 160)}). "
             'Save the weights alone: torch.save(model.state_dict(), "weights.pth")'
         ) from None
+    finally:
+        torch.serialization.add_safe_globals(allowed_before)
+
+
+def _dtensor_stand_in() -> type:
+    """Returns a class that torch can rebuild a DTensor as, with no process group. It only holds `_local_tensor`."""
+    return type("DTensor", (torch.Tensor,), {"__torch_dispatch__": classmethod(lambda *_: NotImplemented)})
 
 
 def load_any(path: Path) -> dict[str, Any]:
@@ -99,7 +111,8 @@ class _OpenFiles:
                 self.close()
             if path not in self._contents:
                 self._contents[path] = torch_load(path)
-            rows = as_rows(torch.atleast_1d(entry_at(self._contents[path], keys))[start:stop])
+            saved = entry_at(self._contents[path], keys)
+            rows = as_rows(torch.atleast_1d(getattr(saved, "_local_tensor", saved))[start:stop])
             self._bytes_held += rows.nbytes
             return rows
 

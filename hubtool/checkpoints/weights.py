@@ -12,6 +12,7 @@ from hubtool.checkpoints.stand_ins import fields_of
 from hubtool.checkpoints.state_dicts import Keys, StateDicts, dotted, entry_at, find_state_dicts, tensors_at
 from hubtool.checkpoints.torch_pickle import through_safetensors, through_torch
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
+from hubtool.checkpoints.unpickler import Share
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log
@@ -70,6 +71,17 @@ def locate_lone_file(tree: Tree) -> list[str]:
 
 
 def open_tensor_file(path: Path) -> Checkpoint:
+    checkpoint = open_with_shares(path)
+    if any(isinstance(t.origin, Share) and t.origin.whole != t.shape for t in checkpoint.tensors.values()):
+        raise InputError(
+            f"{path} holds one rank's share of the weights. Pass the folder that holds every rank's file, "
+            "each named as in model_rank_0.pt."
+        )
+    return checkpoint
+
+
+def open_with_shares(path: Path) -> Checkpoint:
+    """Opens a file whose tensors may be one rank's shares."""
     if path.suffix == ".safetensors":
         tensors = read_safetensors(path)
         reading = SecondReading(_CLAIM.format("the safetensors library"), through_safetensors(path, tensors))

@@ -42,7 +42,10 @@ def license_files(plan: Plan) -> list[PlannedFile]:
 
 def card_of(plan: Plan, recipe: Recipe, template: str, library: str, **values: object) -> CardFacts:
     metadata = plan.card.metadata | {"library_name": library}
-    if recipe.source.hub and plan.family != "adapter":  # the same model is on the Hub already
+    if recipe.source.hub and plan.family not in (
+        "adapter",
+        "lora-in-checkpoint",
+    ):  # the same model is on the Hub already
         metadata |= {"base_model": recipe.source.hub, "base_model_relation": "quantized"}
     origin = {"base": metadata.get("base_model"), "relation": metadata.get("base_model_relation")}
     return replace(plan.card, template=template, metadata=metadata, values=origin | values)

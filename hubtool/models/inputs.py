@@ -1,18 +1,18 @@
 """Seeded inputs for a transformers model: token ids, pictures and sounds. Functions of a model run in a worker."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hubtool.runtime.errors import InputError
 from hubtool.runtime.frameworks import torch
 from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Array, Shape
 
 _TEXT_LENGTH, _LONGEST_TEXT = 32, 256
 _DECODER_SEED = 2
+_SPECTROGRAM_FRAMES = 16
 _WHISPER_POSITIONS = 150  # three seconds of its thirty, which would take most of the gate's time
 _POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_target_positions")
 Media = dict[str, Array]
@@ -23,7 +23,12 @@ PAST_EVERY_BUCKET = 140
 def inputs_for(model: Any, trained_tokens: Sequence[int]) -> dict[str, Array]:
     """Returns inputs for one forward pass. `trained_tokens`, which the adapter added or trained, are among them."""
     config, kind = model.config, model.main_input_name
+    takes = inspect.signature(model.forward).parameters
     inputs: dict[str, Array] = {}
+    if "past_values" in takes:
+        return _time_series(config, takes)
+    if kind not in takes and "pixel_values" in takes:  # a class that does not name its main input
+        kind = "pixel_values"
     if kind == "input_ids":
         inputs["input_ids"], inputs["attention_mask"] = _text(model, 1, trained_tokens)
         if hasattr(config, "vision_config") and not hasattr(config, "image_token_id"):  # such as CLIP, which needs both
@@ -31,13 +36,16 @@ def inputs_for(model: Any, trained_tokens: Sequence[int]) -> dict[str, Array]:
         elif _media_configs(model) and not config.is_encoder_decoder:
             return with_media(model, inputs)
     elif kind == "pixel_values":
-        inputs[kind] = noise((2, *image_shape(getattr(config, "vision_config", getattr(config, "encoder", config)))))
-        if "input_ids" in inspect.signature(model.forward).parameters and not config.is_encoder_decoder:
+        inputs[kind] = _pictures_or_video(config)
+        # A detector's decoder takes no tokens, so its text is a query.
+        if "input_ids" in takes and "decoder_input_ids" not in takes:
             inputs["input_ids"], inputs["attention_mask"] = _text(model, 1, trained_tokens)
-    elif shape := _audio_shape(kind, config):
+    elif kind == "pixel_values_videos":
+        inputs[kind] = _pictures_or_video(config)
+    elif shape := _audio_shape(kind, getattr(config, "encoder", config)):
         inputs[kind] = noise(shape)
     else:
-        raise cannot_run(model, f"its input, {kind}, is not text, audio or an image of a shape that hubtool knows")
+        raise ValueError(f"its input, {kind}, is not text, sound, a picture, a video or a time series of a known shape")
 
     decoder_config = config.get_text_config(decoder=True)
     if type(model).__name__.endswith("ForSequenceClassification") and kind == "input_ids":
@@ -47,10 +55,15 @@ def inputs_for(model: Any, trained_tokens: Sequence[int]) -> dict[str, Array]:
             ids[np.arange(len(ids)), inputs["attention_mask"].sum(axis=1) - 1] = end
         elif decoder_config.pad_token_id is None:  # then a decoder classifies one row at a time
             inputs = {name: values[:1] for name, values in inputs.items()}
+    elif "decoder_input_values" in takes and "speaker_embeddings" in takes:  # it decodes a spectrogram
+        rows = len(inputs[kind])
+        inputs["decoder_input_values"] = noise((rows, _SPECTROGRAM_FRAMES, config.num_mel_bins))
+        inputs["speaker_embeddings"] = noise((rows, config.speaker_embedding_dim))
     elif (
         config.is_encoder_decoder
         and hasattr(decoder_config, "vocab_size")
         and "Classification" not in type(model).__name__
+        and "Detection" not in type(model).__name__
     ):
         inputs["decoder_input_ids"] = _text(model, _DECODER_SEED, trained_tokens)[0][: len(inputs[kind])]
     return inputs
@@ -74,11 +87,32 @@ def what_inputs_cover(model: Any, inputs: Mapping[str, Array]) -> list[str]:
     return ["The inputs were text alone. The parts for pictures or sound were compared tensor by tensor, and not run."]
 
 
-def cannot_run(model: Any, cause: str) -> InputError:
-    return InputError(
-        f"hubtool cannot run {type(model).__name__} to compare outputs: {cause}. "
-        "--verify load checks names and shapes only, and marks the release as unverified."
-    )
+def _pictures_or_video(config: Any) -> Array:
+    part = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+    if not hasattr(part, "image_size") and hasattr(getattr(part, "backbone_config", None), "image_size"):
+        part = part.backbone_config
+    frames = getattr(part, "num_frames", None) or getattr(part, "frames_per_clip", None)
+    return noise((1, frames, *image_shape(part)) if frames else (2, *image_shape(part)))
+
+
+def _time_series(config: Any, takes: Collection[str]) -> dict[str, Array]:
+    if "past_time_features" not in takes:
+        channels = (config.num_input_channels,) if hasattr(config, "num_input_channels") else ()
+        frequency = {"freq": np.zeros(2, np.int64)} if "freq" in takes else {}
+        return {"past_values": noise((2, config.context_length, *channels)), **frequency}
+    past, future = config.context_length + max(config.lags_sequence), config.prediction_length
+    channels = (config.input_size,) if config.input_size > 1 else ()
+    features = config.num_time_features + config.num_dynamic_real_features
+    inputs = {
+        "past_values": noise((2, past, *channels)),
+        "past_time_features": noise((2, past, features)),
+        "past_observed_mask": np.ones((2, past, *channels), np.float32),
+        "future_values": noise((2, future, *channels)),
+        "future_time_features": noise((2, future, features)),
+        "static_categorical_features": np.zeros((2, config.num_static_categorical_features), np.int64),
+        "static_real_features": noise((2, config.num_static_real_features)),
+    }
+    return {name: values for name, values in inputs.items() if values.size or not name.startswith("static")}
 
 
 def _text(model: Any, seed: int, trained_tokens: Sequence[int]) -> tuple[Array, Array]:
@@ -135,7 +169,7 @@ def noise(shape: Shape) -> Array:
 
 
 def image_shape(config: Any) -> Shape:
-    size = getattr(config, "image_size", None) or 224
+    size = getattr(config, "image_size", None) or getattr(config, "crop_size", None) or 224
     return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
 
 

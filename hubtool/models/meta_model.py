@@ -107,9 +107,20 @@ class MetaModel:
         """Returns the tensors that the class needs and the stored ones do not supply."""
         filled = {self.name_on_load(disk_name)[0] for disk_name in stored} | self.split_products(stored)
         # transformers 5 ties a missing T5 head silently, whatever the config says.
-        kept_apart = {self.head()} if is_untied else set()
+        kept_apart = {self.head()} if is_untied and not self._is_head_tied_by_a_part() else set()
         filled |= {name for group in self.ties() if filled & set(group) for name in group if name not in kept_apart}
         return sorted(self.shapes.keys() - filled - self.optional())
+
+    def _is_head_tied_by_a_part(self) -> bool:
+        """Whether the head is in a part, such as TrOCR's decoder, whose own config ties it."""
+        head = self.head() or ""
+        return any(
+            name
+            and head.startswith(f"{name}.")
+            and getattr(getattr(part, "config", None), "tie_word_embeddings", False)
+            and getattr(part.config, "scale_decoder_outputs", True)
+            for name, part in self.model.named_modules()
+        )
 
     def head(self) -> str | None:
         head = self.model.get_output_embeddings()

@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
+from hubtool.checkpoints.ranks import RANK_FILE
 from hubtool.checkpoints.tree import LocalTree
-from hubtool.checkpoints.weights import ADAPTER_FILES, MODEL_FILES
+from hubtool.checkpoints.weights import ADAPTER_FILES, MODEL_FILES, is_loaded_as_weights
 from hubtool.models.side_files import VOCABULARIES
 from hubtool.recipes.sources import OpenedSource
 from hubtool.runtime.errors import InputError
@@ -16,6 +17,7 @@ from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log
 
 _CHECKPOINT = re.compile(r"(checkpoint|epoch|step|global_step)[_-]?\d+|(last|best|final)[_-]checkpoint")
+_OF_VERL = "huggingface/"
 _OF_TRAINER = ("training_args.bin", "trainer_state.json")
 _MAIN_FILES = (*ADAPTER_FILES, *MODEL_FILES, "adapter_config.json")
 _TOKENIZER = ("tokenizer.json", *VOCABULARIES, "special_tokens_map.json", "added_tokens.json", "merges.txt")
@@ -33,7 +35,7 @@ _GROUPS = {
 class _TreeWithRunFiles(LocalTree):
     def __init__(self, tree: LocalTree, above: dict[str, Path]) -> None:
         self.root, self.label, self.chosen, self._above = tree.root, tree.label, tree.chosen, above
-        self.names = sorted({*tree.names, *above})
+        self.names = sorted(above)
 
     def fetch(self, names: Iterable[str]) -> dict[str, Path]:
         return {name: self._above.get(name, self.root / name) for name in names}
@@ -46,6 +48,11 @@ def with_run_files(source: OpenedSource, ignore: Sequence[str]) -> OpenedSource:
         return source
     names = LocalTree(tree.root).names if tree.chosen else tree.names  # the file stands for its whole folder
     above: dict[str, Path] = {}
+    if any(RANK_FILE.fullmatch(name) for name in names):  # verl keeps the small files in a folder of their own
+        inner = [name for name in names if name.startswith(_OF_VERL)]
+        names = [name for name in names if name not in inner]
+        small = [name for name in inner if not is_loaded_as_weights(name.removeprefix(_OF_VERL))]
+        above = {name.removeprefix(_OF_VERL): tree.root / name for name in small}
     run_folders = () if stated.hub or stated.url else runs_above(tree.root.resolve())
     for folder in run_folders:
         found = [name for name in _lacking(folder, [*names, *above]) if not is_ignored(name, ignore)]

@@ -12,7 +12,7 @@ from hubtool.gate.torch_run import blocks_of, sampling_blocks
 from hubtool.models.inputs import is_whisper
 from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, config_for
-from hubtool.runtime.errors import HubtoolError, summary_of
+from hubtool.runtime.errors import HubtoolError, InputError, summary_of
 from hubtool.runtime.frameworks import torch
 from hubtool.runtime.progress import log
 from hubtool.runtime.resources import require_memory
@@ -20,6 +20,13 @@ from hubtool.runtime.workers import is_debugging
 from hubtool.tensors.lazy import Array, Tensors
 
 T = TypeVar("T")
+
+
+class NoInput(Exception):
+    """The model ran on no input that hubtool could make. Its arguments are the class's name and the first cause."""
+
+    def __str__(self) -> str:
+        return str(self.args[1])
 
 
 def lazily_or_whole(tensors: Tensors, action: Callable[[bool], T]) -> T:
@@ -35,7 +42,14 @@ def lazily_or_whole(tensors: Tensors, action: Callable[[bool], T]) -> T:
     need = BYTES_PER_PARAMETER_HELD * sum(tensor.size for tensor in tensors.values())
     purpose = f"This model does not run on weights that are read as it goes ({cause}), and holding all of it"
     require_memory(need, purpose, VERIFY_LOAD_ADVICE)
-    result = action(True)
+    try:
+        result = action(True)
+    except NoInput as error:
+        raise InputError(
+            f"hubtool cannot make an input that {error.args[0]} runs on ({error}). Record outputs in training, with "
+            "hubtool-record, and their inputs are used. Or pass --verify load, which checks names and shapes only, "
+            "and marks the release as unverified."
+        ) from None
     log.info(f"The model was loaded whole, as it does not run on weights that are read as it goes ({cause})")
     return result
 

@@ -76,7 +76,7 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_releas
     has_default_name = name is None and recipe.repo is None
     if route is None or name is None:
         source = _open_source(recipe, options, fetcher)
-        route = route or recognised_route(source.tree)
+        route = route or recognised_route(source.tree, has_base=bool(options.base or recipe.base.place))
     refuse_keys_of_other_routes(recipe, route)
     if options.base and "base" not in route.recipe_keys:
         raise InputError(f"--base does not apply to {route.description}. Leave it out.")

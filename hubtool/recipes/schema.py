@@ -178,6 +178,7 @@ class Recipe(Table):
     merge_into: Annotated[Literal["trained", "original"], BeforeValidator(_lowered)] | None = None
     # Checkpoints from training
     ema: bool | None = None
+    lora_alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
     # Classifiers
     labels: Words | None = None

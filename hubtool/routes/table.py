@@ -2,14 +2,16 @@
 
 from hubtool.checkpoints.tree import Tree
 from hubtool.recipes.schema import Recipe
+from hubtool.routes.adapter.checkpoint_route import LoraInCheckpointRoute
 from hubtool.routes.adapter.route import AdapterRoute
 from hubtool.routes.base import Route
 from hubtool.routes.full.route import FullRoute
 from hubtool.routes.image.route import ImageRoute
+from hubtool.routes.other_libraries import refuse_other_libraries
 from hubtool.routes.tensorflow.route import TensorFlowRoute
 from hubtool.runtime.errors import InputError, did_you_mean, first_few
 
-ROUTES: tuple[type[Route], ...] = (AdapterRoute, TensorFlowRoute, ImageRoute, FullRoute)
+ROUTES: tuple[type[Route], ...] = (LoraInCheckpointRoute, AdapterRoute, TensorFlowRoute, ImageRoute, FullRoute)
 
 
 def stated_route(recipe: Recipe) -> type[Route] | None:
@@ -23,7 +25,8 @@ def stated_route(recipe: Recipe) -> type[Route] | None:
     return by_family[recipe.family]
 
 
-def recognised_route(tree: Tree) -> type[Route]:
+def recognised_route(tree: Tree, *, has_base: bool) -> type[Route]:
+    refuse_other_libraries(tree, has_base=has_base)
     for route in ROUTES:
         if route.recognises(tree):
             return route

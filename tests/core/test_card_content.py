@@ -32,7 +32,7 @@ def test_markdown_stays_as_it_was_written(place, card_of, adapter):
         path = Path("body.md") if place == "body" else adapter / "README.md"
         path.write_bytes(("\ufeff---\nlanguage: no\n---\n# My poet\n\n" + MARKDOWN).replace("\n", "\r\n").encode())
         card = card_of('card.body = "body.md"' if place == "body" else "")
-        assert card.text.startswith("\n# My poet\n\nStart") and "\nlanguage: no\n" in card.content
+        assert card.text.startswith("\n# My poet\n\nStart") and "\nlanguage: no\n" in Path("out/README.md").read_text()
     else:
         card = card_of("", "--set", f"card.{place}={MARKDOWN}")
     assert MARKDOWN in card.text

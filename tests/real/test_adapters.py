@@ -1,5 +1,6 @@
 """Adapters on real models."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -36,7 +37,10 @@ def test_whisper_tiny_from_publish_to_pipeline(config, cli, hub, repo, tmp_path,
 
     cli("pull", published, "--out", "pulled")
     assert hashes("pulled") == remote_hashes(hub, published)
-    carried = {name: sha for name, sha in hashes(base).items() if name not in ("README.md", "model.safetensors")}
+    rewritten = ("README.md", "model.safetensors", "config.json")
+    carried = {name: sha for name, sha in hashes(base).items() if name not in rewritten}
+    before, after = (json.loads(Path(folder, "config.json").read_text()) for folder in (base, "pulled"))
+    assert after == {key: value for key, value in before.items() if key != "_name_or_path"}
     assert "normalizer.json" in carried and carried.items() <= hashes("pulled").items()
     assert not cli("publish", case.adapter, "--json").json["built"] and commits(hub, published) == 1
     if config.peft_type == "LORA" and shutil.which("ffmpeg"):  # the snippet reads an audio file

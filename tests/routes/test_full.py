@@ -9,7 +9,6 @@ import shutil
 from pathlib import Path
 
 import lightning
-import peft
 import pytest
 import torch
 import transformers as T
@@ -19,7 +18,7 @@ from sentence_transformers.sentence_transformer.modules import Pooling, Transfor
 
 from tests.routes.test_readers import ZERO
 from tests.support.hubs import remote_hashes
-from tests.support.peft_cases import BASES, lora, outputs
+from tests.support.peft_cases import BASES, outputs
 from tests.support.plain import UNVERIFIED, edit_json, editing_tensors, hashes, in_new_process, read_json
 from tests.support.two_ranks import run_on_two_ranks
 
@@ -289,14 +288,17 @@ def test_a_head_that_was_trained_apart_is_untied(cli):
     assert_is("out", model)
 
 
-def test_a_lora_inside_is_refused_with_the_way_out(cli):
-    model = peft.get_peft_model(made("llama", "base"), lora(init_lora_weights=False))
-    torch.save(model.state_dict(), "model.pt")
-    assert 'model.save_pretrained("adapter")' in " ".join(
-        cli("convert", "model.pt", "--base", "base", code=2).err.split()
-    )
-    model.save_pretrained("adapter")
-    cli("convert", "adapter", "--base", "base", *UNVERIFIED)
+def test_verls_ranks_with_their_huggingface_folder(cli):
+    model = made("llama-tied")
+    torch.save(model.state_dict(), "state.pt")
+    run_on_two_ranks("variants", "state.pt", ".")
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained("ranks/huggingface")
+    cli("convert", "ranks", "--out", "out")
+    assert_is("out", model)
+    cli("reproduce", "out", "--source", "ranks")
+    cli("convert", "huggingface", "--base", "ranks/huggingface", "--out", "from-shards")
+    assert hashes("from-shards")["model.safetensors"] == hashes("out")["model.safetensors"]
 
 
 def test_incomplete_or_misfitting_weights(cli):

@@ -149,6 +149,69 @@ def test_dcp_with_uneven_empty_and_column_chunks(dcp, cli):
     cli("diff", folder, folder.with_name("state.pt"))
 
 
+@pytest.fixture(scope="module")
+def variants(dcp, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("variants")
+    run_on_two_ranks("variants", dcp[0].with_name("state.pt"), folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "variant", ["safetensors", "no collectives", "huggingface", "no crc", "ranks", "replicated ranks"]
+)
+def test_every_way_to_save_from_two_ranks(variant, variants, dcp):
+    assert_reads_as(variants / variant, dcp[1])
+
+
+@pytest.mark.parametrize(
+    "variant, lost, named",
+    [
+        ("safetensors", "__1_0.distcp", "lacks __1_0.distcp"),
+        ("no collectives", "__1*", "do not make up"),
+        ("huggingface", "shard-00001*", "lacks shard-00001"),
+        ("ranks", "model*rank_1.pt", "lacks model_world_size_2_rank_1.pt"),
+    ],
+)
+def test_a_lost_rank(variant, lost, named, variants, cli):
+    shutil.copytree(variants / variant, "step", ignore=shutil.ignore_patterns(lost))
+    assert named in cli("inspect", "step", code=2).err
+
+
+def test_one_ranks_file_is_not_the_model(variants, cli):
+    shutil.copytree(variants / "ranks", "step")
+    assert "one rank's share" in cli("inspect", "step/model_world_size_2_rank_0.pt", code=2).err
+    shutil.copy("step/model_world_size_2_rank_0.pt", "step/model_world_size_2_rank_1.pt")
+    assert "do not make up" in cli("inspect", "step", code=2).err
+
+
+def test_metadata_as_python_3_11_2_and_torch_2_2_wrote_it(dcp, monkeypatch):
+    from torch.distributed.checkpoint import metadata
+
+    shutil.copytree(dcp[0], "step")
+    saved = pickle.loads(Path("step/.metadata").read_bytes())
+    through_getattr = lambda member, protocol: (getattr, (type(member), member.name))  # noqa: E731
+    monkeypatch.setattr(metadata._MEM_FORMAT_ENCODING, "__reduce_ex__", through_getattr)
+    Path("step/.metadata").write_bytes(pickle.dumps(saved))
+    assert b"getattr" in Path("step/.metadata").read_bytes()
+    assert_reads_as(Path("step"), dcp[1])
+    monkeypatch.setattr(metadata.TensorProperties, "__getstate__", lambda properties: {"dtype": properties.dtype})
+    Path("step/.metadata").write_bytes(pickle.dumps(saved))
+    assert_reads_as(Path("step"), dcp[1])
+
+
+def test_getattr_is_allowed_only_for_an_enums_member(cli, monkeypatch):
+    from transformers import IntervalStrategy
+
+    state = {"a.weight": torch.ones(2, 2)}
+    through_getattr = lambda member, protocol: (getattr, (type(member), member.name))  # noqa: E731
+    monkeypatch.setattr(IntervalStrategy, "__reduce_ex__", through_getattr)
+    torch.save({"model": state, "when": IntervalStrategy.STEPS}, "enum.pt")
+    assert b"getattr" in Path("enum.pt").read_bytes()
+    assert_reads_as(Path("enum.pt"), state)
+    torch.save({"model": state, "method": Path("ran").touch}, "method.pt")
+    assert "builtins.getattr" in cli("inspect", "method.pt", code=2).err
+
+
 def test_broken_dcp(dcp, cli):
     shutil.copytree(dcp[0], "step")
     os.truncate("step/__1_0.distcp", 2000)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 
 def run_on_two_ranks(job, source, folder):
@@ -17,13 +17,36 @@ def run_on_two_ranks(job, source, folder):
 
 
 def save(rank, state_file, folder):
-    mesh = init_device_mesh("cpu", (2,))
-    state = {}
-    for name, tensor in torch.load(state_file).items():
-        axis = 1 if "o_proj" in name else 0  # as tensor parallelism cuts it
-        state[name] = distribute_tensor(tensor, mesh, [Shard(axis)]) if tensor.ndim else tensor
+    state = _sharded(state_file)
     optimizer = {"state": {name: {"exp_avg": tensor * 0} for name, tensor in state.items()}, "lr": 0.1}
     dcp.save({"app": {"model": state, "optim": optimizer}}, checkpoint_id=folder)
+
+
+def _sharded(state_file, mesh=None, placements=None):
+    mesh = mesh or init_device_mesh("cpu", (2,))
+    return {
+        name: distribute_tensor(tensor, mesh, placements or [Shard(1 if "o_proj" in name else 0)])
+        if tensor.ndim
+        else tensor
+        for name, tensor in torch.load(state_file).items()
+    }
+
+
+def variants(rank, state_file, folder):
+    """Each way in which torch can save a sharded state dict, in a folder of its own."""
+    state = _sharded(state_file)
+    as_safetensors = dcp.filesystem.SerializationFormat.SAFETENSORS
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(folder / "safetensors", serialization_format=as_safetensors))
+    dcp.save(state, checkpoint_id=folder / "no collectives", use_collectives=False)
+    dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder / "huggingface"), save_distributed=True))
+    torch.serialization.set_crc32_options(False)
+    dcp.save(state, checkpoint_id=folder / "no crc")
+    torch.serialization.set_crc32_options(True)
+    grid = init_device_mesh("cpu", (2, 1), mesh_dim_names=("ddp", "fsdp"))
+    for name, saved in (("ranks", state), ("replicated ranks", _sharded(state_file, grid, [Replicate(), Shard(0)]))):
+        (folder / name).mkdir(exist_ok=True)
+        torch.save(saved, folder / name / f"model_world_size_2_rank_{rank}.pt")
+        torch.save({"state": {}}, folder / name / f"optim_world_size_2_rank_{rank}.pt")
 
 
 def record(rank, checkpoint, folder):

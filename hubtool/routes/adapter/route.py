@@ -31,7 +31,7 @@ from hubtool.routes.adapter.saved.quantization import (
     base_quantization,
     without_quantization_suffix,
 )
-from hubtool.routes.adapter.saved.sources import open_sources
+from hubtool.routes.adapter.saved.sources import Sources, open_sources
 from hubtool.routes.adapter.saved.unsaved import (
     refuse_disguised_pissa,
     refuse_the_bases_labels,
@@ -67,7 +67,7 @@ class AdapterRoute(Route):
         if len(folders := adapter_folders(tree)) > 1:
             log.info(f"Taking the adapter at the top of {tree.label}, and not one inside it, such as {folders[-1]}")
 
-        base = _open_base(request, config, tree)
+        base = open_base(request, config, tree)
         base_config = read_json(fetch_one(base.tree, "config.json"))
         notes = source.notes()
         self._quantization = base_quantization(request, config, tree, notes, base.tree, base_config)
@@ -105,7 +105,7 @@ class AdapterRoute(Route):
             extras.require("adapter", FRAMEWORKS, "Verifying a merge", VERIFY_NONE_ADVICE)
 
     @staticmethod
-    def release_name(request: Request, tree: Tree) -> tuple[str, bool]:
+    def release_name(request: Request, tree: Tree) -> tuple[str, bool] | None:
         adapter_weights(tree)
         base, copy = locate_base(request, read_adapter_config(fetch_one(tree, CONFIG_NAME)), tree)
         return f"{without_quantization_suffix(short_name(base, copy))}-finetune", bool(base.hub)
@@ -133,8 +133,8 @@ class AdapterRoute(Route):
         found = self._quantization
         return found.is_stored or bool(found.kind and not found.merges_into_original)
 
-    def _plan(self, quantization: BaseQuantization) -> Plan:
-        sources = open_sources(
+    def _open_sources(self) -> Sources:
+        return open_sources(
             self._request.recipe,
             self._config,
             self.fetched,
@@ -142,6 +142,9 @@ class AdapterRoute(Route):
             side_weights=self._side_weights,
             base_weights=self._base_weights,
         )
+
+    def _plan(self, quantization: BaseQuantization) -> Plan:
+        sources = self._open_sources()
         if quantization.kind and not quantization.merges_into_original:
             names = quantized_weights(self._request, sources, quantization.noted)
             sources = replace(sources, trained_base=quantized_base(sources.base, quantization, names))
@@ -151,7 +154,7 @@ class AdapterRoute(Route):
         return with_assumptions(plan, quantization, sources.trained_base)
 
 
-def _open_base(request: Request, config: AdapterConfig, adapter: Tree) -> OpenedSource:
+def open_base(request: Request, config: AdapterConfig, adapter: Tree) -> OpenedSource:
     try:
         source, copy = locate_base(request, config, adapter)
         warn_of_another_base(request, config, short_name(source, copy))

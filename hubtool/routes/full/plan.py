@@ -62,7 +62,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     unwrapped = unwrap(sources.checkpoint, ema=recipe.ema, ignore=recipe.ignore)
     checkpoint = unwrapped.checkpoint
     refuse_what_is_not_a_plain_model(sources.label, checkpoint)
-    _refuse_other_weights(sources.label, checkpoint, recipe)
+    refuse_other_weights(sources.label, checkpoint, recipe)
     base_config = read_json(sources.base_files["config.json"]) if sources.base_files else None
     trained = _trained_config(base_config, sources, recipe)
     found = _find_layout(_search(sources, unwrapped, trained, recipe))
@@ -155,7 +155,7 @@ def _with_saved_labels(recipe: Recipe, checkpoint: Checkpoint, layout: Layout, c
     return recipe.model_copy(update={"labels": agreed_labels(recipe.labels, checkpoint, classes, {})})
 
 
-def _refuse_other_weights(label: str, checkpoint: Checkpoint, recipe: Recipe) -> None:
+def refuse_other_weights(label: str, checkpoint: Checkpoint, recipe: Recipe) -> None:
     if others := [key for key in checkpoint.others if not is_ignored(key, recipe.ignore)]:
         raise InputError(
             f"{label} also holds weights under {first_few(others)}, which may be a part of the trained model. "

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from pathlib import Path
+from typing import Any
 
 from hubtool.checkpoints import readers
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored, refuse_unaccounted, unaccounted
@@ -20,7 +21,7 @@ from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.text import natural_order
 
-_LONE = "weights"  # a lone file is pinned under one name, so that a renamed copy gives the same release
+LONE = "weights"  # a lone file is pinned under one name, so that a renamed copy gives the same release
 _DISTRIBUTED = (".distcp", "_model_states.pt", "_optim_states.pt")
 # The same weights in another format or type, which transformers passes over too.
 _OTHER_COPY = re.compile(
@@ -42,7 +43,7 @@ class FullRoute(Route):
         self._request, self._label, tree, ignore = request, source.tree.label, source.tree, request.recipe.ignore
         self._located = located = _locate(tree)
         _refuse_two_saves(tree, ignore)
-        base = _open_base(request)
+        base = base_for_files(request)
         own_config, base_config = config_in(tree), config_in(base.tree) if base else {}
         # Beside a lone file, the config of some other model is not part of the source.
         is_foreign = bool(base) and own_config.get("model_type") != base_config.get("model_type")
@@ -51,18 +52,14 @@ class FullRoute(Route):
             own = []
         own = [name for name in own if not is_ignored(name, ignore)]
         config = own_config if "config.json" in own and "model_type" in own_config else base_config
-        if "model_type" not in config:
-            raise InputError(
-                f"{tree.label} has no config.json that says what model it is. Pass the transformers model that it "
-                "was trained from with --base: a folder, or a Hub id. No weights are read from that."
-            )
+        require_config(tree, config)
         if not tree.chosen or tree.chosen in MODEL_FILES:
             used = [*located.names, *own, *filter(_OTHER_COPY.fullmatch, tree.names)]
             refuse_unaccounted(tree, unaccounted(tree, used, ignore))
         self.runs_source_code = runs_own_code(config, request.recipe, source.notes(), trusted=request.trust_remote_code)
 
         if located.reader is readers.LONE_FILE:
-            self.fetched = {"source": source.take({_LONE: located.names[0]} | {name: name for name in own})}
+            self.fetched = {"source": source.take({LONE: located.names[0]} | {name: name for name in own})}
         else:
             streamable = located.names if located.reader is readers.MODEL_FOLDER else ()
             self.fetched = {"source": side_files.take(source, located.names, own, streamable)}
@@ -92,7 +89,7 @@ class FullRoute(Route):
 
     def plan(self) -> Plan:
         own, base = self.fetched["source"], self.fetched.get("base")
-        weights = {_LONE, *self._located.names}
+        weights = {LONE, *self._located.names}
         sources = Sources(
             label=self._label,
             checkpoint=self._read(),
@@ -111,7 +108,7 @@ class FullRoute(Route):
         taken, reader, names = self.fetched["source"], self._located.reader, self._located.names
         if reader is readers.MODEL_FOLDER:
             return taken.open_weights(names)
-        return reader.read({name: taken.paths[name] for name in ([_LONE] if reader is readers.LONE_FILE else names)})
+        return reader.read({name: taken.paths[name] for name in ([LONE] if reader is readers.LONE_FILE else names)})
 
 
 def _locate(tree: Tree) -> readers.Located:
@@ -140,10 +137,20 @@ def _refuse_two_saves(tree: Tree, ignore: list[str]) -> None:
         )
 
 
-def _open_base(request: Request) -> OpenedSource | None:
+def base_for_files(request: Request) -> OpenedSource | None:
     stated = request.recipe.base
     place = given_base(request, {}) or ((stated, None) if stated.files else None)
     base = request.fetcher.open("base", *place) if place else None
     if base and "config.json" not in base.tree.names:
         raise InputError(f"The base {base.tree.label} has no config.json. Pass a transformers model with --base.")
     return base
+
+
+def require_config(tree: Tree, config: dict[str, Any]) -> None:
+    if "model_type" in config:
+        return
+    problem = "a config.json with no model_type" if "config.json" in tree.names else "no config.json"
+    raise InputError(
+        f"{tree.label} has {problem}, so nothing says what model it is. Pass the transformers model that it "
+        "was trained from with --base: a folder, or a Hub id. No weights are read from that."
+    )

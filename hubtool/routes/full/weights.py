@@ -27,10 +27,13 @@ class Weights:
 def refuse_what_is_not_a_plain_model(label: str, checkpoint: Checkpoint) -> None:
     if parts := [name for name in checkpoint.tensors if _OF_AN_ADAPTER.search(name)]:
         raise InputError(
-            f"{label} holds a LoRA or another peft adapter ({first_few(parts, 1)}), but not the settings that merging "
-            'needs. Load it into the peft model as in training, call model.save_pretrained("adapter"), and pass that '
-            "folder with --base."
+            f"{label} holds a peft adapter ({first_few(parts, 1)}). For a LoRA, pass --set family=lora-in-checkpoint. "
+            'For another method, call model.save_pretrained("adapter") in training, and pass that folder with --base.'
         )
+    refuse_quantized(label, checkpoint)
+
+
+def refuse_quantized(label: str, checkpoint: Checkpoint) -> None:
     packed = [name for name, tensor in checkpoint.tensors.items() if not is_float(tensor.dtype)]
     if packed := [name for name in packed if name.endswith(("weight", "_blocks", "weight_packed"))]:
         raise InputError(f"{label} is quantized ({first_few(packed, 1)}). Pass the model in full precision.")

@@ -10,8 +10,7 @@ from hubtool.gate.base import Expected, Truth
 from hubtool.gate.compare import norm, without_masked
 from hubtool.gate.torch_run import fingerprint, fingerprints, input_for, run_layer
 from hubtool.gate.weight_values import probe_for, sketch
-from hubtool.models.inputs import inputs_for
-from hubtool.models.running import lazily_or_whole, run_first_block, run_model
+from hubtool.models.running import lazily_or_whole, run_model
 from hubtool.routes.adapter.in_peft.unmerged import TrainedAdapter, load_base, load_unmerged
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.frameworks import peft
@@ -46,7 +45,7 @@ class UnmergedTruth(Truth):
     def check_lazy_run(self) -> None:
         def start(whole: bool) -> None:
             model = load_unmerged(self.trained, whole=whole).get_base_model()
-            run_first_block(model, inputs_for(model, self.trained_tokens))
+            self.trained.model.start(model, self.trained_tokens)
 
         lazily_or_whole(self.trained.model.tensors, start)
 

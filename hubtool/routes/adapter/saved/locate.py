@@ -39,6 +39,12 @@ def adapter_weights(tree: Tree) -> str:
     weights = next((name for name in choices if name in ADAPTER_FILES and name in tree.names), None)
     if weights is None and CONFIG_NAME in tree.names:
         read_adapter_config(fetch_one(tree, CONFIG_NAME))  # it may be another library's
+    if weights is None and (inner := [name for name in tree.names if posixpath.basename(name) in ADAPTER_FILES]):
+        last = posixpath.dirname(max(inner, key=natural_order))
+        raise InputError(
+            f"{tree.label} has an adapter's config, but the adapter is only in {last}. Pass "
+            f"{tree.label.rstrip('/')}/{last}"
+        )
     if weights is None or CONFIG_NAME not in tree.names:
         lacking = ADAPTER_FILES[0] if weights is None else CONFIG_NAME
         raise InputError(f"{tree.label} lacks {lacking}. Copy the whole folder that peft saved.")

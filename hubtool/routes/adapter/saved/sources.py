@@ -64,25 +64,49 @@ def open_sources(
             f"{own.paths[weights]} is empty, as happens when a sharded (ZeRO-3 or FSDP) model is saved without "
             "gathering it. Save the adapter again, or use another checkpoint."
         )
-    stored = base.open_weights(base_weights).tensors
-    trained_base = stored_base(stored, base.origin.hub or str(base.paths["config.json"].parent))
+    sources = sources_of(
+        recipe,
+        config,
+        label=str(own.paths[weights]),
+        adapter=tensors,
+        own_files=own.paths,
+        stored=base.open_weights(base_weights).tensors,
+        base_files=base.paths,
+        base_id=base.origin.hub,
+    )
+    return replace(sources, side_weights={name: _read_side_weights(name, own.paths[name]) for name in side_weights})
+
+
+def sources_of(
+    recipe: Recipe,
+    config: AdapterConfig,
+    *,
+    label: str,
+    adapter: Tensors,
+    own_files: dict[str, Path],
+    stored: Tensors,
+    base_files: dict[str, Path],
+    base_id: str | None,
+) -> Sources:
+    """Returns the sources of a merge of `adapter` into the base's `stored` tensors."""
+    trained_base = stored_base(stored, base_id or str(base_files["config.json"].parent))
     dtypes = {name: tensor.dtype for name, tensor in trained_base.tensors.items()}
-    base_config = read_json(base.paths["config.json"])
+    base_config = read_json(base_files["config.json"])
     if base_config.pop("quantization_config", None):
         base_config.pop("_pre_quantization_dtype", None)
         usual = main_dtype({name: tensor for name, tensor in trained_base.tensors.items() if tensor is stored[name]})
         dtypes |= {name: usual for name in dtypes if stored[name].dtype == np.int8}
     return Sources(
-        label=str(own.paths[weights]),
+        label=label,
         config=config,
-        own_files=own.paths,
-        raw_adapter=tensors,
-        adapter=sort_tensors(tensors, config.saves),
-        side_weights={name: _read_side_weights(name, own.paths[name]) for name in side_weights},
-        base_id=base.origin.hub,
-        base_files=base.paths,
+        own_files=own_files,
+        raw_adapter=adapter,
+        adapter=sort_tensors(adapter, config.saves),
+        side_weights={},
+        base_id=base_id,
+        base_files=base_files,
         base_config=base_config,
-        trained_config=trained_config(base_config, own.paths, recipe),
+        trained_config=trained_config(base_config, own_files, recipe),
         trained_base=trained_base,
         base_dtypes=dtypes,
     )
