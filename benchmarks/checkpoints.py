@@ -1,4 +1,4 @@
-"""A Llama of 1.1B parameters with Adam's state, as ZeRO-3, as DCP and as `.bin` files."""
+"""A Llama of 1.1B parameters with Adam's state, as ZeRO-3, as DCP, as verl's ranks and as `.bin` files."""
 
 import math
 import shutil
@@ -11,22 +11,23 @@ from benchmarks.inputs import FOLDER, _kept
 _SIZES = {
     "hidden_size": 2048,
     "intermediate_size": 5632,
-    "num_hidden_layers": 22,
     "num_attention_heads": 32,
     "num_key_value_heads": 4,
     "vocab_size": 32_000,
 }
 _RANKS = 2
 _BIN = "pytorch_model.bin"
-KINDS = {"zero3": "ZeRO-3 on two ranks", "dcp": "DCP", "bin": "`.bin`"}
+KINDS = {"zero3": "ZeRO-3 on two ranks", "dcp": "DCP", "ranks": "verl's two ranks", "bin": "`.bin`"}
 
 
-def _random_weights(folder: Path, dtype: str) -> dict:
+def _random_weights(folder: Path, dtype: str, layers: int = 22) -> dict:
     """Also writes the config."""
     import torch
     import transformers
 
-    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype=dtype, **_SIZES)
+    config = transformers.LlamaConfig(
+        architectures=["LlamaForCausalLM"], dtype=dtype, num_hidden_layers=layers, **_SIZES
+    )
     config.save_pretrained(folder)
     with torch.device("meta"):
         shapes = transformers.LlamaForCausalLM(config).state_dict()
@@ -70,6 +71,26 @@ def _write_dcp(folder: Path) -> None:
     dcp.save({"optimizer": {"state": _moments(weights)}}, checkpoint_id=folder / "optimizer_0", no_dist=True)
 
 
+def _write_ranks(folder: Path) -> None:
+    import torch
+
+    torch.multiprocessing.spawn(_write_rank, (folder,), nprocs=_RANKS)
+    (folder / "rendezvous").unlink(missing_ok=True)
+
+
+def _write_rank(rank: int, folder: Path) -> None:
+    """With 26 layers, so that the ranks' float32 files make 5 GB."""
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    torch.distributed.init_process_group("gloo", f"file://{folder.resolve()}/rendezvous", rank=rank, world_size=_RANKS)
+    mesh, weights = init_device_mesh("cpu", (_RANKS,)), _random_weights(folder / "huggingface", "bfloat16", layers=26)
+    state = {name: distribute_tensor(weights.pop(name), mesh, [Shard(0)]) for name in list(weights)}
+    torch.save(state, folder / f"model_world_size_{_RANKS}_rank_{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
 def _write_bin(folder: Path) -> None:
     import torch
 
@@ -88,9 +109,10 @@ def _install_deepspeed(folder: Path) -> None:
 
 def full_checkpoint(kind: str) -> tuple[Path, Path]:
     """The checkpoint, and a folder of just the files that hold its weights."""
-    source = _kept(f"full-{kind}", {"zero3": _write_zero3, "dcp": _write_dcp, "bin": _write_bin}[kind])
+    writers = {"zero3": _write_zero3, "dcp": _write_dcp, "ranks": _write_ranks, "bin": _write_bin}
+    source = _kept(f"full-{kind}", writers[kind])
     if kind != "bin":
-        return source, source / {"zero3": "global_step1", "dcp": "pytorch_model_fsdp_0"}[kind]
+        return source, source / {"zero3": "global_step1", "dcp": "pytorch_model_fsdp_0", "ranks": ""}[kind]
     return source, _kept("full-bin-weights", lambda folder: (folder / _BIN).hardlink_to(source / _BIN))
 
 

@@ -84,6 +84,8 @@ def _experts() -> dict[str, Command]:
 
 def _full(kind: str) -> dict[str, Command]:
     source, weights = checkpoints.full_checkpoint(kind)
+    if kind == "ranks":
+        return _converting(source) | {"script": _script("usual/ranks", source), "floor": _script("floor", weights)}
     script = _script("usual/full", kind, source, checkpoints.deepspeed())
     return _converting(source) | {"script": script, "floor": _script("floor", weights)}
 
@@ -118,7 +120,7 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "qlora-5": ("Llama of 5 GB, rank-32 LoRA, merged into nf4", _qlora),
     "llama-7b": ("Llama of 7B (13.5 GB), rank-32 LoRA", partial(_llama, "7B")),
     "experts": ("Mixture of experts of 5 GB, rank-8 LoRA on each", _experts),
-    **{kind: (f"Llama of 1.1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},
+    **{kind: (f"Llama of about 1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},
     "gguf-5": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 GGUF", partial(_gguf, "q8_0")),
     "gguf-sizes": ("The same, as Q8_0 and Q4_K_M", partial(_gguf, "q8_0,q4_k_m")),
     "start": ("Start-up", _start_up),

@@ -63,6 +63,8 @@ def targets(results: Results) -> Iterator[Target]:
             yield Target(f"{job}: memory, MiB", results[job]["hubtool"].mebibytes, 1000)
             yield Target(f"{job}: verified memory, MiB", results[job]["verified"].mebibytes, 2000)
             yield Target(f"{job}: time, over the floor's", ratio(job, "hubtool", "floor"), aim=1.5)
+    if "ranks" in results:
+        yield Target("ranks: verified memory, MiB", results["ranks"]["verified"].mebibytes, 2000)
     if "gguf-5" in results:
         yield Target("gguf-5: memory, MiB", results["gguf-5"]["hubtool"].mebibytes, 500)
         spare = results["gguf-5"]["verified"].spare_megabytes

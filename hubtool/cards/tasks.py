@@ -88,7 +88,7 @@ TASKS = (
     Task(
         "video-classification",
         "ForVideoClassification",
-        f'for guess in pipe("clip.mp4"):  # your video; reading a file needs av{_EACH_LABEL}',
+        f'for guess in pipe("clip.mp4"):  # your video; reading a file needs av and torchcodec{_EACH_LABEL}',
         _PROCESSOR,
     ),
     Task(

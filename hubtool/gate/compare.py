@@ -46,7 +46,7 @@ def error_of(expected: Array, actual: Array | None, scale: float | None = None) 
         return math.inf
     expected, actual = without_masked(expected), without_masked(actual)
     with np.errstate(invalid="ignore"):
-        gap = actual - expected
+        gap = np.atleast_1d(actual - expected)  # a loss is a scalar
         if scale is None:
             error = float(np.abs(gap, out=gap).max()) / (max(float(expected.max()), -float(expected.min())) or 1.0)
         else:

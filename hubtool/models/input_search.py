@@ -30,6 +30,7 @@ def run_on_some_input(
         makers.append(lambda: _from_processor(model, processor.parent))
     if RECORDING_NAME in files:
         makers.append(lambda: read_recording(files[RECORDING_NAME]).input_arrays())
+    makers.append(lambda: inputs_for(model, trained_tokens, media=False))  # the card then says that only text ran
     causes = []
     for make in makers:
         try:

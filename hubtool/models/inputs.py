@@ -20,7 +20,7 @@ Media = dict[str, Array]
 PAST_EVERY_BUCKET = 140
 
 
-def inputs_for(model: Any, trained_tokens: Sequence[int]) -> dict[str, Array]:
+def inputs_for(model: Any, trained_tokens: Sequence[int], *, media: bool = True) -> dict[str, Array]:
     """Returns inputs for one forward pass. `trained_tokens`, which the adapter added or trained, are among them."""
     config, kind = model.config, model.main_input_name
     takes = inspect.signature(model.forward).parameters
@@ -29,11 +29,13 @@ def inputs_for(model: Any, trained_tokens: Sequence[int]) -> dict[str, Array]:
         return _time_series(config, takes)
     if kind not in takes and "pixel_values" in takes:  # a class that does not name its main input
         kind = "pixel_values"
+    if kind == "inputs":  # a speech encoder and a decoder, which takes what its encoder does
+        kind = model.encoder.main_input_name
     if kind == "input_ids":
         inputs["input_ids"], inputs["attention_mask"] = _text(model, 1, trained_tokens)
         if hasattr(config, "vision_config") and not hasattr(config, "image_token_id"):  # such as CLIP, which needs both
             inputs["pixel_values"] = noise((2, *image_shape(config.vision_config)))
-        elif _media_configs(model) and not config.is_encoder_decoder:
+        elif media and _media_configs(model) and not config.is_encoder_decoder:
             return with_media(model, inputs)
     elif kind == "pixel_values":
         inputs[kind] = _pictures_or_video(config)
@@ -116,7 +118,8 @@ def _time_series(config: Any, takes: Collection[str]) -> dict[str, Array]:
 
 
 def _text(model: Any, seed: int, trained_tokens: Sequence[int]) -> tuple[Array, Array]:
-    config = model.config.get_text_config(decoder=True if seed == _DECODER_SEED else None)
+    whole = getattr(model.config, "model_config", model.config)  # of a speech model that comes with its vocoder
+    config = whole.get_text_config(decoder=True if seed == _DECODER_SEED else None)
     past_every_bucket = getattr(config, "relative_attention_max_distance", 0) + 12
     limits = [limit - 2 for key in _POSITION_LIMITS if (limit := getattr(config, key, None) or 0) > 2]
     length = min(max(_TEXT_LENGTH, past_every_bucket, len(trained_tokens) + 4), _LONGEST_TEXT, *limits)
@@ -153,7 +156,7 @@ def padded_row(seed: int, vocab_size: int, length: int, pad_id: int) -> tuple[Ar
 
 def _audio_shape(kind: str, config: Any) -> Shape | None:
     if kind == "input_values":  # a spectrogram where the config sizes one, else a second of sound
-        return (1, config.max_length, config.num_mel_bins) if hasattr(config, "num_mel_bins") else (1, 16_000)
+        return (1, config.max_length, config.num_mel_bins) if hasattr(config, "frequency_stride") else (1, 16_000)
     if kind != "input_features":
         return None
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
@@ -190,7 +193,7 @@ def with_media(model: Any, text: dict[str, Array]) -> dict[str, Array]:
                 return _with_placeholders(model, text, media, token, count)
             except NotLazy:
                 raise
-            except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
+            except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):
                 continue
     return text
 

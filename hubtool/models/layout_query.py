@@ -58,7 +58,12 @@ def layout_from_model(question: LayoutQuery) -> Layout:
     stock = max(found, key=fit)
     meta_model, current = found[stock]
     config = read_config(question.folder, stock, question.config)
-    if sizes := _size_changes(meta_model, {current.get(name, name): rows for name, rows in question.heights.items()}):
+    heights = {
+        current.get(name, name): rows
+        for name, rows in question.heights.items()
+        if name in meta_model.shapes or not meta_model.name_on_load(name)[1]  # a part of a fused weight is shorter
+    }
+    if sizes := _size_changes(meta_model, heights):
         meta_model = MetaModel(with_sizes(config, sizes), stock)
     model, loaded = meta_model.model, {disk_name: meta_model.name_on_load(disk_name) for disk_name in question.stored}
     class_name = type(model).__name__

@@ -44,6 +44,9 @@ def _old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(stated, dict) or config.get("rope_scaling"):  # then version 5 reads the old keys too
         return {}
     rope = stated.get("full_attention") or stated
+    # Version 5 lets `rope_scaling` replace settings by layer type, except in the classes that had them in version 4.
+    if rope is not stated and config.get("model_type") not in TESTED_IN_OLDEST:
+        return {}
     keys = {key: rope[key] for key in _BESIDE_SCALING if rope.get(key) is not None}
     if local := (stated.get("sliding_attention") or {}).get("rope_theta"):
         keys["rope_local_base_freq"] = local

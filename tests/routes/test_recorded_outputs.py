@@ -143,3 +143,21 @@ def test_colbert_is_refused_by_name(cli, tmp_path):
     settings = Path("model/config_sentence_transformers.json")
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"model_type": "ColBERT"}))
     assert "ColBERT" in cli("convert", "model", code=2).err
+
+
+def test_recorded_inputs_serve_where_hubtool_can_make_none(cli):
+    import hubtool_record
+
+    model = T.LxmertModel(
+        T.LxmertConfig(hidden_size=16, num_attention_heads=2, l_layers=1, x_layers=1, r_layers=1, visual_feat_dim=8)
+    )
+    model.save_pretrained("model")
+    message = cli("convert", "model", code=2).err
+    assert "cannot make an input that LxmertModel runs on" in message and "Record outputs" in message
+    inputs = {
+        "input_ids": torch.randint(99, (1, 5)),
+        "visual_feats": torch.randn(1, 3, 8),
+        "visual_pos": torch.rand(1, 3, 4),
+    }
+    hubtool_record.record(model, "model", inputs=inputs)
+    assert cli("convert", "model", "--out", "out", "--json").json["verification"]["level"] == "forward"

@@ -1,5 +1,6 @@
 """Cards of real training runs. The libraries' own READMEs are the oracle, and every snippet is run."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 from tests.support import trained_runs
 from tests.support.peft_cases import BASES
 from tests.support.plain import UNVERIFIED, edit_json, run_snippets
+from tests.support.shrunken_tasks import shrunken_for
 from tests.support.sounds import write_wav
 
 BOILERPLATE = (
@@ -218,3 +220,78 @@ def test_snippet_takes_an_input_that_fits_the_task(task, card_of, tmp_path, capf
     capfd.readouterr()
     run_snippets("out/README.md", "out")
     assert re.search(printed, capfd.readouterr().out)
+
+
+def _speaker():
+    Path("letters.json").write_text(json.dumps({letter: n for n, letter in enumerate("_ abcdefghijklmnopqrstuvwxyz")}))
+    return [T.VitsTokenizer("letters.json", pad_token="_", unk_token="_", phonemize=False)]
+
+
+def _of_pictures(processor, *others):
+    size = {"shortest_edge": 64} if processor in ("CLIP", "VideoMAE") else {"height": 64, "width": 64}
+    made = getattr(T, f"{processor}ImageProcessor")(size=size, crop_size={"height": 64, "width": 64})
+    return [made, *others]
+
+
+def _write_video(path):
+    import av
+
+    with av.open(path, "w") as file:
+        stream = file.add_stream("mpeg4", rate=8, width=64, height=64)
+        for shade in range(24):
+            file.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (64, 64), (shade * 9, 0, 0)))))
+        file.mux(stream.encode())
+
+
+# By tag: the sweep's task and class, the files that prepare an input, and what the snippet prints.
+OTHER_TASKS = {
+    "text-to-speech": ("speech synthesis", "VitsModel", _speaker, "16000"),
+    "video-classification": (
+        "video",
+        "VideoMAEForVideoClassification",
+        lambda: _of_pictures("VideoMAE"),
+        r"LABEL_1 0\.",
+    ),
+    "image-segmentation": (
+        "segmentation",
+        "SegformerForSemanticSegmentation",
+        lambda: _of_pictures("Segformer"),
+        r"\(40, 30\)",
+    ),
+    "depth-estimation": ("depth", "GLPNForDepthEstimation", lambda: _of_pictures("DPT"), ""),
+    "zero-shot-image-classification": (
+        "image and text pairs",
+        "CLIPModel",
+        lambda: _of_pictures("CLIP", trained_runs.word_tokenizer()),
+        r"a dog 0\.",
+    ),
+    "zero-shot-object-detection": (
+        "detection",
+        "OwlViTForObjectDetection",
+        lambda: _of_pictures("OwlViT", trained_runs.word_tokenizer()),
+        "",
+    ),
+    "image-to-text": ("encoder-decoder pairs", "vit+trocr", list, ""),
+    "time-series-forecasting": ("time series", "PatchTSTForPrediction", list, ""),
+}
+
+
+@pytest.mark.parametrize("tag", OTHER_TASKS)
+def test_tag_and_snippet_of_a_full_checkpoint(tag, card_of, tmp_path, capfd):
+    if tag == "video-classification" and not shutil.which("ffmpeg"):
+        pytest.skip("torchcodec reads videos with ffmpeg's libraries")
+    task, name, preparers, printed = OTHER_TASKS[tag]
+    model = shrunken_for(task, name)[0]
+    size = getattr(getattr(model.config, "vision_config", None), "image_size", 64)
+    for part in (model, *preparers()):
+        if isinstance(part, T.OwlViTImageProcessor):
+            part.size = part.crop_size = {"height": size, "width": size}
+        part.save_pretrained(tmp_path / "run" / "model")
+    Image.new("RGB", (40, 30), "teal").save("photo.jpg")
+    _write_video("clip.mp4")
+    card = card_of(tmp_path / "run" / "model", *UNVERIFIED)
+    assert card.data.pipeline_tag == tag and ("pipeline(" in card.text) == (preparers is not list)
+    capfd.readouterr()
+    run_snippets("out/README.md", "out")
+    assert re.search(printed, capfd.readouterr().out)
+    assert Path("depth.png").exists() == (tag == "depth-estimation")

@@ -13,7 +13,7 @@ TASKS = {
 }
 ARCHITECTURES = [f"{task}-{model_type}" for task, (_, names) in TASKS.items() for model_type in names]
 
-_VOCABULARY, MOST_PARAMETERS = 96, 16_000_000
+_VOCABULARY, _MOST_PARAMETERS = 96, 16_000_000
 _SIZES = {
     32: "hidden_size d_model n_embd n_embed embedding_size emb_dim dim embed_dim word_embed_proj_dim "
     "output_hidden_size attention_hidden_size",
@@ -35,7 +35,9 @@ _BY_KEY = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 def shrunk(values, keep=()):
     result = {}
     for key, value in values.items():
-        if key in ("out_features", "out_indices", "stage_names"):  # they follow from the depth
+        if (
+            key in ("out_features", "out_indices", "stage_names") and "num_hidden_layers" not in keep
+        ):  # they follow from the depth
             continue
         if key == "depths" and isinstance(value, list | tuple):
             result[key] = [1] * len(value)
@@ -88,7 +90,7 @@ def shrunken(architecture):
             config_class = T.CONFIG_MAPPING[model_type]
             values = shrunk(config_class().to_dict(), keep)
             with torch.device("meta"):
-                if auto_class.from_config(config_class.from_dict(values)).num_parameters() > MOST_PARAMETERS:
+                if auto_class.from_config(config_class.from_dict(values)).num_parameters() > _MOST_PARAMETERS:
                     continue
             torch.manual_seed(0)
             model = auto_class.from_config(config_class.from_dict(values), dtype=torch.float32)

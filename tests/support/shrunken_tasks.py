@@ -6,7 +6,7 @@ import torch
 import transformers as T
 from transformers.models.auto import modeling_auto
 
-from tests.support.shrunken import MOST_PARAMETERS, shrunk
+from tests.support.shrunken import shrunk
 
 
 def _classes(*mappings):
@@ -32,7 +32,11 @@ CLASSES = {
     ],
 }
 _PAIRS = {"bert": T.EncoderDecoderModel, "vit": T.VisionEncoderDecoderModel, "wav2vec2": T.SpeechEncoderDecoderModel}
-_KEPT = ((), ("head_dim", "patch_size", "image_size"), ("patch_size", "image_size", "embed_dim", "hidden_size"))
+_DEPTH, _PICTURE = ("num_hidden_layers", "num_layers"), ("patch_size", "image_size")
+_WIDTH = ("embed_dim", "hidden_size", "d_model", "hidden_dim", "num_attention_heads", "num_heads", "head_dim")
+# The sizes left as they are, in each attempt. A head on a backbone may need all of the backbone's stages.
+_KEPT = ((), ("head_dim", *_PICTURE), (*_PICTURE, *_WIDTH), (*_DEPTH, *_PICTURE), (*_DEPTH, *_PICTURE, *_WIDTH))
+_MOST_PARAMETERS = 40_000_000
 
 
 def _config(name, keep):
@@ -97,7 +101,7 @@ def shrunken_for(task, name):
         try:
             model_class, config = _config(name, keep)
             with torch.device("meta"):
-                if model_class(_config(name, keep)[1]).num_parameters() > MOST_PARAMETERS:
+                if model_class(_config(name, keep)[1]).num_parameters() > _MOST_PARAMETERS:
                     continue
             torch.manual_seed(0)
             model = model_class(config).float()
