@@ -14,8 +14,6 @@ SAMPLE = [
     *("VideoMAEForVideoClassification", "SpeechT5ForTextToSpeech", "VitsModel", "YolosForObjectDetection"),
     *("SegformerForSemanticSegmentation", "GLPNForDepthEstimation", "CLIPModel", "vit+trocr", "InformerForPrediction"),
 ]
-# hubtool may say that it cannot make an input for these, and for no others.
-NO_INPUT = ()
 CASES = [
     (task, name)
     for task, names in CLASSES.items()
@@ -38,10 +36,7 @@ def test_the_release_is_the_saved_model(task, name, cli):
         assert name not in SAMPLE
         pytest.skip(f"transformers cannot save and load it: {str(error)[:100]}")
 
-    result = cli("convert", "checkpoint", "--out", "out", code=2 if name in NO_INPUT else 0)
-    if name in NO_INPUT:
-        assert "cannot make an input" in result.err
-        return
+    cli("convert", "checkpoint", "--out", "out")
     released, report = type(model).from_pretrained("out", dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"] and not report["mismatched_keys"]
     torch.testing.assert_close(outputs_of(released, inputs), expected)
