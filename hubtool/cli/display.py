@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -52,7 +52,23 @@ def _announce(description: str, total_bytes: int | None = None) -> None:
     say(description + (f" ({format_size(total_bytes)})" if total_bytes else ""))
 
 
-class _PlainDisplay(Display):
+@dataclass
+class Record:
+    """What a command reports in its JSON besides its result."""
+
+    warnings: list[str]
+    steps: list[dict[str, object]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _RecordingDisplay(Display):
+    record: Record
+
+    def ended(self, description: str, seconds: float) -> None:
+        self.record.steps.append({"name": printable(description), "seconds": round(seconds, 2)})
+
+
+class _PlainDisplay(_RecordingDisplay):
     @contextmanager
     def bytes_step(self, description: str, total_bytes: int | None) -> Iterator[Advance]:
         _announce(description, total_bytes)
@@ -76,7 +92,7 @@ class _PlainDisplay(Display):
 
 
 @dataclass(frozen=True)
-class _TerminalDisplay(Display):
+class _TerminalDisplay(_RecordingDisplay):
     may_ask: bool
 
     def agrees(self, facts: str, question: str) -> bool:
@@ -117,13 +133,14 @@ def _bar(*columns: "progress.ProgressColumn") -> "progress.Progress":
 
 
 @contextmanager
-def showing_progress(*, may_ask: bool) -> Iterator[list[str]]:
-    """Shows progress and log records on stderr, and yields a list that collects the warnings."""
+def showing_progress(*, may_ask: bool) -> Iterator[Record]:
+    """Shows progress and log records on stderr, and yields a record of the warnings and steps."""
     handler = _LogHandler()
+    record = Record(handler.warnings)
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        with displayed_by(_TerminalDisplay(may_ask) if sys.stderr.isatty() else _PlainDisplay()):
-            yield handler.warnings
+        with displayed_by(_TerminalDisplay(record, may_ask) if sys.stderr.isatty() else _PlainDisplay(record)):
+            yield record
     finally:
         log.removeHandler(handler)

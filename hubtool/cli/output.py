@@ -35,7 +35,7 @@ _CLAIMS = {
 
 
 def run(action: Callable[[], T], describe: Callable[[T], Iterable[str]], as_json: bool, *, may_ask: bool = False) -> T:
-    with showing_progress(may_ask=may_ask) as warnings:
+    with showing_progress(may_ask=may_ask) as record:
         try:
             with memory_for("hubtool was working"):
                 result = action()
@@ -51,7 +51,7 @@ def run(action: Callable[[], T], describe: Callable[[T], Iterable[str]], as_json
             raise fail(_unexpected(error), UNEXPECTED, as_json) from None
     if as_json:
         document = dataclasses.asdict(result) if dataclasses.is_dataclass(result) else result  # type: ignore[arg-type]
-        print_json({**document, "warnings": warnings})  # type: ignore[dict-item]
+        print_json({**document, **dataclasses.asdict(record)})  # type: ignore[dict-item]
     else:
         typer.echo("\n".join(map(printable, describe(result))))
     return result

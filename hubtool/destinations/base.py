@@ -125,8 +125,12 @@ class Destination(ABC):
     @abstractmethod
     def _commit(self, release: Release, verification: Verification) -> CommitResult: ...
 
+    def has_converted_release(self) -> bool:
+        """Whether `convert` left a release under the same name, whose card may have been edited."""
+        return bool(self.convert_folder and is_release_folder(self.convert_folder))
+
     def _with_converted_edits(self, card: NewCard) -> NewCard:
-        if not self.convert_folder or not is_release_folder(self.convert_folder):
+        if not self.convert_folder or not self.has_converted_release():
             return card
         edited = list_folder(self.convert_folder).edited_card()
         return with_converted_edits(edited, card, self.repo, force=self.may_overwrite)

@@ -78,7 +78,7 @@ def build(
 
     format = job.format(plan, job.recipe, level, job.fetcher.scratch)
     files = _list_files(job, route, format)
-    card = draft_card(job, route, format, {file.name: file.size for file in files}, destination.listing)
+    card = draft_card(job, route, format, {file.name: file.size for file in files}, destination)
     for name, content in (plan.files | {CARD_NAME: card.text.encode()}).items():  # a format may embed any of these
         refuse_access_tokens(name, [content])
     destination.prepare(card)

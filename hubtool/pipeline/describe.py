@@ -8,7 +8,8 @@ from pathlib import Path
 from hubtool.cards.edits import NewCard
 from hubtool.cards.markdown import linked_files
 from hubtool.cards.render import card_metadata, render_card
-from hubtool.destinations.listing import FileListing, Release
+from hubtool.destinations.base import Destination
+from hubtool.destinations.listing import Release
 from hubtool.formats.base import Format, WrittenFile
 from hubtool.pipeline.job import Job, pins_of
 from hubtool.release.file_kinds import holds_weights
@@ -21,14 +22,20 @@ from hubtool.runtime.progress import log
 from hubtool.runtime.version import __version__
 
 
-def draft_card(job: Job, route: Route, format: Format, names: Mapping[str, int], present: FileListing) -> NewCard:
+def draft_card(job: Job, route: Route, format: Format, names: Mapping[str, int], destination: Destination) -> NewCard:
     """Returns the card as far as it is known before the build, and refuses what `describe` would refuse after."""
     if job.recipe.license == "other" and not job.recipe.license_link and "LICENSE" not in names:
         raise InputError(
             "license 'other' needs its text. Put a file named LICENSE beside the recipe or in the checkpoint, "
             "or give a license_link."
         )
-    old, sources = present.manifest, pins_of(route)
+    present = destination.listing
+    old = present.manifest
+    # The card does not show the hashes of local files. They only tell whether an earlier release is of the same
+    # source, so without one the writer need not wait for them.
+    origins = {role: taken.origin for role, taken in route.fetched.items()}
+    needs_hashes = old or destination.has_converted_release() or any(origin.url for origin in origins.values())
+    sources = pins_of(route) if needs_hashes else origins
     verification = old.verification if old else Verification("none")
     card = render_card(format.card(names), job.recipe, sources, verification, format.plan.reproducible)
     linkable = {*names, *present.sizes, MANIFEST_NAME, CARD_NAME}

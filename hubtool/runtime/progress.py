@@ -1,9 +1,12 @@
 """Notes and warnings go to the `hubtool` logger; progress goes to whatever display the command line installs."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
+T = TypeVar("T")
 Advance = Callable[[int], None]
 ShowLayers = Callable[[int, int], None]
 """A callback that takes the number of layers that have run, and the total."""
@@ -24,6 +27,9 @@ class Display:
         log.info(description)
         yield lambda done, total: None
 
+    def ended(self, description: str, seconds: float) -> None:
+        """Takes note of how long a step took."""
+
     def agrees(self, facts: str, question: str) -> bool:
         return True
 
@@ -42,12 +48,20 @@ def displayed_by(display: Display) -> Iterator[None]:
 
 def step(description: str, total_bytes: int | None = None) -> AbstractContextManager[Advance]:
     """Announces one long step, and yields a function that counts its bytes."""
-    return _displays[-1].bytes_step(description, total_bytes)
+    return _timed(description, _displays[-1].bytes_step(description, total_bytes))
 
 
 def layers_step(description: str) -> AbstractContextManager[ShowLayers]:
     """Announces a model's run, and yields a function that counts its layers."""
-    return _displays[-1].layers_step(description)
+    return _timed(description, _displays[-1].layers_step(description))
+
+
+@contextmanager
+def _timed(description: str, shown: AbstractContextManager[T]) -> Iterator[T]:
+    display, start = _displays[-1], time.monotonic()
+    with shown as report:
+        yield report
+    display.ended(description, time.monotonic() - start)
 
 
 def user_agrees(facts: str, question: str) -> bool:

@@ -13,6 +13,7 @@ from tests.support.shrunken_tasks import CLASSES, outputs_of, shrunken_for
 SAMPLE = [
     *("VideoMAEForVideoClassification", "SpeechT5ForTextToSpeech", "VitsModel", "YolosForObjectDetection"),
     *("SegformerForSemanticSegmentation", "GLPNForDepthEstimation", "CLIPModel", "vit+trocr", "InformerForPrediction"),
+    *("Molmo3ForConditionalGeneration", "Lfm3VlForConditionalGeneration", "wav2vec2+bert"),
 ]
 CASES = [
     (task, name)

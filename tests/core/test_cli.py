@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from markdown_it import MarkdownIt
 
 import hubtool
 from tests.support.hubs import upload_folder
-from tests.support.plain import UNVERIFIED, command, edit_json, editing_tensors, hashes, in_new_process
+from tests.support.plain import UNVERIFIED, command, edit_json, editing_tensors, hashes, in_new_process, read_json
 
 FRAMEWORKS = {"torch", "tensorflow", "transformers", "peft", "torchvision", "timm"}
 
@@ -116,7 +117,8 @@ def test_users_text_stays_text(adapter, cli):
 def test_inspect_reads_only_headers_from_the_hub(release, adapter, repo, hub, cli):
     upload_folder(repo, release)
     hub.log.clear()
-    assert cli("inspect", repo, "--json").json == cli("inspect", release, "--json").json
+    remote, local = (cli("inspect", place, "--json").json | {"steps": None} for place in (repo, release))
+    assert remote == local
     assert {entry["status"] for entry in hub.log if entry["path"].endswith(".safetensors")} == {206}
     assert cli("inspect", adapter, "--json").json["format"] == "adapter"
     assert cli("diff", repo, release).out == "No differences\n"
@@ -183,3 +185,26 @@ def test_other_spellings_of_a_recipe_give_the_same_release(adapter, cli):
 def test_help_shows_no_value_for_a_switch(cli):
     shown = cli("--help").out + cli("pull", "--help").out
     assert "--offline" in shown and "bool" not in shown and "@REVISION" in shown
+
+
+def test_json_lists_each_step_that_was_shown(adapter, cli):
+    result = cli("convert", adapter, "--out", "out", *UNVERIFIED, "--json")
+    steps = {step["name"]: step["seconds"] for step in result.json["steps"]}
+    assert "Writing weights" in steps and all(name in result.err for name in steps)
+    assert all(isinstance(seconds, float) for seconds in steps.values())
+
+
+def test_writing_does_not_wait_for_the_sources_hashes(adapter, cli, monkeypatch):
+    from hubtool.recipes import sources
+
+    is_written, hash_of = threading.Event(), sources.sha256_of
+
+    def hash_after_writing(path):
+        if not is_written.wait(60):
+            raise OSError("nothing was written")
+        return hash_of(path)
+
+    monkeypatch.setattr(sources, "sha256_of", hash_after_writing)
+    monkeypatch.setattr("hubtool.destinations.base.Destination.put", lambda *_: is_written.set())
+    cli("convert", adapter, "--out", "out", *UNVERIFIED)
+    assert read_json("out/hubtool.json")["sources"]["source"]["files"].items() <= hashes(adapter).items()

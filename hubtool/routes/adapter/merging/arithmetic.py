@@ -11,6 +11,7 @@ from hubtool.routes.adapter.merging.methods import Update
 from hubtool.tensors.dtypes import FLOAT32
 from hubtool.tensors.exact import snap_factors, sum_of_squares
 from hubtool.tensors.lazy import Array, LazyTensor, Rows
+from hubtool.tensors.ops import in_float32
 
 _ONE_PREPARATION_AT_A_TIME = threading.Lock()
 
@@ -59,7 +60,8 @@ class _Factors:
 
     def added_to(self, weight: LazyTensor, start: int, stop: int) -> Array:
         block: Array = self.left[start:stop] @ self.right
-        block += weight.read_rows(start, stop).astype(np.promote_types(weight.dtype, FLOAT32), copy=False)
+        rows = weight.read_rows(start, stop)
+        block += rows if rows.dtype == np.float64 else in_float32(rows)
         return block
 
 
