@@ -75,10 +75,11 @@ def _qlora() -> dict[str, Command]:
 
 
 def _experts() -> dict[str, Command]:
-    adapter, _ = inputs.mixture_of_experts()
+    adapter, base = inputs.mixture_of_experts()
     return {
         "verified": _converting(adapter)["verified"],
         "script": _script("usual/merge", "AutoModelForCausalLM", adapter),
+        "floor": _script("floor", base),
     }
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks import processor
 from benchmarks.jobs import JOBS
 from benchmarks.targets import Results, Target
 
@@ -44,6 +45,7 @@ def tables(results: Results, targets: list[Target]) -> str:
         [t.title, f"{t.value:,.{0 if t.value >= 100 else 2}f}", verdict(t, t.must), verdict(t, t.aim)] for t in targets
     ]
     parts = [
+        f"Measured on {processor.description()}.",
         _table(["Job", *(CONTENDERS[name][0] for name in ran)], costs),
         f"Also timed: {'; '.join(others)}." if others else "",
         _table(["Target", "Measured", "Must reach", "Aim"], verdicts),

@@ -4,11 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchmarks.measure import Cost
+from benchmarks.processor import has_sha_instructions
 
 Results = dict[str, dict[str, Cost]]
 
 # Of the 5 GB Llama: one layer in float32, which verifying needs, and the whole in 16 bits.
 _ONE_LAYER_MEGABYTES, _ONE_COPY_MEGABYTES = 300, 5100
+# Time over the usual script's: the most with SHA instructions, the most without them, and the aim.
+_OVER_THE_SCRIPT = {
+    ("whisper", "verified"): (0.8, 1.1, 0.7),
+    ("t5", "verified"): (1.1, 1.5, 1),
+    ("llama-5", "verified"): (0.8, 1.4, 0.5),
+    ("llama-5", "hubtool"): (0.3, 0.7, None),
+    ("experts", "verified"): (1.2, 1.8, 1),
+}
 
 
 @dataclass(frozen=True)
@@ -41,9 +50,11 @@ def targets(results: Results) -> Iterator[Target]:
     if verified:
         spare = max(results[job]["verified"].spare_megabytes for job in verified)
         yield Target("verified: most disk beyond the release, MB", spare, 100, 0)
-    for job, must in (("whisper", 1.5), ("t5", 1.75), ("llama-5", 2)):
+    for (job, contender), (with_sha, without_sha, aim) in _OVER_THE_SCRIPT.items():
         if job in results:
-            yield Target(f"{job}: verified time, over the script's", ratio(job, "verified", "script"), must, 1)
+            title = f"{job}: {'verified time' if contender == 'verified' else 'time'}, over the script's"
+            must = with_sha if has_sha_instructions() else without_sha
+            yield Target(title, ratio(job, contender, "script"), must, aim)
     for job in ("whisper", "t5"):
         if job in results:
             costs = results[job]
