@@ -88,6 +88,13 @@ def test_only_the_adapter_in_a_dcp_folder(cli):
     assert hashes("by-config")["model.safetensors"] == hashes("out")["model.safetensors"]
 
 
+def test_a_saved_head_in_a_dcp_folder_leaves_the_tied_embedding_alone(cli):
+    wrapped = trained(made("llama-tied", "base"), modules_to_save=["lm_head"])
+    dcp.save({"model": peft.get_peft_model_state_dict(wrapped)}, checkpoint_id="step", no_dist=True)
+    cli("convert", "step", "--base", "base", "--set", "lora_alpha=12", "--out", "out")
+    assert_computes_as("out", wrapped)
+
+
 def test_of_two_adapters_one_must_be_left_out(cli):
     as_base(model := made("llama"))
     wrapped = trained(model)

@@ -52,6 +52,9 @@ def split(namings: list[Naming], label: str) -> Split:
             base[_WRAPPER.sub("", name)] = tensor
         else:
             adapter[PEFT_PREFIX + name] = tensor
+            # peft saves a module that it trained as a copy under the plain name. A weight tied to it did not follow.
+            if name.endswith(".weight") and not _WRAPPER.search(name):
+                saved_modules.add(name.removesuffix(".weight"))
     return Split(_keyed(adapter), _keyed(base), sorted(saved_modules), naming.skipped)
 
 
