@@ -31,11 +31,13 @@ def draft_card(job: Job, route: Route, format: Format, names: Mapping[str, int],
         )
     present = destination.listing
     old = present.manifest
-    # The card does not show the hashes of local files. They only tell whether an earlier release is of the same
-    # source, so without one the writer need not wait for them.
-    origins = {role: taken.origin for role, taken in route.fetched.items()}
-    needs_hashes = old or destination.has_converted_release() or any(origin.url for origin in origins.values())
-    sources = pins_of(route) if needs_hashes else origins
+    # The card does not show the hashes of local files, so the writer seldom has to wait for them. It does if they
+    # must tell whether an earlier release is of the same source.
+    needs_hashes = old or destination.has_converted_release()
+    sources = {
+        role: taken.record if needs_hashes or taken.origin.url or taken.is_recent else taken.origin
+        for role, taken in route.fetched.items()
+    }
     verification = old.verification if old else Verification("none")
     card = render_card(format.card(names), job.recipe, sources, verification, format.plan.reproducible)
     linkable = {*names, *present.sizes, MANIFEST_NAME, CARD_NAME}

@@ -53,6 +53,11 @@ class FetchedSource:
             )
         return self.origin.model_copy(update={"files": hashes})
 
+    @property
+    def is_recent(self) -> bool:
+        """Whether a file is so new that only a hash taken before it is read can show a later change."""
+        return any(self._stamps[path].is_recent for path in self.paths.values())
+
     def open_weights(self, names: Collection[str]) -> Checkpoint:
         """Opens the named files, which `take` must have been given as `weights`."""
         here = [self.paths[name] for name in names if name not in self.remote]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hubtool.formats import safetensors
+from hubtool.pipeline import build
 from hubtool.runtime import files
 from tests.support.plain import UNVERIFIED, flip_last_byte, hashes, read_json
 
@@ -13,25 +13,26 @@ from tests.support.plain import UNVERIFIED, flip_last_byte, hashes, read_json
 @pytest.mark.parametrize("file", ["adapter/adapter_model.safetensors", "base/model.safetensors", "base/vocab.json"])
 @pytest.mark.parametrize("clock", ["fine", "coarse"])
 def test_source_that_changes_during_the_build(clock, file, adapter, cli, monkeypatch):
-    path, assign_shards = adapter.parent / file, safetensors.assign_shards
+    path, open_gate = adapter.parent / file, build.open_gate
     if clock == "coarse":
         monkeypatch.setattr(files, "stamp_of", lambda path: files.Stamp((), is_recent=True))
     else:
         os.utime(path, (0, 0))
 
-    def rewrite_once_hashed(*args):
+    def rewrite_before_writing(*args):
         patch.undo()
         flip_last_byte(path)
         if clock == "fine":
             os.utime(path, (0, 0))  # as `cp -p` and rsync do
-        return assign_shards(*args)
+        return open_gate(*args)
 
-    cli("convert", adapter, "--out", "out", "--dtype", "float16", *UNVERIFIED)  # so that the hashes are awaited first
+    cli("convert", adapter, "--out", "out", "--dtype", "float16", *UNVERIFIED)
     before = hashes("out")
-    with monkeypatch.context() as patch:
-        patch.setattr(safetensors, "assign_shards", rewrite_once_hashed)
-        assert f"{Path(file)} changed" in cli("convert", adapter, "--out", "out", *UNVERIFIED, code=1).err
-    assert hashes("out") == before
+    for out in ("out", "new"):
+        with monkeypatch.context() as patch:
+            patch.setattr(build, "open_gate", rewrite_before_writing)
+            assert f"{Path(file)} changed" in cli("convert", adapter, "--out", out, *UNVERIFIED, code=1).err
+    assert hashes("out") == before and not Path("new").exists()
     cli("convert", adapter, "--out", "out", *UNVERIFIED)
     role, name = file.replace("adapter/", "source/").split("/")
     assert read_json("out/hubtool.json")["sources"][role]["files"][name] == hashes(adapter.parent)[file]

@@ -204,6 +204,8 @@ def test_writing_does_not_wait_for_the_sources_hashes(adapter, cli, monkeypatch)
             raise OSError("nothing was written")
         return hash_of(path)
 
+    for path in adapter.parent.rglob("*"):
+        os.utime(path, (0, 0))  # a file that was saved just now is hashed first
     monkeypatch.setattr(sources, "sha256_of", hash_after_writing)
     monkeypatch.setattr("hubtool.destinations.base.Destination.put", lambda *_: is_written.set())
     cli("convert", adapter, "--out", "out", *UNVERIFIED)

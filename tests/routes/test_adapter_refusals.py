@@ -121,12 +121,10 @@ def test_refusals_on_the_way_through_peft(options, spoil, flags, reason, cli, tm
     assert reason in cli("convert", case.adapter, *flags, code=2).err
 
 
-def test_input_kind_that_cannot_be_driven(cli, tmp_path):
+def test_a_time_series_model_is_run(cli, tmp_path):
     case = make_case(tmp_path, "patchtst", lora())
-    assert "--verify load" in cli("convert", case.adapter, code=2).err
-    cli("convert", case.adapter, "--verify", "load", "--out", "out")
-    assert read_json("out/hubtool.json")["verification"]["level"] == "load"
-    assert "Unverified" in Path("out/README.md").read_text(encoding="utf-8")
+    cli("convert", case.adapter, "--out", "out")
+    assert read_json("out/hubtool.json")["verification"]["level"] == "forward"
 
 
 def test_base_with_its_own_code_runs_only_on_request(cli, adapter, tmp_path):

@@ -159,5 +159,7 @@ def test_recorded_inputs_serve_where_hubtool_can_make_none(cli):
         "visual_feats": torch.randn(1, 3, 8),
         "visual_pos": torch.rand(1, 3, 4),
     }
+    cli("convert", "model", "--verify", "load", "--out", "loaded")
+    assert "Unverified" in Path("loaded/README.md").read_text(encoding="utf-8")
     hubtool_record.record(model, "model", inputs=inputs)
     assert cli("convert", "model", "--out", "out", "--json").json["verification"]["level"] == "forward"
