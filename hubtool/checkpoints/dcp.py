@@ -86,6 +86,7 @@ class _Listing:
         self._chunks: dict[str, dict[Shape, Shape]] = {}
         self._nesting: dict[str, tuple[Any, ...]] = {}
         self._places: dict[tuple[str, Shape | None], dict[str, Any]] = {}
+        self._opened: set[Path] = set()
         self._safetensors: dict[Path, dict[str, LazyTensor]] = {}
         # Where ranks list the same chunk, the first one's counts.
         for metadata in map(_metadata_in, reversed(metadata_files)):
@@ -143,8 +144,10 @@ class _Listing:
             raise InputError(f"{file} is compressed. Save the checkpoint without extensions.")
         if place["offset"] + place["length"] > file.stat().st_size:
             raise InputError(f"{file} is truncated: it ends before {name} does. Copy it again.")
-        if file not in self._safetensors and _is_safetensors(file):
-            self._safetensors[file] = read_safetensors(file)
+        if file not in self._opened:
+            self._opened.add(file)
+            if _is_safetensors(file):
+                self._safetensors[file] = read_safetensors(file)
         if file in self._safetensors:
             return file, self._safetensors[file][name]
         return file, unpickle(file, (place["offset"], place["length"])).content

@@ -31,8 +31,7 @@ RANKS = Reader("a state dict saved by each rank", ranks.locate, ranks.read)
 MODEL_FOLDER = Reader("a model's folder", weights.locate_model, _read_files)
 TENSORFLOW = Reader("a TensorFlow checkpoint", _locate_tensorflow, _read_tensorflow)
 LONE_FILE = Reader(f"a file ending in {', '.join(weights.TENSOR_SUFFIXES)}", weights.locate_lone_file, _read_files)
-DISTRIBUTED = (ZERO, DCP, DCP_SAFETENSORS, RANKS)
-READERS = (*DISTRIBUTED, MODEL_FOLDER, TENSORFLOW, LONE_FILE)
+READERS = (ZERO, DCP, DCP_SAFETENSORS, RANKS, MODEL_FOLDER, TENSORFLOW, LONE_FILE)
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,12 @@ def run_layer(module: Any, values: Array) -> Array:
         return sketch(np.asarray(torch.func.functional_call(module, wide, (torch.from_numpy(values),))))
 
 
+def run_layers(model: Any, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """Runs alone each of the named layers that the model has."""
+    modules = dict(model.named_modules())
+    return {name: run_layer(modules[name], values) for name, values in inputs.items() if name in modules}
+
+
 def input_for(layer: Any, name: str, trained_tokens: Sequence[int]) -> Array | None:
     """Returns a seeded input for the layer, or None for an unusual layer, which the whole model's run covers."""
     generator, kind = np.random.default_rng(zlib.crc32(name.encode())), type(layer)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.gate.base import Candidate, Loader, Run, Trial
-from hubtool.gate.torch_run import fingerprints, rounding_results, run_layer, watch_weights
+from hubtool.gate.torch_run import fingerprints, rounding_results, run_layers, watch_weights
 from hubtool.models import behaviour, sentences
 from hubtool.models.meta_model import check_keys
 from hubtool.models.running import as_state, lazily_or_whole, load, run_model
@@ -83,11 +83,10 @@ class TransformersLoader(Loader):
             raise CheckFailed(f"{stock.name} finds no weights for {first_few(absent)}, and would make them up.")
         if trial.with_weights:
             watch_weights(model)
-        run, modules = self.outputs(model, candidate, trial), dict(model.named_modules())
-        alone = {name: values for name, values in trial.layer_inputs.items() if name in modules}
+        run = self.outputs(model, candidate, trial)
         return replace(
             run,
-            layers={name: run_layer(modules[name], values) for name, values in alone.items()},
+            layers=run_layers(model, trial.layer_inputs),
             weights=fingerprints(model.state_dict()) if trial.with_weights else {},
             facts=run.facts | self.facts(model, config, candidate, trial),
         )

@@ -108,7 +108,7 @@ def build(
             written, stored = _write(files, folder, disk, destination, gate)
         verification = copied_record or (Verification("none") if level == "none" else format.prove(gate, stored))
         if not copied_record:
-            verification = with_verdict(verification, route, plan, gate, job.fetcher.scratch)
+            verification = with_verdict(verification, route, plan, gate, recording, job.fetcher.scratch)
         downloads.check_remaining()
         release = describe(job, route, format, folder, written, verification)
         if not copied_record:

@@ -20,14 +20,15 @@ from hubtool.runtime.workers import TORCH
 _RECORDED_CHECK = "Its float32 values give the outputs that the live model gave in training, on the recorded inputs."
 
 
-def with_verdict(result: Verification, route: Route, plan: Plan, gate: Gate, scratch: Path) -> Verification:
+def with_verdict(
+    result: Verification, route: Route, plan: Plan, gate: Gate, recording: Recording | None, scratch: Path
+) -> Verification:
     """Returns the record with its verdict. Raises CheckFailed if the plan does not give the recorded outputs.
 
     The gate has shown that the files hold the plan's values, so running the plan serves for every format.
     """
     if result.level != "forward":
         return result
-    recording = recording_of(route)
     if plan.card.is_merged_into_original:
         distance = _distance(route, plan, gate, recording, scratch)
         return replace(result, verdict="original", assumptions=list(plan.caveats), distance=distance)

@@ -12,7 +12,7 @@ from hubtool.gate.rounding import sampled_bytes
 from hubtool.pipeline.job import fetch, recipe_for, require_tools, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.releases import OpenedRelease, find_release
-from hubtool.pipeline.verdict import with_verdict
+from hubtool.pipeline.verdict import recording_of, with_verdict
 from hubtool.recipes.catalog import with_overrides
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher
@@ -83,7 +83,8 @@ def _prove(recipe: Recipe, stored: StoredFiles, options: Options, fetcher: Fetch
     )
     gate = open_gate(options.verify, plan.truth, plan.tensors, plan.before_merge)
     verification = job.format(plan, job.recipe, options.verify, fetcher.scratch).prove(gate, stored)
-    verification = with_verdict(verification, route, plan, gate, fetcher.scratch)
+    recording = recording_of(route) if verification.level == "forward" else None
+    verification = with_verdict(verification, route, plan, gate, recording, fetcher.scratch)
     downloads.check_remaining()
     return verification
 

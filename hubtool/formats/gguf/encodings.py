@@ -7,6 +7,7 @@ from typing import TypeAlias
 import gguf
 import numpy as np
 
+from hubtool.formats.gguf.sizes import stays_float32
 from hubtool.tensors.dtypes import FLOAT32, DType, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
 from hubtool.tensors.ops import cast
@@ -38,7 +39,7 @@ def bits_per_weight(encoding: Encoding) -> float:
 
 def fitting(name: str, shape: Shape, encoding: Encoding) -> Encoding:
     """Returns `encoding` if it fits: vectors and routers need float32, and quantized rows need whole blocks."""
-    if len(shape) == 1 or "ffn_gate_inp" in name:
+    if stays_float32(name, shape):
         return Encoding.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[encoding]
     return Encoding.F16 if shape[-1] % block_size else encoding

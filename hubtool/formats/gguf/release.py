@@ -126,14 +126,13 @@ class GgufRelease:
 
     def _proven_for_ollama(self, result: Verification, setup: OllamaSetup, case: Case, folder: Path) -> Verification:
         wanted = TORCH.call(next_tokens(case, {}).for_ollama)
-        for name, prompt in wanted.prompts.items() if setup.chat else ():
-            if (
-                setup.chat
-                and (ours := setup.chat.render(TRIMMED_CHATS[name]).replace(DATE, date.today().isoformat())) != prompt
-            ):
-                raise CheckFailed(
-                    f"Verification failed. Ollama's template gives {ours!r}, not {prompt!r}. {LEAVE_OUT_OLLAMA}"
-                )
+        if setup.chat:
+            for name, prompt in wanted.prompts.items():
+                ours = setup.chat.render(TRIMMED_CHATS[name]).replace(DATE, date.today().isoformat())
+                if ours != prompt:
+                    raise CheckFailed(
+                        f"Verification failed. Ollama's template gives {ours!r}, not {prompt!r}. {LEAVE_OUT_OLLAMA}"
+                    )
         if not shutil.which(OLLAMA):
             log.info("Ollama is not installed, so its files were compared with the chat template, and not run")
             return result

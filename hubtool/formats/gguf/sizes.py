@@ -54,10 +54,15 @@ def files_by_kind(names: Iterable[str]) -> dict[str, list[str]]:
     return {kind: found[kind] for kind in in_order(found)}
 
 
+def stays_float32(name: str, shape: Shape) -> bool:
+    """Whether llama.cpp needs the tensor in float32 in a file of any type, as it does vectors and routers."""
+    return len(shape) == 1 or "ffn_gate_inp" in name
+
+
 def estimated_bytes(name: str, shape: Shape, kind: str) -> int:
     """Returns at least a tensor's size. llama-quantize keeps more bits for some, and for rows that fill no block."""
     bits = BITS_BY_KIND[kind]
-    if len(shape) == 1 or "ffn_gate_inp" in name:
+    if stays_float32(name, shape):
         bits = 32
     elif shape[-1] % 32:
         bits = max(bits, 16)

@@ -22,7 +22,6 @@ from hubtool.routes.base import Plan
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import json_bytes, read_json
 from hubtool.runtime.privacy import without_private_values
-from hubtool.tensors.lazy import main_dtype
 
 # The release has no config.json, so these cannot differ from the base's, or the snippet deals with them.
 _NOT_PASSED = re.compile(
@@ -143,9 +142,7 @@ def _loading_arguments(settings: dict[str, Any], sources: Sources, quantization:
     if not quantization.kind:
         return arguments
     kind, _, double = quantization.kind.partition("-")
-    dtype = (quantization.noted and quantization.noted.dtype) or main_dtype(
-        {n: replace(t, dtype=sources.base_dtypes[n]) for n, t in sources.base.items()}
-    ).name
+    dtype = (quantization.noted and quantization.noted.dtype) or sources.usual_dtype.name
     in_4_bits = {
         "load_in_4bit": True,
         "bnb_4bit_quant_type": kind,

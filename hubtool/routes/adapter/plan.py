@@ -1,6 +1,5 @@
 """The plan of a merged release."""
 
-from dataclasses import replace
 from typing import Any
 
 from hubtool.cards.carried import inherited_card
@@ -24,7 +23,6 @@ from hubtool.runtime.progress import step
 from hubtool.runtime.workers import TORCH
 from hubtool.tensors import ops
 from hubtool.tensors.dtypes import is_float
-from hubtool.tensors.lazy import main_dtype
 
 
 def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) -> Plan:
@@ -43,9 +41,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
     )
     loader, loader_record = loader_for(layout.stock, files)
 
-    usual = main_dtype(
-        {name: replace(tensor, dtype=sources.base_dtypes[name]) for name, tensor in sources.base.items()}
-    )
+    usual = sources.usual_dtype
     stored_as = {name: sources.base_dtypes[old] for name, old in counterparts(tensors, sources.base).items()}
     old_size = text_part(sources.base_config).get("vocab_size") or 0
     added = range(old_size, layout.size_changes.get("vocab_size", 0)) if old_size else ()

@@ -73,7 +73,7 @@ class AdapterRoute(Route):
         self._quantization = base_quantization(request, config, tree, notes, base.tree, base_config)
         if request.recipe.format == "adapter":
             require_public_base(base, self._quantization)
-        if self._is_quantized and request.level != "none":
+        if (self._quantization.is_stored or self._quantization.is_rebuilt) and request.level != "none":
             extras.require("adapter", ("bitsandbytes",), "Verifying a merge into quantized weights", VERIFY_NONE_ADVICE)
         self._config = config = with_trained_class(config, base_config, request.recipe, notes)
         self._base_weights = weight_names(base.tree)
@@ -117,21 +117,14 @@ class AdapterRoute(Route):
         found = self._quantization
         if found.merges_into_original:
             kinds = [kind for kind in KINDS if kind == found.kind]
+        elif found.is_stored or found.noted:
+            kinds = []
         else:
-            kinds = (
-                []
-                if found.is_stored or found.noted
-                else [kind for kind in (*KINDS, "none") if kind != (found.kind or "none")]
-            )
+            kinds = [kind for kind in (*KINDS, "none") if kind != (found.kind or "none")]
         for kind in kinds:
             with suppress(InputError):  # the base cannot be quantized so
                 quantization = BaseQuantization(None if kind == "none" else kind, noted=found.noted)
                 yield Variant(f"--base-quantization {kind}", self._plan(quantization))
-
-    @property
-    def _is_quantized(self) -> bool:
-        found = self._quantization
-        return found.is_stored or bool(found.kind and not found.merges_into_original)
 
     def _open_sources(self) -> Sources:
         return open_sources(
@@ -145,7 +138,7 @@ class AdapterRoute(Route):
 
     def _plan(self, quantization: BaseQuantization) -> Plan:
         sources = self._open_sources()
-        if quantization.kind and not quantization.merges_into_original:
+        if quantization.is_rebuilt:
             names = quantized_weights(self._request, sources, quantization.noted)
             sources = replace(sources, trained_base=quantized_base(sources.base, quantization, names))
         plan = plan_merge(self._request, sources, self._peft_reason)

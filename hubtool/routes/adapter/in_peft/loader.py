@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from hubtool.checkpoints.weights import ADAPTER_FILES
 from hubtool.gate.base import Candidate, Run, Trial
-from hubtool.gate.torch_run import rounding_results, run_layer, watch_weights
+from hubtool.gate.torch_run import rounding_results, run_layers, watch_weights
 from hubtool.loaders.transformers import TransformersLoader
 from hubtool.models.running import lazily_or_whole, run_model
 from hubtool.routes.adapter.in_peft.truth import fingerprints_as_merged
@@ -42,10 +42,7 @@ class PeftLoader(TransformersLoader):
         def run(whole: bool) -> Run:
             model = self._load(candidate, whole=whole)
             watch_weights(model)
-            result, modules = run_model(model, trial.inputs), dict(model.named_modules())
-            layers = {
-                name: run_layer(modules[name], values) for name, values in trial.layer_inputs.items() if name in modules
-            }
+            result, layers = run_model(model, trial.inputs), run_layers(model, trial.layer_inputs)
             facts = self.facts(model, self.base.model.read_config(), candidate, trial)
             return replace(result, layers=layers, weights=fingerprints_as_merged(model)[0], facts=facts)
 

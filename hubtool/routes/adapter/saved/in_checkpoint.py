@@ -7,7 +7,7 @@ from typing import Any
 
 from hubtool.checkpoints.wrappers import Naming
 from hubtool.routes.adapter.saved.config import CONFIG_NAME
-from hubtool.routes.adapter.saved.keys import PEFT_PREFIX
+from hubtool.routes.adapter.saved.keys import PEFT_PREFIX, WRAPPERS
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors.lazy import LazyTensor
 
@@ -15,7 +15,6 @@ _FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?A(\.|$)")
 _OF_THE_ADAPTER = re.compile(
     r"(?P<start>.+\.(lora_\w+|trainable_tokens_delta|modules_to_save))(\.(?!(weight|bias)$)(?P<adapter>[^.]+))?(?P<end>.*)"
 )
-_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -49,11 +48,11 @@ def split(namings: list[Naming], label: str) -> Split:
             saved_modules |= {module} - {match["start"]}
             adapter[PEFT_PREFIX + module + match["end"]] = tensor
         elif is_whole:
-            base[_WRAPPER.sub("", name)] = tensor
+            base[WRAPPERS.sub("", name)] = tensor
         else:
             adapter[PEFT_PREFIX + name] = tensor
             # peft saves a module that it trained as a copy under the plain name. A weight tied to it did not follow.
-            if name.endswith(".weight") and not _WRAPPER.search(name):
+            if name.endswith(".weight") and not WRAPPERS.search(name):
                 saved_modules.add(name.removesuffix(".weight"))
     return Split(_keyed(adapter), _keyed(base), sorted(saved_modules), naming.skipped)
 

@@ -11,7 +11,7 @@ PEFT_PREFIX = "base_model.model."
 _PART = re.compile(
     r"(?P<module>.+)\.(?P<part>lora_\w+|trainable_tokens_delta)(?:\.(?!weight|bias)[^.]+)?(?:\.weight|(?P<bias>\.bias))?"
 )
-_WRAPPERS = re.compile(r"\.(token_adapter|base_layer|original_module)(?=\.|$)")
+WRAPPERS = re.compile(r"\.(token_adapter|base_layer|original_module)(?=\.|$)")
 _SAVED_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 
 
@@ -52,7 +52,7 @@ def sort_tensors(tensors: Tensors, is_saved_module: Callable[[str], bool]) -> Ad
     found = AdapterTensors()
     for key in sorted(tensors, key=lambda key: (".modules_to_save." in key, key)):  # a plain key before its copy
         name, tensor = bare_key(key), tensors[key]
-        plain = _SAVED_COPY.sub("", _WRAPPERS.sub("", name))
+        plain = _SAVED_COPY.sub("", WRAPPERS.sub("", name))
         if ".ranknum" in name:
             found.skipped[key] = "AdaLoRA's rank counter"
         elif _SAVED_COPY.search(name) and plain in found.saved:

@@ -35,6 +35,11 @@ class BaseQuantization:
     merges_into_original: bool = False
     noted: NotedQuantization | None = None
 
+    @property
+    def is_rebuilt(self) -> bool:
+        """Whether hubtool quantizes a full-precision base again, to merge into that."""
+        return bool(self.kind) and not self.merges_into_original
+
 
 def base_quantization(
     request: Request, adapter: AdapterConfig, tree: Tree, notes: Notes | None, base: Tree, base_config: dict[str, Any]

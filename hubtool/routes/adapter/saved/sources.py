@@ -44,6 +44,11 @@ class Sources:
         return self.trained_base.tensors
 
     @property
+    def usual_dtype(self) -> DType:
+        """The type in which the release stores most of the base's values, by default."""
+        return main_dtype({name: replace(tensor, dtype=self.base_dtypes[name]) for name, tensor in self.base.items()})
+
+    @property
     def base_folder(self) -> Path:
         return self.base_files["config.json"].parent
 
