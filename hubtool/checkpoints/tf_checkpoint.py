@@ -3,10 +3,8 @@
 import math
 import posixpath
 import re
-import threading
 from contextlib import chdir
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ import numpy as np
 
 from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.runtime import extras
+from hubtool.runtime.cores import cached_for_threads
 from hubtool.runtime.errors import InputError, first_few, summary_of
 from hubtool.runtime.files import read_text, refuse_lfs_pointer
 from hubtool.runtime.frameworks import tf
@@ -24,8 +23,6 @@ from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
 
 _PART = re.compile(r"(?P<prefix>.+)\.(index|meta|data-\d{5}-of-(?P<count>\d{5}))")
 _STRIP_ROWS = 64
-_ONE_TRIP_BYTES = 8 << 20  # a variable this small comes whole, because each trip to the worker takes time
-_ONE_FETCH_AT_A_TIME = threading.Lock()
 
 
 def holds_checkpoint(tree: Tree) -> bool:
@@ -86,9 +83,7 @@ class TfCheckpoint:
         self.prefix = files[0].with_suffix("")
         self.variables = {}
         for name, (shape, dtype_name) in sorted(TENSORFLOW.call(_list_variables, self.prefix).items()):
-            dtype = named(dtype_name)
-            is_small = math.prod(shape) * dtype.itemsize <= _ONE_TRIP_BYTES
-            self.variables[name] = LazyTensor(shape, dtype, _Variable(self.prefix, name, is_small), frozenset({name}))
+            self.variables[name] = LazyTensor(shape, named(dtype_name), _Variable(self.prefix, name), frozenset({name}))
 
     def transposed(self, name: str) -> LazyTensor:
         variable = self.variables[name]
@@ -100,20 +95,10 @@ class TfCheckpoint:
 class _Variable(Rows):
     prefix: Path
     name: str
-    is_small: bool
     transposed: bool = False
 
     def read(self, start: int, stop: int) -> Array:
-        if not self.is_small:
-            _fetched_whole.cache_clear()  # memory peaks while a large variable is read
-            return TENSORFLOW.call(_read_rows, self.prefix, self.name, self.transposed, slice(start, stop))
-        with _ONE_FETCH_AT_A_TIME:
-            return _fetched_whole(self)[start:stop]
-
-
-@lru_cache(maxsize=1)
-def _fetched_whole(variable: _Variable) -> Array:
-    return TENSORFLOW.call(_read_rows, variable.prefix, variable.name, variable.transposed, slice(None))
+        return TENSORFLOW.call(_read_rows, self.prefix, self.name, self.transposed, slice(start, stop))
 
 
 class Reader:
@@ -143,31 +128,26 @@ class Reader:
             ) from None
 
 
-_reader: list[Reader] = []
-_last_variable: dict[str, Array] = {}
-
-
-def _open(prefix: Path) -> Reader:
-    _last_variable.clear()
-    _reader[:] = [Reader(prefix)]
-    return _reader[0]
+_last_opened: list[Reader] = []
 
 
 def _list_variables(prefix: Path) -> dict[str, tuple[Shape, str]]:
-    reader = _open(prefix)
+    _last_opened[:] = [reader := Reader(prefix)]  # anew, as the files may have changed since an earlier build
     numeric = {name: dtype.name for name, dtype in reader.dtypes.items() if is_known(dtype.name)}
     return {name: (tuple(reader.shapes[name]), dtype) for name, dtype in numeric.items()}
 
 
 def _read_rows(prefix: Path, name: str, transposed: bool, rows: slice) -> Array:
-    reader = _reader[0] if _reader and _reader[0].prefix == prefix else _open(prefix)
-    if name not in _last_variable:
-        _last_variable.clear()
-        _last_variable[name] = reader.value(name)
-    if transposed:
-        return _transposed(_last_variable[name][:, rows])
-    value = np.atleast_1d(_last_variable[name])
-    return value.reshape(len(value), math.prod(value.shape[1:]))[rows]
+    if not _last_opened or _last_opened[0].prefix != prefix:
+        _last_opened[:] = [Reader(prefix)]
+    value = np.atleast_1d(_whole_variable((_last_opened[0], name)))
+    return _transposed(value[:, rows]) if transposed else value.reshape(len(value), math.prod(value.shape[1:]))[rows]
+
+
+@cached_for_threads(per_file=1)  # TensorFlow reads a variable only whole
+def _whole_variable(place: tuple[Reader, str]) -> Array:
+    reader, name = place
+    return reader.value(name)
 
 
 def _transposed(matrix: Array) -> Array:

@@ -42,6 +42,8 @@ class PlannedFile(SizedFile):
     """Takes the file's path, and a function that counts the bytes written."""
     tensors: Tensors = field(default_factory=dict)
     """The tensors that `write` reads in this process, block by block."""
+    is_independent: bool = False
+    """Whether `write` may run in any thread, at the same time as other files'."""
     keep_for_verifying: Callable[[Path], Kept] | None = None
 
 

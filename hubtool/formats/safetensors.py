@@ -22,16 +22,17 @@ from hubtool.gate.prove import Gate, prove
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import FileRecord
 from hubtool.release.verification import Verification
+from hubtool.runtime.cores import on_every_core
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import json_bytes, read_json
 from hubtool.runtime.progress import Advance
 from hubtool.runtime.text import as_flag, natural_order, parse_size
 from hubtool.streaming.dropped_files import recomputed_tensors
 from hubtool.tensors.dtypes import SAFETENSORS_CODES
-from hubtool.tensors.lazy import Tensors, raw_bytes
+from hubtool.tensors.lazy import Array, Tensors, raw_bytes
 
 INDEX_NAME = "model.safetensors.index.json"
-_BLOCKS_IN_FLIGHT = 8
+_BLOCKS_IN_FLIGHT = 4
 
 
 class Safetensors(Format):
@@ -125,7 +126,13 @@ def shard_file(name: str, tensors: Tensors) -> PlannedFile:
         return Kept(recomputed_tensors(read_safetensors(path), tensors, name))
 
     return PlannedFile(
-        name=name, size=size, can_drop=True, write=write, tensors=tensors, keep_for_verifying=keep_for_verifying
+        name=name,
+        size=size,
+        can_drop=True,
+        write=write,
+        tensors=tensors,
+        is_independent=True,
+        keep_for_verifying=keep_for_verifying,
     )
 
 
@@ -147,12 +154,17 @@ def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
     names, header = _order_and_header(tensors)
     yield memoryview(header)
     advance(len(header))
-    for name in names:
-        tensor = tensors[name]
-        for (start, stop), block in zip(tensor.spans(), tensor.blocks(), strict=True):
-            assert (block.dtype, block.shape) == (tensor.dtype, (stop - start, tensor.width)), name
-            yield raw_bytes(block)
-            advance(block.nbytes)
+
+    def read(place: tuple[str, int, int]) -> Array:
+        name, start, stop = place
+        block = tensors[name].read_rows(start, stop)
+        assert (block.dtype, block.shape) == (tensors[name].dtype, (stop - start, tensors[name].width)), name
+        return block
+
+    # One list for the whole file keeps the cores busy across small tensors too.
+    for block in on_every_core(read, [(name, *span) for name in names for span in tensors[name].spans()]):
+        yield raw_bytes(block)
+        advance(block.nbytes)
 
 
 def _write_hashed(path: Path, chunks: Iterator[memoryview]) -> str:

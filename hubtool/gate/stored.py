@@ -12,9 +12,10 @@ from hubtool.runtime.cores import on_every_core
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.tensors.dtypes import FLOAT32, is_float, is_half
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
-from hubtool.tensors.ops import largest_magnitude
+from hubtool.tensors.ops import in_float32, largest_magnitude
 
 _FLOAT32_NOISE = 2.0**-20
+_HALF_A_BFLOAT16_STEP = 1 << 15
 # Relative to a block's largest value: room for another tool's float32 arithmetic, and for nothing else.
 _TOLERANCE = 1e-5
 
@@ -93,7 +94,10 @@ class Compared(Rows):
     def _fault(self, stored: Array, planned: Array, start: int, stop: int) -> Fault | None:
         with np.errstate(over="ignore", invalid="ignore"):
             # A cast to 8 bits or to integers makes another model, however faithful it is.
-            if is_float(stored.dtype) or stored.dtype == planned.dtype:
+            if stored.dtype.name == "bfloat16" and planned.dtype == FLOAT32:
+                if _is_nearest_bfloat16(stored, planned):
+                    return None
+            elif is_float(stored.dtype) or stored.dtype == planned.dtype:
                 as_stored = planned.astype(stored.dtype, copy=False)
                 if np.array_equal(stored.view(np.uint8), as_stored.view(np.uint8)):
                     return None
@@ -111,6 +115,14 @@ class Compared(Rows):
             # Other tools round an adapter's change to 16 bits, and then add it.
             change = np.abs(wanted - self.before.read_rows(start, stop).astype(FLOAT32)).max() if self.before else 0
             return "rounded twice" if (gap <= float(info.eps) * change).all() else "not rounded"
+
+
+def _is_nearest_bfloat16(stored: Array, planned: Array) -> bool:
+    """Whether each value is within half a step, counted in float32's steps. It shares no rounding with the writer."""
+    steps = in_float32(stored).view(np.uint32)
+    steps -= planned.view(np.uint32)
+    steps += _HALF_A_BFLOAT16_STEP
+    return bool(steps.max() <= 2 * _HALF_A_BFLOAT16_STEP and not np.isnan(planned.max()))
 
 
 def paired(stored: Tensors, planned: Tensors, before: Tensors) -> dict[str, Compared]:

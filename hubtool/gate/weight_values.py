@@ -52,7 +52,9 @@ class Values:
     def rows(self, start: int, stop: int) -> Array:
         block = self.read(start, stop)
         if self._fingerprint is not None and self._rows_done is not None and not self._rows_done[start:stop].all():
-            self._fingerprint[start:stop] = block.astype(np.float64) @ probe_for(self.shape[-1]).T
+            wide = block.astype(np.float64).reshape(-1, self.shape[-1])
+            for index, probe in enumerate(probe_for(self.shape[-1])):  # one at a time, BLAS need not copy the block
+                self._fingerprint[start:stop, ..., index] = np.dot(wide, probe).reshape(block.shape[:-1])
             self._rows_done[start:stop] = True
         return block
 

@@ -1,7 +1,5 @@
 """In a worker: quantized weights as bitsandbytes itself gives them, block by block, and the layers that it takes."""
 
-import threading
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +7,7 @@ import numpy as np
 
 from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, read_config
+from hubtool.runtime.cores import cached_for_threads
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.frameworks import bitsandbytes, torch
 from hubtool.tensors.lazy import Array, LazyTensor
@@ -25,7 +24,6 @@ from hubtool.tensors.quantization import (
 
 # bitsandbytes' kernels do not always pick the nearest level for a scale, so two of them differ by this much.
 _SCALES_TOLERANCE = 0.005
-_ONE_TENSORS_SCALES_AT_A_TIME = threading.Lock()
 
 
 def through_bitsandbytes(weight: Quantized) -> LazyTensor:
@@ -46,13 +44,12 @@ def layers_to_quantize(
 
 
 def _stored_4_bit(weight: Stored4Bit, first: int, last: int) -> Array:
-    with _ONE_TENSORS_SCALES_AT_A_TIME:
-        scales = _stored_scales(weight)[first:last]
+    scales = _stored_scales(weight)[first:last]
     codes = torch.from_numpy(weight.codes(first, last))
     return _dequantize(codes, scales, weight.state["quant_type"], weight.block_size)
 
 
-@lru_cache(maxsize=2)
+@cached_for_threads(per_file=2)
 def _stored_scales(weight: Stored4Bit) -> Any:
     parts = {name: torch.from_numpy(np.array(part.whole())) for name, part in weight.parts.items()}
     state = bitsandbytes.QuantState.from_dict(parts, torch.device("cpu"))
@@ -76,12 +73,11 @@ def _quantize(weight: ToQuantize, first: int, last: int) -> tuple[Any, Any]:
 def _through_4_bits(weight: ToQuantize, first: int, last: int) -> Array:
     codes, scales = _quantize(weight, first, last)
     if weight.is_double:
-        with _ONE_TENSORS_SCALES_AT_A_TIME:
-            scales = _double_quantized_scales(weight)[first:last]
+        scales = _double_quantized_scales(weight)[first:last]
     return _dequantize(codes, scales, weight.kind, weight.block_size)
 
 
-@lru_cache(maxsize=2)
+@cached_for_threads(per_file=2)
 def _double_quantized_scales(weight: ToQuantize) -> Any:
     """Returns hubtool's scales once they agree with the library's, which are not the same on any two devices."""
     scales = torch.cat([torch.tensor(weight.blocks(*span)).abs().amax(dim=1) for span in weight.block_spans()])

@@ -6,21 +6,22 @@ from pathlib import Path
 from hubtool.cards.edits import NewCard
 from hubtool.destinations.base import CommitResult, Destination, ScratchDestination
 from hubtool.destinations.listing import FileListing, Release, is_release_folder, list_folder, with_reasons
-from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile
-from hubtool.gate.prove import Gate, memory_to_verify, open_gate
+from hubtool.formats.base import Format, PlannedFile
+from hubtool.gate.prove import memory_to_verify, open_gate
 from hubtool.gate.rounding import sampled_bytes
 from hubtool.pipeline.describe import describe, draft_card
 from hubtool.pipeline.further_files import further_files
 from hubtool.pipeline.job import Job, fetch, paths_of, pins_of, require_tools
 from hubtool.pipeline.sizes import refuse_to_drop_sizes, with_published_sizes
 from hubtool.pipeline.verdict import recording_of, with_verdict
+from hubtool.pipeline.writing import write_files
 from hubtool.release.manifest import CARD_NAME, LoaderRecord, Manifest
 from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan, Route
 from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.errors import first_few
 from hubtool.runtime.privacy import refuse_access_tokens
-from hubtool.runtime.progress import log, step
+from hubtool.runtime.progress import log
 from hubtool.runtime.resources import require_disk
 from hubtool.runtime.text import format_size
 from hubtool.runtime.version import __version__
@@ -105,7 +106,7 @@ def build(
     with destination.begin(disk) as folder:
         _require_scratch(format, disk, folder)
         with downloads.shared_by_writer(_sources_read_by(files), gate.is_running):
-            written, stored = _write(files, folder, disk, destination, gate)
+            written, stored = write_files(files, folder, disk, destination, gate)
         verification = copied_record or (Verification("none") if level == "none" else format.prove(gate, stored))
         if not copied_record:
             verification = with_verdict(verification, route, plan, gate, recording, job.fetcher.scratch)
@@ -138,23 +139,6 @@ def _list_files(job: Job, route: Route, format: Format) -> list[PlannedFile]:
     files = {file.name: file for file in format.files()}
     further = further_files(job, route, files, format.loader_record().library)
     return list((files | {file.name: file for file in further}).values())  # an included licence replaces the source's
-
-
-def _write(
-    files: list[PlannedFile], folder: Path, disk: DiskPlan, destination: Destination, gate: Gate
-) -> tuple[dict[str, WrittenFile], StoredFiles]:
-    written, dropped = {}, {}
-    with step("Writing weights", sum(file.size for file in files)) as advance:
-        for file in files:
-            path = folder / file.name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            written[file.name] = file.write(path, advance)
-            if file.name in disk.dropped and file.keep_for_verifying and gate.level != "none":
-                dropped[file.name] = file.keep_for_verifying(path)
-            gate.raise_if_source_failed()  # then the rest need not be written
-            destination.put(file.name, written[file.name].record)
-    remote = {name: kept.tensors for name, kept in dropped.items()}
-    return written, StoredFiles(folder, remote, notes={name: kept.note for name, kept in dropped.items()})
 
 
 def _sources_read_by(files: list[PlannedFile]) -> set[str]:

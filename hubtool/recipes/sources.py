@@ -1,8 +1,6 @@
 """Opens a recipe's sources, hashes the files that are used, and checks them against their pins."""
 
-import threading
-from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +15,8 @@ from hubtool.checkpoints.weights import open_weights
 from hubtool.hub.names import file_name, hash_in_name, public_url
 from hubtool.recipes.schema import Source
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.files import Stamp, sha256_of, stamps_of
+from hubtool.runtime.files import Stamp, stamps_of
+from hubtool.runtime.hashing import Hashing
 from hubtool.runtime.privacy import is_linked_outside
 from hubtool.runtime.progress import log
 from hubtool.streaming.downloads import Downloads
@@ -35,7 +34,7 @@ class FetchedSource:
     origin: Source
     paths: dict[str, Path]
     """The local path of each file that is not in `remote`."""
-    _hashes: Future[dict[str, str]]
+    _hashes: Callable[[], dict[str, str]]
     _stamps: dict[Path, Stamp]
     remote: dict[str, Tensors]
     """The tensors of each file that stays on the Hub."""
@@ -45,7 +44,7 @@ class FetchedSource:
     @property
     def record(self) -> Source:
         """The source as a manifest or a lock records it. Waits for the hashes, computed in the background."""
-        hashes = self._hashes.result()
+        hashes = self._hashes()
         if changed := [str(p) for name, p in self.paths.items() if not self._stamps[p].still_holds(p, hashes[name])]:
             raise CheckFailed(
                 f"{first_few(changed)} changed while it was being read. If training is still saving there, wait "
@@ -181,16 +180,15 @@ class OpenedSource:
         fetched = self.tree.fetch(name for name in names.values() if name not in remote)
         paths = {label: fetched[name] for label, name in sorted(names.items()) if name in fetched}
         stamps = stamps_of(paths.values()) | self.stamps
-        hashes: Future[dict[str, str]] = Future()
         if snapshot:
             revision = snapshot.commit
-            hashes.set_result({label: snapshot.sha256(name) for label, name in sorted(names.items())})
+            hashes = {label: snapshot.sha256(name) for label, name in sorted(names.items())}.copy
         else:
-            threading.Thread(target=_hash_into, args=(hashes, paths), daemon=True).start()
+            hashes = Hashing(paths, f"the {self.role}").result
         if source.files:
-            self._match_pins(hashes.result())
+            self._match_pins(hashes())
         elif self.is_copy and source.hub:
-            revision = self._match_hub(paths, hashes.result())
+            revision = self._match_hub(paths, hashes())
         elif self.is_copy and source.url:
             self._match_url(source.url, hashes)
         url = public_url(source.url) if source.url else None
@@ -224,9 +222,9 @@ class OpenedSource:
             )
         return snapshot.commit
 
-    def _match_url(self, url: str, hashes: Future[dict[str, str]]) -> None:
+    def _match_url(self, url: str, hashes: Callable[[], dict[str, str]]) -> None:
         expected = "" if is_archive(file_name(url)) else self.source.sha256 or hash_in_name(url)
-        if expected and not any(sha256.startswith(expected) for sha256 in hashes.result().values()):
+        if expected and not any(sha256.startswith(expected) for sha256 in hashes().values()):
             raise CheckFailed(
                 f"{self.tree.label} is not {file_name(url)}: its sha256 should start with {expected}. "
                 "To publish other weights, pass them as the checkpoint, in place of the recipe's name."
@@ -241,10 +239,3 @@ def pin_faults(pins: Mapping[str, str], hashes: Mapping[str, str]) -> list[str]:
     faults = [f"{name} is missing" for name in pins if name not in hashes]
     faults += [f"{name} is not pinned" for name in hashes if name not in pins]
     return faults + [f"{name} has changed" for name in hashes if pins.get(name, hashes[name]) != hashes[name]]
-
-
-def _hash_into(hashes: Future[dict[str, str]], paths: dict[str, Path]) -> None:
-    try:
-        hashes.set_result({label: sha256_of(path) for label, path in paths.items()})
-    except OSError as error:
-        hashes.set_exception(error)

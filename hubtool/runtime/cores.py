@@ -3,16 +3,19 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, lru_cache, wraps
 from os import cpu_count
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
 _THREAD_NAME = "hubtool-core"
+# A file is hashed by one thread, which keeps about this many cores busy with making and writing its blocks.
+_CORES_FOR_A_FILE, _MOST_FILES_AT_ONCE = 4, 4
 
 
 @cache
@@ -22,6 +25,11 @@ def core_count() -> int:
 
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else cpu_count() or 1
+
+
+def files_at_once() -> int:
+    """Returns how many large files to hash or write side by side."""
+    return max(1, min(core_count() // _CORES_FOR_A_FILE, _MOST_FILES_AT_ONCE))
 
 
 @cache
@@ -47,3 +55,31 @@ def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Itera
         running = [future for future in ahead if not future.cancel()]
         if not isinstance(sys.exception(), KeyboardInterrupt):  # a job may be waiting for a download
             wait(running)
+
+
+def cached_for_threads(per_file: int) -> Callable[[Callable[[Key], Result]], Callable[[Key], Result]]:
+    """Caches what each block of a tensor needs. Threads that ask for the same result wait for the first to make it.
+
+    Only the last `per_file` results for each file being written are kept, or memory would grow with the model. The
+    oldest is dropped before a new one is made.
+    """
+
+    def decorate(function: Callable[[Key], Result]) -> Callable[[Key], Result]:
+        finding_slot = threading.Lock()
+
+        @lru_cache(maxsize=per_file * files_at_once())
+        def slot_for(key: Hashable) -> tuple[threading.Lock, list[Result]]:
+            return threading.Lock(), []
+
+        @wraps(function)
+        def cached(key: Key) -> Result:
+            with finding_slot:
+                making, made = slot_for(key)
+            with making:
+                if not made:
+                    made.append(function(key))
+            return made[0]
+
+        return cached
+
+    return decorate

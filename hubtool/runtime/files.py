@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.runtime.errors import InputError
+from hubtool.runtime.progress import Advance
 from hubtool.runtime.resources import memory_for
 from hubtool.runtime.text import format_size
 
@@ -20,11 +21,12 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _COARSEST_CLOCK_SECONDS = 2
 
 
-def sha256_of(path: Path) -> str:
+def sha256_of(path: Path, advance: Advance = lambda count: None) -> str:
     digest, chunk = hashlib.sha256(), memoryview(bytearray(CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(chunk):
             digest.update(chunk[:count])
+            advance(count)
     return digest.hexdigest()
 
 

@@ -58,6 +58,8 @@ class DiskPlan:
     """The files that the destination must send and delete one by one."""
     sends_while_writing: bool = False
     """Whether two dropped files fit at once, so that one can be sent while the next is written."""
+    allows_any_order: bool = False
+    """Whether files may be written side by side. A range cache and dropped files both need them one by one."""
     folder_size: int
     """The most bytes that the release's folder holds at once."""
     cache_size: int
@@ -81,7 +83,8 @@ def plan_disk(
     whole = sum(file.size for file in files) + (_CARD_AND_MANIFEST_BYTES if files else 0)
     fixed = sources.on_disk + scratch
     if limit is None or fixed + whole + sources.remote <= limit.usable:
-        return DiskPlan(folder_size=whole, cache_size=sources.remote, total=fixed + whole + sources.remote)
+        total = fixed + whole + sources.remote
+        return DiskPlan(allows_any_order=not sources.remote, folder_size=whole, cache_size=sources.remote, total=total)
 
     dropped = {file.name: file.size for file in files if file.can_drop and can_stream}
     kept, largest = whole - sum(dropped.values()), max(dropped.values(), default=0)

@@ -8,6 +8,7 @@ import numpy as np
 DType = np.dtype[Any]
 
 FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
 
 SAFETENSORS_CODES = {
     "float64": "F64",

@@ -11,18 +11,32 @@ from hubtool.tensors.lazy import Array
 # By Cauchy-Schwarz no partial sum of a dot product can then pass 2**53, so float64 holds each one exactly.
 _LEFT_BITS, _RIGHT_BITS = 26, 27
 _ROOM_FOR_ROUNDING = 1 + 2**-10
+# Rows that lie a power of two apart compete for the same places in the processor's cache, which slows BLAS by a third.
+_ROW_PADDING = 8
 
 
 def sum_of_squares(matrix: Array, axis: int, carried: Array | None = None) -> Array:
     """Sums squares along `axis` strictly in order, from `carried`, so the result does not depend on block sizes."""
-    squares = np.square(matrix, dtype=np.float64)
+    terms = np.moveaxis(np.square(matrix, dtype=np.float64), axis, 0)
     if carried is not None:
-        np.moveaxis(squares, axis, 0)[0] += carried
-    return np.asarray(np.add.accumulate(squares, axis=axis, out=squares).take(-1, axis=axis))
+        terms[0] += carried
+    if len(terms) > terms[0].size:
+        return np.array(np.add.accumulate(terms, out=terms)[-1])
+    total = terms[0].copy()
+    for term in terms[1:]:  # for many short sums, this is several times quicker
+        total += term
+    return np.asarray(total)
+
+
+def product_of(left: Array, right: Array) -> Array:
+    """Returns the float64 product of two matrices, which is exact if they come from `snap_factors`."""
+    padded = np.empty((len(left), right.shape[1] + _ROW_PADDING))
+    return np.asarray(np.matmul(left, right, out=padded[:, :-_ROW_PADDING]))
 
 
 def snap_factors(left: Array, right: Array) -> tuple[Array, Array]:
     """Returns nearby float64 factors whose matrix product has no rounding error, in any order of summation."""
+    left, right = np.asfortranarray(left), np.ascontiguousarray(right)  # so that each rank's values lie together
     left_peaks, right_peaks = np.abs(left).max(axis=0), np.abs(right).max(axis=1)
     # A rank whose two halves differ much in size would lose digits on the small side, so even them out, exactly.
     shift = (np.frexp(right_peaks)[1] - np.frexp(left_peaks)[1]) // 2

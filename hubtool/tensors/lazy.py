@@ -15,8 +15,9 @@ from hubtool.tensors.dtypes import FLOAT32, DType, is_float
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-# Small enough that a block and its float64 working copy stay in the processor's cache.
-BLOCK_ELEMENTS = 1 << 18
+# Large enough that threads spend little of their time in Python, where they take turns, and small enough that a block
+# and its working copies stay in the processor's last cache.
+BLOCK_ELEMENTS = 1 << 20
 
 
 class Rows(ABC):

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import numpy as np
 
+from hubtool.runtime.cores import cached_for_threads
 from hubtool.runtime.errors import InputError
 from hubtool.tensors.dtypes import FLOAT32, DType
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, raw_bytes
@@ -21,7 +21,7 @@ class _Cast(Rows):
     def read(self, start: int, stop: int) -> Array:
         block, dtype = self.tensor.read_rows(start, stop), self.dtype
         with np.errstate(over="ignore", invalid="ignore"):
-            result = block.astype(dtype)
+            result = rounded(block, dtype)
             if dtype.itemsize <= block.itemsize and not all_finite(result):
                 overflowed = np.isinf(result) & np.isfinite(block)
                 if overflowed.any():
@@ -37,10 +37,23 @@ def cast(tensor: LazyTensor, dtype: DType, name: str) -> LazyTensor:
     return tensor if tensor.dtype == dtype else replace(tensor, dtype=dtype, origin=_Cast(tensor, dtype, name))
 
 
+def rounded(block: Array, dtype: DType) -> Array:
+    """Returns what `block.astype(dtype)` does. From float32 to bfloat16, it takes half the time of ml_dtypes' cast."""
+    if block.dtype != FLOAT32 or dtype.name != "bfloat16" or not block.size or np.isnan(block.max()):
+        return block.astype(dtype, copy=False)
+    bits = block.view(np.uint32)
+    upper = np.right_shift(bits, 16, out=np.empty(block.shape, np.uint16), casting="unsafe")
+    lower = bits.astype(np.uint16)
+    lower |= upper & 1  # so that a tie goes up only from an odd value
+    upper += lower > 0x8000
+    return np.asarray(upper.view(dtype))
+
+
 def largest_magnitude(block: Array) -> float:
     """Returns the largest absolute value, or NaN if any value is NaN."""
     if block.itemsize == 2:  # on the bits, because numpy has no fast path for 16-bit floats
-        return float((block.view(np.uint16) & 0x7FFF).max(keepdims=True).view(block.dtype).astype(FLOAT32).item())
+        positive, negative = int(block.view(np.int16).max()), int(block.view(np.uint16).max()) & 0x7FFF
+        return float(np.array(max(positive, negative), np.uint16).view(block.dtype).astype(FLOAT32))
     return float(np.maximum(block.max(), -block.min()))
 
 
@@ -129,7 +142,7 @@ class _Item(Rows):
         return _read_item(self)[start:stop]
 
 
-@lru_cache(maxsize=2)  # an item can be read only whole, and is asked for block by block
+@cached_for_threads(per_file=2)  # an item can be read only whole, and is asked for block by block
 def _read_item(item: _Item) -> Array:
     return item.tensor.read_rows(item.index, item.index + 1).reshape(item.tensor.shape[1], -1)
 

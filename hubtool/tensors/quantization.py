@@ -1,17 +1,17 @@
 """The values that bitsandbytes computes with, as lazy tensors. Only IEEE operations are used, so every CPU agrees."""
 
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from hubtool.runtime.cores import cached_for_threads
 from hubtool.tensors.dtypes import FLOAT32, DType
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape, Tensors, spans_of
-from hubtool.tensors.ops import in_float32
+from hubtool.tensors.ops import in_float32, rounded
 
 BLOCK_SIZE, SCALES_BLOCK_SIZE = 64, 256
 _NF4 = (
@@ -26,7 +26,6 @@ _LEVELS = {
 }
 _INT8_STEP = np.float32(1 / 127)
 _SMALLEST_SCALE = np.float32(1e-38)
-_ONE_TENSORS_SCALES_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +100,7 @@ class _Dequantized(Rows):
     def read(self, start: int, stop: int) -> Array:
         first, last = start * self.width // self.block_size, -(-stop * self.width // self.block_size)
         values = self.dequantize(self.weight, first, last).reshape(-1)[start * self.width - first * self.block_size :]
-        return values[: (stop - start) * self.width].astype(self.dtype, copy=False).reshape(stop - start, self.width)
+        return rounded(values[: (stop - start) * self.width], self.dtype).reshape(stop - start, self.width)
 
 
 def dequantized(weight: Quantized, dequantize: Dequantize | None = None) -> LazyTensor:
@@ -126,14 +125,13 @@ def dequantized(weight: Quantized, dequantize: Dequantize | None = None) -> Lazy
 
 
 def _stored_4_bit(weight: Stored4Bit, first: int, last: int) -> Array:
-    with _ONE_TENSORS_SCALES_AT_A_TIME:
-        pairs, scales = _levels_and_scales(weight)
+    pairs, scales = _levels_and_scales(weight)
     return np.asarray(
         pairs.take(weight.codes(first, last), axis=0).reshape(last - first, -1) * scales[first:last, None]
     )
 
 
-@lru_cache(maxsize=2)  # only the tensors being read, or memory would grow with the model
+@cached_for_threads(per_file=2)
 def _levels_and_scales(weight: Stored4Bit) -> tuple[Array, Array]:
     """Returns the two levels that each byte stands for, and each block's scale."""
     parts = {name: part.whole() for name, part in weight.parts.items()}
@@ -166,12 +164,11 @@ def _through_4_bits(weight: ToQuantize, first: int, last: int) -> Array:
     for bound in (levels[:-1] + levels[1:]) / 2:  # with so few bounds, counting is far quicker than searching
         codes += (scaled > bound).view(np.uint8)
     if weight.is_double:
-        with _ONE_TENSORS_SCALES_AT_A_TIME:
-            scales = _scales_after_quantizing(weight)[first:last]
+        scales = _scales_after_quantizing(weight)[first:last]
     return np.asarray(levels.take(codes) * scales[:, None])
 
 
-@lru_cache(maxsize=2)
+@cached_for_threads(per_file=2)
 def _scales_after_quantizing(weight: ToQuantize) -> Array:
     return double_quantized(np.concatenate([np.abs(weight.blocks(*span)).max(axis=1) for span in weight.block_spans()]))
 

@@ -13,6 +13,7 @@ from hubtool.models.settings import runs_own_code
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
 from hubtool.routes.adapter.as_adapter import as_adapter, require_public_base
+from hubtool.routes.adapter.in_peft.unmerged import preload_peft
 from hubtool.routes.adapter.layouts import quantized_weights
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.plan import plan_merge
@@ -44,6 +45,7 @@ from hubtool.runtime import extras
 from hubtool.runtime.errors import HubError, InputError
 from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log
+from hubtool.runtime.workers import TORCH
 
 
 class AdapterRoute(Route):
@@ -111,6 +113,8 @@ class AdapterRoute(Route):
         return f"{without_quantization_suffix(short_name(base, copy))}-finetune", bool(base.hub)
 
     def plan(self) -> Plan:
+        if self._request.level == "forward":
+            TORCH.submit(preload_peft)
         return self._plan(self._quantization)
 
     def variants(self) -> Iterator[Variant]:

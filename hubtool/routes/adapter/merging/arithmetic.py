@@ -1,19 +1,16 @@
 """Applies a low-rank update to a weight, block by block, with the same bits on every machine."""
 
-import threading
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 from hubtool.gate.stored import not_finite
 from hubtool.routes.adapter.merging.methods import Update
-from hubtool.tensors.dtypes import FLOAT32
-from hubtool.tensors.exact import snap_factors, sum_of_squares
+from hubtool.runtime.cores import cached_for_threads
+from hubtool.tensors.dtypes import FLOAT32, FLOAT64, DType
+from hubtool.tensors.exact import product_of, snap_factors, sum_of_squares
 from hubtool.tensors.lazy import Array, LazyTensor, Rows
 from hubtool.tensors.ops import in_float32
-
-_ONE_PREPARATION_AT_A_TIME = threading.Lock()
 
 
 def fits(weight: LazyTensor, update: Update, *, transposed: bool) -> bool:
@@ -37,16 +34,17 @@ class _Merged(Rows):
     transposed: bool
 
     def read(self, start: int, stop: int) -> Array:
-        with _ONE_PREPARATION_AT_A_TIME:
-            factors = _prepared(self)
-        block = factors.added_to(self.weight, start, stop)
-        if factors.magnitude is not None:
+        factors = _prepared(self)
+        if factors.magnitude is None:
+            block = factors.added_to(self.weight, start, stop, FLOAT32)
+        else:
+            block = factors.added_to(self.weight, start, stop, FLOAT64)
             with np.errstate(divide="ignore", invalid="ignore"):  # peft gives NaN there too, and the gate reports it
                 if factors.column_squares is not None:
                     block *= factors.magnitude / np.sqrt(factors.column_squares)
                 else:
                     block *= (factors.magnitude[start:stop] / np.sqrt(sum_of_squares(block, 1)))[:, None]
-        block = block.astype(FLOAT32)
+            block = block.astype(FLOAT32)
         block += 0.0  # the sign of a zero is all that the order of summation could still change
         return block
 
@@ -58,14 +56,14 @@ class _Factors:
     magnitude: Array | None = None
     column_squares: Array | None = None
 
-    def added_to(self, weight: LazyTensor, start: int, stop: int) -> Array:
-        block: Array = self.left[start:stop] @ self.right
-        rows = weight.read_rows(start, stop)
-        block += rows if rows.dtype == np.float64 else in_float32(rows)
-        return block
+    def added_to(self, weight: LazyTensor, start: int, stop: int, dtype: DType) -> Array:
+        """Returns the rows plus the factors' product, added in float64 and then rounded to `dtype`."""
+        rows, change = weight.read_rows(start, stop), product_of(self.left[start:stop], self.right)
+        rows = rows if rows.dtype == FLOAT64 else in_float32(rows)
+        return np.asarray(np.add(change, rows, out=np.empty(change.shape, dtype)))
 
 
-@lru_cache(maxsize=2)  # only the tensors being read, or memory would grow with the model
+@cached_for_threads(per_file=2)
 def _prepared(tensor: _Merged) -> _Factors:
     update = tensor.update
     up, down = update.factors()
@@ -80,5 +78,5 @@ def _prepared(tensor: _Merged) -> _Factors:
     column_squares = None
     if tensor.transposed:  # each output is a column, so its length takes a pass of its own
         for span in tensor.weight.spans():
-            column_squares = sum_of_squares(factors.added_to(tensor.weight, *span), 0, column_squares)
+            column_squares = sum_of_squares(factors.added_to(tensor.weight, *span, FLOAT64), 0, column_squares)
     return _Factors(left, right, update.magnitude.whole().astype(np.float64).reshape(-1), column_squares)

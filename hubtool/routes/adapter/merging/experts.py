@@ -1,7 +1,6 @@
 """LoRA on fused experts: peft adapts one tensor with a matrix for each expert, and the files may keep them apart."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from hubtool.routes.adapter.merging.merge import WRONG_BASE
 from hubtool.routes.adapter.merging.methods import METHODS, Update
 from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.adapter.saved.keys import AdapterTensors
+from hubtool.runtime.cores import cached_for_threads
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors import ops
 from hubtool.tensors.dtypes import FLOAT32
@@ -86,7 +86,7 @@ def merge_experts(
     return tensors
 
 
-@lru_cache(maxsize=2)
+@cached_for_threads(per_file=2)
 def _whole(tensor: LazyTensor) -> Array:
     return tensor.whole()
 
