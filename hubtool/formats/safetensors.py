@@ -26,6 +26,7 @@ from hubtool.runtime.cores import on_every_core
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import json_bytes, read_json
 from hubtool.runtime.progress import Advance
+from hubtool.runtime.resources import reserve_disk
 from hubtool.runtime.text import as_flag, natural_order, parse_size
 from hubtool.streaming.dropped_files import recomputed_tensors
 from hubtool.tensors.dtypes import SAFETENSORS_CODES
@@ -120,7 +121,7 @@ def shard_file(name: str, tensors: Tensors) -> PlannedFile:
     size = len(_order_and_header(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
 
     def write(path: Path, advance: Advance) -> WrittenFile:
-        return WrittenFile(FileRecord(size=size, sha256=_write_hashed(path, _shard_bytes(tensors, advance))))
+        return WrittenFile(FileRecord(size=size, sha256=_write_hashed(path, size, _shard_bytes(tensors, advance))))
 
     def keep_for_verifying(path: Path) -> Kept:
         return Kept(recomputed_tensors(read_safetensors(path), tensors, name))
@@ -167,13 +168,14 @@ def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
         advance(block.nbytes)
 
 
-def _write_hashed(path: Path, chunks: Iterator[memoryview]) -> str:
+def _write_hashed(path: Path, size: int, chunks: Iterator[memoryview]) -> str:
     """Writes the chunks and returns their sha256. Computing, hashing and writing overlap, as each frees the GIL."""
     digest = hashlib.sha256()
     # Once glibc has freed this much at once, it reuses freed blocks and stops faulting in fresh pages for each.
     np.empty(16 << 20, np.uint8)
     pending: deque[Future[object]] = deque()
     with path.open("wb") as file, ThreadPoolExecutor(1) as hasher, ThreadPoolExecutor(1) as writer:
+        reserve_disk(file.fileno(), size)
         for chunk in chunks:
             pending.extend((hasher.submit(digest.update, chunk), writer.submit(file.write, chunk)))
             while len(pending) > 2 * _BLOCKS_IN_FLIGHT:

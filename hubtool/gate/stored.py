@@ -15,7 +15,7 @@ from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
 from hubtool.tensors.ops import in_float32, largest_magnitude
 
 _FLOAT32_NOISE = 2.0**-20
-_HALF_A_BFLOAT16_STEP = 1 << 15
+_HALF_A_BFLOAT16_STEP = 1 << 15  # in float32's steps
 # Relative to a block's largest value: room for another tool's float32 arithmetic, and for nothing else.
 _TOLERANCE = 1e-5
 
@@ -74,15 +74,18 @@ class Compared(Rows):
         return replace(self.planned, origin=self)
 
     def read(self, start: int, stop: int) -> Array:
-        planned = self.planned.read_rows(start, stop)
-        if (start, stop) not in self.findings.spans:
-            stored = planned if self.planned is self.stored else self.stored.read_rows(start, stop)
-            if is_float(stored.dtype):
-                largest = largest_magnitude(stored)
-                self.findings.largest.add(largest if math.isfinite(largest) else math.inf)
+        if (start, stop) in self.findings.spans:
+            return self.planned.read_rows(start, stop)
+        stored = self.stored.read_rows(start, stop)
+        if is_float(stored.dtype):
+            largest = largest_magnitude(stored)
+            self.findings.largest.add(largest if math.isfinite(largest) else math.inf)
+        planned = self._estimate_that_rounds_to(stored, start, stop)
+        if planned is None:
+            planned = stored if self.planned is self.stored else self.planned.read_rows(start, stop)
             if fault := self._fault(stored, planned, start, stop):
                 self.findings.faults.add(fault)
-            self.findings.spans.add((start, stop))
+        self.findings.spans.add((start, stop))
         return planned
 
     def finish(self) -> None:
@@ -91,11 +94,18 @@ class Compared(Rows):
         for _ in on_every_core(lambda span: self.read(*span), unread):
             pass
 
+    def _estimate_that_rounds_to(self, stored: Array, start: int, stop: int) -> Array | None:
+        """Returns the planned values to float32's precision, if they can be had quickly and show no fault."""
+        if stored.dtype.name != "bfloat16" or not (estimate := self.planned.origin.estimate(start, stop)):
+            return None
+        doubtful = _not_nearest(stored, estimate.values)
+        return None if _not_nearest(stored.take(doubtful), estimate.exact_at(doubtful)).size else estimate.values
+
     def _fault(self, stored: Array, planned: Array, start: int, stop: int) -> Fault | None:
         with np.errstate(over="ignore", invalid="ignore"):
             # A cast to 8 bits or to integers makes another model, however faithful it is.
             if stored.dtype.name == "bfloat16" and planned.dtype == FLOAT32:
-                if _is_nearest_bfloat16(stored, planned):
+                if not _not_nearest(stored, planned).size:
                     return None
             elif is_float(stored.dtype) or stored.dtype == planned.dtype:
                 as_stored = planned.astype(stored.dtype, copy=False)
@@ -117,12 +127,14 @@ class Compared(Rows):
             return "rounded twice" if (gap <= float(info.eps) * change).all() else "not rounded"
 
 
-def _is_nearest_bfloat16(stored: Array, planned: Array) -> bool:
-    """Whether each value is within half a step, counted in float32's steps. It shares no rounding with the writer."""
+def _not_nearest(stored: Array, planned: Array) -> Array:
+    """Returns the positions at which bfloat16 is over half a step from float32. It shares no code with rounding."""
+    if np.isnan(planned.max(initial=0)):
+        return np.arange(planned.size)
     steps = in_float32(stored).view(np.uint32)
     steps -= planned.view(np.uint32)
     steps += _HALF_A_BFLOAT16_STEP
-    return bool(steps.max() <= 2 * _HALF_A_BFLOAT16_STEP and not np.isnan(planned.max()))
+    return np.flatnonzero(steps > 2 * _HALF_A_BFLOAT16_STEP)
 
 
 def paired(stored: Tensors, planned: Tensors, before: Tensors) -> dict[str, Compared]:

@@ -7,16 +7,18 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
-from hubtool.runtime.cores import on_every_core
+from hubtool.runtime.cores import core_count, on_every_core
+from hubtool.tensors import lazy
 from hubtool.tensors.lazy import Array, LazyTensor, Shape, spans_of
 from hubtool.tensors.ops import in_float32
 
 Read = Callable[[int, int], Array]
 _PROBES, _SKETCH_ROWS = 2, 128
+_BLOCKS_FOR_EACH_CORE = 4
 
 
 @cache
@@ -100,8 +102,13 @@ class Values:
         self.read, self.in_blocks, self._fingerprint, self._rows_done = other.read, other.in_blocks, None, None
 
     def item(self, index: int) -> "Values":
+        """Returns one expert of many. Small ones are read several at once, as a model asks for them in order."""
+        together = max(1, _BLOCKS_FOR_EACH_CORE * core_count() * lazy.BLOCK_ELEMENTS // math.prod(self.shape[1:]))
+        first = index - index % together
+        group = range(first, min(first + together, self.shape[0]))
+
         def read(start: int, stop: int) -> Array:
-            return np.asarray(self.rows(index, index + 1)[0, start:stop])
+            return np.asarray(_items_of(self, self.read, group)[index - first][start:stop])
 
         return Values(self.shape[1:], read, is_view=True, in_blocks=False)
 
@@ -129,6 +136,12 @@ class Values:
             return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
         return read
+
+
+@lru_cache(maxsize=2)  # a layer's experts have two weights
+def _items_of(values: Values, current_read: Read, indices: range) -> list[Array]:
+    """`current_read` is only a part of the cache's key, since a weight can be given new values."""
+    return list(on_every_core(lambda index: values.rows(index, index + 1)[0], indices))
 
 
 def of_tensor(tensor: LazyTensor) -> Values:

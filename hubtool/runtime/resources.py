@@ -1,9 +1,11 @@
 """Refuses work that the disk or the memory cannot hold, and reports running out of memory as one clear error."""
 
+import ctypes
 import errno
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +29,12 @@ def require_disk(folder: Path, size: int, purpose: str) -> None:
             f"{purpose} needs {format_size(size)}, and the disk of {folder} has {format_size(free)} free. "
             "Free some space, or use another disk."
         )
+
+
+def reserve_disk(descriptor: int, size: int) -> None:
+    """Allocates a file's space at once, where the system can, which makes writing it quicker."""
+    if sys.platform == "linux":  # os.posix_fallocate would write the whole file twice on some network disks
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def available_memory() -> int:

@@ -11,8 +11,6 @@ from hubtool.tensors.lazy import Array
 # By Cauchy-Schwarz no partial sum of a dot product can then pass 2**53, so float64 holds each one exactly.
 _LEFT_BITS, _RIGHT_BITS = 26, 27
 _ROOM_FOR_ROUNDING = 1 + 2**-10
-# Rows that lie a power of two apart compete for the same places in the processor's cache, which slows BLAS by a third.
-_ROW_PADDING = 8
 
 
 def sum_of_squares(matrix: Array, axis: int, carried: Array | None = None) -> Array:
@@ -26,12 +24,6 @@ def sum_of_squares(matrix: Array, axis: int, carried: Array | None = None) -> Ar
     for term in terms[1:]:  # for many short sums, this is several times quicker
         total += term
     return np.asarray(total)
-
-
-def product_of(left: Array, right: Array) -> Array:
-    """Returns the float64 product of two matrices, which is exact if they come from `snap_factors`."""
-    padded = np.empty((len(left), right.shape[1] + _ROW_PADDING))
-    return np.asarray(np.matmul(left, right, out=padded[:, :-_ROW_PADDING]))
 
 
 def snap_factors(left: Array, right: Array) -> tuple[Array, Array]:

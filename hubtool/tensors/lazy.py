@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,18 @@ Shape = tuple[int, ...]
 
 # Large enough that threads spend little of their time in Python, where they take turns, and small enough that a block
 # and its working copies stay in the processor's last cache.
-BLOCK_ELEMENTS = 1 << 20
+BLOCK_ELEMENTS = 1 << 19
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A float32 block that was computed in a quicker way, so its last bits may differ between machines."""
+
+    values: Array
+    error: float
+    """How far the values were at most from the exact ones, before each was rounded to float32."""
+    exact_at: Callable[[Array], Array]
+    """Takes positions in the flattened block, and returns what `Rows.read` has there."""
 
 
 class Rows(ABC):
@@ -29,6 +40,10 @@ class Rows(ABC):
     @abstractmethod
     def read(self, start: int, stop: int) -> Array:
         """Returns rows `start` to `stop` as a C-ordered [rows, width] matrix. A scalar is one row of one value."""
+
+    def estimate(self, start: int, stop: int) -> Estimate | None:
+        """Returns nearly these rows, if there is a quicker way to that than `read`."""
+        return None
 
 
 @dataclass(frozen=True)

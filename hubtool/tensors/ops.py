@@ -8,6 +8,7 @@ import numpy as np
 
 from hubtool.runtime.cores import cached_for_threads
 from hubtool.runtime.errors import InputError
+from hubtool.tensors.bfloat16 import estimate_to_bfloat16, to_bfloat16
 from hubtool.tensors.dtypes import FLOAT32, DType
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, raw_bytes
 
@@ -19,12 +20,15 @@ class _Cast(Rows):
     name: str
 
     def read(self, start: int, stop: int) -> Array:
-        block, dtype = self.tensor.read_rows(start, stop), self.dtype
+        dtype = self.dtype
         with np.errstate(over="ignore", invalid="ignore"):
-            result = rounded(block, dtype)
-            if dtype.itemsize <= block.itemsize and not all_finite(result):
-                overflowed = np.isinf(result) & np.isfinite(block)
-                if overflowed.any():
+            if dtype.name == "bfloat16" and (estimate := self.tensor.origin.estimate(start, stop)):
+                result = estimate_to_bfloat16(estimate)
+            else:
+                result = rounded(self.tensor.read_rows(start, stop), dtype)
+            if dtype.itemsize <= self.tensor.dtype.itemsize and not all_finite(result):
+                block = self.tensor.read_rows(start, stop)
+                if (overflowed := np.isinf(result) & np.isfinite(block)).any():
                     raise InputError(
                         f"{self.name} holds {float(block[overflowed][0]):.6g}, which overflows {dtype.name}. "
                         "Use --dtype float32" + (", or bfloat16." if dtype.name == "float16" else ".")
@@ -38,15 +42,8 @@ def cast(tensor: LazyTensor, dtype: DType, name: str) -> LazyTensor:
 
 
 def rounded(block: Array, dtype: DType) -> Array:
-    """Returns what `block.astype(dtype)` does. From float32 to bfloat16, it takes half the time of ml_dtypes' cast."""
-    if block.dtype != FLOAT32 or dtype.name != "bfloat16" or not block.size or np.isnan(block.max()):
-        return block.astype(dtype, copy=False)
-    bits = block.view(np.uint32)
-    upper = np.right_shift(bits, 16, out=np.empty(block.shape, np.uint16), casting="unsafe")
-    lower = bits.astype(np.uint16)
-    lower |= upper & 1  # so that a tie goes up only from an odd value
-    upper += lower > 0x8000
-    return np.asarray(upper.view(dtype))
+    is_halved = block.dtype == FLOAT32 and dtype.name == "bfloat16"
+    return to_bfloat16(block) if is_halved else block.astype(dtype, copy=False)
 
 
 def largest_magnitude(block: Array) -> float:

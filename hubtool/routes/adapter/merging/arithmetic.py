@@ -7,10 +7,10 @@ import numpy as np
 from hubtool.gate.stored import not_finite
 from hubtool.routes.adapter.merging.methods import Update
 from hubtool.runtime.cores import cached_for_threads
-from hubtool.tensors.dtypes import FLOAT32, FLOAT64, DType
-from hubtool.tensors.exact import product_of, snap_factors, sum_of_squares
-from hubtool.tensors.lazy import Array, LazyTensor, Rows
-from hubtool.tensors.ops import in_float32
+from hubtool.tensors.dtypes import FLOAT32, FLOAT64
+from hubtool.tensors.exact import sum_of_squares
+from hubtool.tensors.lazy import Array, Estimate, LazyTensor, Rows
+from hubtool.tensors.low_rank import LowRank
 
 
 def fits(weight: LazyTensor, update: Update, *, transposed: bool) -> bool:
@@ -34,49 +34,39 @@ class _Merged(Rows):
     transposed: bool
 
     def read(self, start: int, stop: int) -> Array:
-        factors = _prepared(self)
-        if factors.magnitude is None:
-            block = factors.added_to(self.weight, start, stop, FLOAT32)
-        else:
-            block = factors.added_to(self.weight, start, stop, FLOAT64)
-            with np.errstate(divide="ignore", invalid="ignore"):  # peft gives NaN there too, and the gate reports it
-                if factors.column_squares is not None:
-                    block *= factors.magnitude / np.sqrt(factors.column_squares)
-                else:
-                    block *= (factors.magnitude[start:stop] / np.sqrt(sum_of_squares(block, 1)))[:, None]
-            block = block.astype(FLOAT32)
-        block += 0.0  # the sign of a zero is all that the order of summation could still change
-        return block
+        change, rows = _change_to(self), self.weight.read_rows(start, stop)
+        if self.update.magnitude is None:
+            return change.added_to(rows, start)
+        block, (magnitude, column_squares) = change.added_to(rows, start, FLOAT64), _lengths_of(self)
+        with np.errstate(divide="ignore", invalid="ignore"):  # peft gives NaN there too, and the gate reports it
+            if column_squares is not None:
+                block *= magnitude / np.sqrt(column_squares)
+            else:
+                block *= (magnitude[start:stop] / np.sqrt(sum_of_squares(block, 1)))[:, None]
+        return np.asarray(block.astype(FLOAT32) + 0.0)  # a zero has no sign, as in `added_to`
 
-
-@dataclass(frozen=True)
-class _Factors:
-    left: Array
-    right: Array
-    magnitude: Array | None = None
-    column_squares: Array | None = None
-
-    def added_to(self, weight: LazyTensor, start: int, stop: int, dtype: DType) -> Array:
-        """Returns the rows plus the factors' product, added in float64 and then rounded to `dtype`."""
-        rows, change = weight.read_rows(start, stop), product_of(self.left[start:stop], self.right)
-        rows = rows if rows.dtype == FLOAT64 else in_float32(rows)
-        return np.asarray(np.add(change, rows, out=np.empty(change.shape, dtype)))
+    def estimate(self, start: int, stop: int) -> Estimate | None:
+        if self.update.magnitude or self.weight.dtype == FLOAT64:
+            return None
+        return _change_to(self).estimate_added_to(self.weight.read_rows(start, stop), start)
 
 
 @cached_for_threads(per_file=2)
-def _prepared(tensor: _Merged) -> _Factors:
+def _change_to(tensor: _Merged) -> LowRank:
     update = tensor.update
     up, down = update.factors()
     if not (np.isfinite(up).all() and np.isfinite(down).all()):
         raise not_finite(sorted(update.up.sources | update.down.sources))
     left, right = (down.T, up.T) if tensor.transposed else (up, down)
-    if update.rank:
-        left, right = snap_factors(left, right * update.scale)
-    factors = _Factors(left, right)
-    if update.magnitude is None:
-        return factors
+    return LowRank(left, right * update.scale)
+
+
+@cached_for_threads(per_file=2)
+def _lengths_of(tensor: _Merged) -> tuple[Array, Array | None]:
+    """Returns DoRA's length for each output and, if outputs are columns, their squared lengths before scaling."""
+    assert tensor.update.magnitude
     column_squares = None
-    if tensor.transposed:  # each output is a column, so its length takes a pass of its own
-        for span in tensor.weight.spans():
-            column_squares = sum_of_squares(factors.added_to(tensor.weight, *span, FLOAT64), 0, column_squares)
-    return _Factors(left, right, update.magnitude.whole().astype(np.float64).reshape(-1), column_squares)
+    for start, stop in tensor.weight.spans() if tensor.transposed else ():
+        block = _change_to(tensor).added_to(tensor.weight.read_rows(start, stop), start, FLOAT64)
+        column_squares = sum_of_squares(block, 0, column_squares)
+    return tensor.update.magnitude.whole().astype(np.float64).reshape(-1), column_squares
