@@ -5,12 +5,10 @@ The header is written by hand, because the library can neither stream nor order 
 
 import hashlib
 import json
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from hubtool.checkpoints.safetensors_reader import read_safetensors
@@ -26,14 +24,13 @@ from hubtool.runtime.cores import on_every_core
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import json_bytes, read_json
 from hubtool.runtime.progress import Advance
-from hubtool.runtime.resources import reserve_disk
+from hubtool.runtime.resources import reserve_disk, reuse_freed_memory
 from hubtool.runtime.text import as_flag, natural_order, parse_size
 from hubtool.streaming.dropped_files import recomputed_tensors
 from hubtool.tensors.dtypes import SAFETENSORS_CODES
-from hubtool.tensors.lazy import Array, Tensors, raw_bytes
+from hubtool.tensors.lazy import Tensors, raw_bytes
 
 INDEX_NAME = "model.safetensors.index.json"
-_BLOCKS_IN_FLIGHT = 4
 
 
 class Safetensors(Format):
@@ -121,7 +118,7 @@ def shard_file(name: str, tensors: Tensors) -> PlannedFile:
     size = len(_order_and_header(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
 
     def write(path: Path, advance: Advance) -> WrittenFile:
-        return WrittenFile(FileRecord(size=size, sha256=_write_hashed(path, size, _shard_bytes(tensors, advance))))
+        return WrittenFile(FileRecord(size=size, sha256=_write_shard(path, tensors, size, advance)))
 
     def keep_for_verifying(path: Path) -> Kept:
         return Kept(recomputed_tensors(read_safetensors(path), tensors, name))
@@ -151,35 +148,30 @@ def _order_and_header(tensors: Tensors) -> tuple[list[str], bytes]:
     return names, len(text).to_bytes(8, "little") + text
 
 
-def _shard_bytes(tensors: Tensors, advance: Advance) -> Iterator[memoryview]:
+def _write_shard(path: Path, tensors: Tensors, size: int, advance: Advance) -> str:
+    """Returns the file's sha256. Each core makes blocks and writes them in place, and this thread hashes them."""
     names, header = _order_and_header(tensors)
-    yield memoryview(header)
-    advance(len(header))
+    blocks, offset = [], len(header)  # one list for the whole file keeps the cores busy across small tensors too
+    for name in names:
+        for start, stop in tensors[name].spans():
+            blocks.append((name, start, stop, offset))
+            offset += (stop - start) * tensors[name].width * tensors[name].dtype.itemsize
+    digest, seeking = hashlib.sha256(header), threading.Lock()
 
-    def read(place: tuple[str, int, int]) -> Array:
-        name, start, stop = place
+    def write_block(place: tuple[str, int, int, int]) -> memoryview:
+        name, start, stop, offset = place
         block = tensors[name].read_rows(start, stop)
         assert (block.dtype, block.shape) == (tensors[name].dtype, (stop - start, tensors[name].width)), name
-        return block
+        with seeking:
+            file.seek(offset)
+            file.write(content := raw_bytes(block))
+        return content
 
-    # One list for the whole file keeps the cores busy across small tensors too.
-    for block in on_every_core(read, [(name, *span) for name in names for span in tensors[name].spans()]):
-        yield raw_bytes(block)
-        advance(block.nbytes)
-
-
-def _write_hashed(path: Path, size: int, chunks: Iterator[memoryview]) -> str:
-    """Writes the chunks and returns their sha256. Computing, hashing and writing overlap, as each frees the GIL."""
-    digest = hashlib.sha256()
-    # Once glibc has freed this much at once, it reuses freed blocks and stops faulting in fresh pages for each.
-    np.empty(16 << 20, np.uint8)
-    pending: deque[Future[object]] = deque()
-    with path.open("wb") as file, ThreadPoolExecutor(1) as hasher, ThreadPoolExecutor(1) as writer:
+    reuse_freed_memory()
+    with path.open("wb") as file, closing(on_every_core(write_block, blocks)) as written:
         reserve_disk(file.fileno(), size)
-        for chunk in chunks:
-            pending.extend((hasher.submit(digest.update, chunk), writer.submit(file.write, chunk)))
-            while len(pending) > 2 * _BLOCKS_IN_FLIGHT:
-                pending.popleft().result()
-        for future in pending:
-            future.result()
+        advance(file.write(header))
+        for content in written:
+            digest.update(content)
+            advance(len(content))
     return digest.hexdigest()

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hubtool.release.verification import Verification
+from hubtool.runtime.cores import on_every_core
 from hubtool.runtime.progress import log
 from hubtool.tensors.dtypes import FLOAT32, DType, is_half, named
 from hubtool.tensors.exact import sum_of_squares
 from hubtool.tensors.lazy import Array, Tensors
+from hubtool.tensors.ops import in_float32, rounded
 
 _SAMPLED_TENSORS, _SAMPLED_ROWS = 32, 64
 _ENOUGH_KEPT = 0.98
@@ -44,15 +46,17 @@ def rounding_of(exact: Tensors, before: Tensors, dtype: DType) -> Rounding | Non
     """Returns what rounding does to the adapter's change, on a sample that is the same on every machine."""
     if not is_half(dtype):
         return None
-    squares = []
-    for name, rows in sampled_rows(before).items():
-        tensor = exact[name]
-        if tensor.size:
-            values, base = tensor.read_rows(0, rows).astype(FLOAT32), before[name].read_rows(0, rows)
-            with np.errstate(over="ignore"):
-                rounded = values.astype(dtype).astype(FLOAT32)
-            pairs = ((values, base), (rounded, base), (values, rounded))
-            squares.append([_squared_distance(*pair) * tensor.rows / rows for pair in pairs])
+    heights = sampled_rows(before)
+
+    def squares_in(name: str) -> list[float]:
+        tensor, rows = exact[name], heights[name]
+        values, base = tensor.read_rows(0, rows).astype(FLOAT32), before[name].read_rows(0, rows)
+        with np.errstate(over="ignore"):
+            stored = in_float32(rounded(values, dtype))
+        pairs = ((values, base), (stored, base), (values, stored))
+        return [_squared_distance(*pair) * tensor.rows / rows for pair in pairs]
+
+    squares = list(on_every_core(squares_in, [name for name in heights if exact[name].size]))
     change, stored_change, error = (math.fsum(sides[index] for sides in squares) for index in range(3))
     if not change:
         return None

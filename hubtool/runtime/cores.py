@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, lru_cache, wraps
 from os import cpu_count
@@ -28,7 +28,7 @@ def core_count() -> int:
 
 
 def files_at_once() -> int:
-    """Returns how many large files to hash or write side by side."""
+    """Returns how many large files to write side by side."""
     return max(1, min(core_count() // _CORES_FOR_A_FILE, _MOST_FILES_AT_ONCE))
 
 
@@ -37,7 +37,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(), _THREAD_NAME)
 
 
-def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:
     """Maps `job` over `items` in threads. It works only a little ahead of the caller, so memory stays bounded."""
     # A job that waited for jobs of its own could hold up the whole pool.
     if len(items) < 2 or threading.current_thread().name.startswith(_THREAD_NAME):

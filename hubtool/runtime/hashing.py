@@ -8,10 +8,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from hubtool.runtime.cores import files_at_once
+from hubtool.runtime.cores import core_count, files_at_once
 from hubtool.runtime.files import sha256_of
 from hubtool.runtime.progress import step
 
+_MOST_THREADS = 4  # more would only make a disk seek
 _SECONDS_UNANNOUNCED, _SECONDS_BETWEEN_UPDATES = 1, 0.1
 
 
@@ -26,10 +27,11 @@ class Hashing:
         self._waiting: queue.SimpleQueue[str] = queue.SimpleQueue()
         for name in sorted(paths, key=self._sizes.__getitem__, reverse=True):  # so that the threads end together
             self._waiting.put(name)
-        for _ in range(files_at_once()):
-            threading.Thread(target=self._hash_waiting_files, daemon=True).start()
+        self._start_threads(files_at_once())
 
     def result(self) -> dict[str, str]:
+        if not self._waiting.empty():  # the cores have nothing else to do now
+            self._start_threads(min(core_count(), _MOST_THREADS) - files_at_once())
         if wait(self._hashes.values(), _SECONDS_UNANNOUNCED).not_done:
             shown = sum(self._bytes_done.values())
             with step(f"Hashing {self._label}", sum(self._sizes.values()) - shown) as advance:
@@ -38,6 +40,10 @@ class Hashing:
                     advance(done - shown)
                     shown = done
         return {name: future.result() for name, future in self._hashes.items()}
+
+    def _start_threads(self, count: int) -> None:
+        for _ in range(count):
+            threading.Thread(target=self._hash_waiting_files, daemon=True).start()
 
     def _hash_waiting_files(self) -> None:
         with suppress(queue.Empty):

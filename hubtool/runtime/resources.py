@@ -19,6 +19,7 @@ _OUT_OF_MEMORY_MESSAGE = re.compile(
     r"can't allocate memory|Cannot allocate memory|not enough memory|std::bad_alloc|OOM when allocating"
     r"|failed to map segment|can't start new thread"
 )
+_LARGEST_BLOCK_BYTES = 16 << 20
 
 
 def require_disk(folder: Path, size: int, purpose: str) -> None:
@@ -35,6 +36,14 @@ def reserve_disk(descriptor: int, size: int) -> None:
     """Allocates a file's space at once, where the system can, which makes writing it quicker."""
     if sys.platform == "linux":  # os.posix_fallocate would write the whole file twice on some network disks
         ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def reuse_freed_memory() -> None:
+    """Has glibc keep freed blocks for the next ones, and not fault in fresh pages for each.
+
+    It does that for sizes up to the largest that it has freed so far. The memory here is never touched.
+    """
+    bytes(_LARGEST_BLOCK_BYTES)
 
 
 def available_memory() -> int:

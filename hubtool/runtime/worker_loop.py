@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 from hubtool.runtime.errors import HubtoolError, summary_of
 from hubtool.runtime.progress import Display, ShowLayers, displayed_by, log
-from hubtool.runtime.resources import memory_for
+from hubtool.runtime.resources import memory_for, reuse_freed_memory
 from hubtool.runtime.workers import FrameworkError, WorkerBug
 
 _OUR_CODE = Path(__file__).parents[1]
@@ -81,6 +81,7 @@ def _serve() -> None:
     # TensorFlow imports Keras when it can, which costs a second and is of no use here.
     sys.modules["keras"] = None  # type: ignore[assignment]
     gc.set_threshold(200_000)  # importing a framework makes millions of objects, and none is garbage
+    reuse_freed_memory()
     inbox: queue.Queue[bytes] = queue.Queue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     parent = _ParentPipe(replies)

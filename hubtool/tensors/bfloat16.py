@@ -1,15 +1,12 @@
 """Rounds float32 to bfloat16, which is its upper half, with integer operations. They are quicker than a cast."""
 
-import math
-
 import numpy as np
 
 from hubtool.tensors.dtypes import FLOAT32, named
 from hubtool.tensors.lazy import Array, Estimate
 
 _TIE = 0x8000  # the lower half of a float32 that lies midway between two bfloat16 values
-_MAGNITUDE, _INFINITY = 0x7FFF, 0x7F80  # of an upper half
-_NEAR_A_TIE = 512  # in float32's steps, of which a value has 2**23 or more
+_UPPER_HALF = 0xFFFF0000
 
 
 def to_bfloat16(block: Array) -> Array:
@@ -23,30 +20,24 @@ def to_bfloat16(block: Array) -> Array:
 
 
 def estimate_to_bfloat16(estimate: Estimate) -> Array:
-    """Returns the exact values, rounded. Only those whose estimate could round either way are computed."""
-    result, doubtful = _rounded_where_clear(estimate)
-    values = estimate.values.take(doubtful).astype(np.float64)
-    margin = estimate.error + np.abs(values) * 2.0**-23
-    lowest, highest = ((values + side).astype(FLOAT32).astype(result.dtype) for side in (-margin, margin))
-    result.put(doubtful, lowest)
-    unsettled = doubtful[lowest != highest]
+    """Returns the exact values, rounded. Only those whose estimate is too near a tie to tell are computed.
+
+    docs/reproducibility.md has the argument.
+    """
+    bits = estimate.values.view(np.uint32)
+    ties = bits & _UPPER_HALF
+    ties |= _TIE
+    distance = ties.view(FLOAT32)
+    distance -= estimate.values
+    is_settled = np.abs(distance, out=distance) > np.float32(3 * estimate.error)
+
+    # This addition carries if the value rounds up. It leaves 0, 1 or 2 below if it is at most one step from the tie.
+    upper, lower = _halves(np.add(bits, _TIE + 1, out=ties))
+    is_settled &= lower > 2
+
+    result, unsettled = upper.view(named("bfloat16")), np.flatnonzero(~is_settled)
     result.put(unsettled, estimate.exact_at(unsettled).astype(result.dtype))
-    return result
-
-
-def _rounded_where_clear(estimate: Estimate) -> tuple[Array, Array]:
-    """Rounds the estimate, and returns the positions at which that may be wrong. Two quick tests clear the rest."""
-    # Far from a tie, the addition carries into the upper half exactly when the value rounds up.
-    upper, lower = _halves(estimate.values.view(np.uint32) + (_TIE + _NEAR_A_TIE))
-    is_doubtful = lower <= 2 * _NEAR_A_TIE
-
-    # A small value has such small steps that the error could span the distance to a tie.
-    exponent = math.frexp(max(estimate.error / (_NEAR_A_TIE - 1), 2.0**-149))[1] + 23
-    smallest_clear = min(((exponent + 127) << 7) + 1, _INFINITY)
-    magnitudes = np.bitwise_and(upper, _MAGNITUDE, out=lower)
-    magnitudes -= smallest_clear  # smaller ones wrap around, so that one comparison also finds infinity and NaN
-    is_doubtful |= magnitudes >= _INFINITY - smallest_clear
-    return upper.view(named("bfloat16")), np.flatnonzero(is_doubtful)
+    return np.asarray(result)
 
 
 def _halves(bits: Array) -> tuple[Array, Array]:

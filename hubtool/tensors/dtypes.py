@@ -30,7 +30,7 @@ def is_known(name: str) -> bool:
 
 def named(name: str) -> DType:
     if name not in np.sctypeDict:
-        import_module("ml_dtypes")  # teaches numpy the name. It takes half a second, so only when it is needed.
+        import_module("ml_dtypes")  # teaches numpy the name
     return np.dtype(name)
 
 

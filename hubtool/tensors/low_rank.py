@@ -14,7 +14,7 @@ _ROW_PADDING = 8
 _FLOAT32_ROUNDING = 2.0**-24
 _SHORTEST_LENGTH = 2.0**-50  # added to a vector's length, so that the bound also covers underflow
 # With a larger bound, relative to a typical weight, so many values need exact sums that an estimate saves nothing.
-_LARGEST_USEFUL_ERROR = 2.0**-20
+_LARGEST_USEFUL_ERROR = 2.0**-19
 _MOST_SUMS_ONE_BY_ONE = 1 / 64  # of a block
 
 
@@ -22,7 +22,7 @@ class LowRank:
     def __init__(self, left: Array, right: Array) -> None:
         rank = len(right)
         left, right = snap_factors(left, right) if rank else (left, right)
-        self._left, self._right = np.ascontiguousarray(left), np.asfortranarray(right)  # each vector lies together
+        self._left, self._right = np.ascontiguousarray(left), np.asfortranarray(right)  # `exact_at` takes these vectors
         with np.errstate(over="ignore"):
             self._left32, self._right32 = left.astype(FLOAT32), right.astype(FLOAT32)
         # A float32 dot product rounds once for each term, in whatever order, and each factor was rounded once.
