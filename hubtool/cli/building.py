@@ -1,8 +1,9 @@
 """Commands that build: publish, convert, merge-lora and export."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 from urllib.parse import unquote
 
 import typer
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from hubtool.pipeline.build import Needs
     from hubtool.pipeline.convert import Converted
     from hubtool.pipeline.publish import Published
+
+T = TypeVar("T")
 
 app = typer.Typer()
 
@@ -61,17 +64,20 @@ def publish(
 ) -> None:
     """Build a release, verify it, and send it to the Hub or a folder. WHAT may also be a finished release."""
     run(
-        lambda: hubtool.publish(
-            what,
-            to,
-            options=options,
-            private=private,
-            tag=tag,
-            revision=revision,
-            create_pr=create_pr,
-            dry_run=dry_run,
-            force=force,
-            endpoint=endpoint,
+        _starting_torch(
+            options,
+            lambda: hubtool.publish(
+                what,
+                to,
+                options=options,
+                private=private,
+                tag=tag,
+                revision=revision,
+                create_pr=create_pr,
+                dry_run=dry_run,
+                force=force,
+                endpoint=endpoint,
+            ),
         ),
         _describe_published,
         as_json,
@@ -97,6 +103,20 @@ def _describe_published(result: "Published") -> list[str]:
     return [headline, *columns((row for row in facts if row[1]), "  ")]
 
 
+def _starting_torch(options: Options, action: Callable[[], T]) -> Callable[[], T]:
+    """Returns the action, preceded by the start of torch's import. Every verified build waits for that the longest."""
+
+    def started() -> T:
+        from hubtool.runtime.frameworks import preload_module
+        from hubtool.runtime.workers import TORCH
+
+        if options.verify != "none":
+            TORCH.submit(preload_module, "torch")
+        return action()
+
+    return started
+
+
 def _describe_needs(needs: "Needs | None") -> list[str]:
     if needs is None:
         return []
@@ -117,7 +137,11 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Build and verify a release in a folder."""
-    run(lambda: hubtool.convert(what, out, options=options, force=force), _describe_converted, as_json)
+    run(
+        _starting_torch(options, lambda: hubtool.convert(what, out, options=options, force=force)),
+        _describe_converted,
+        as_json,
+    )
 
 
 def _describe_converted(result: "Converted") -> list[str]:
@@ -155,7 +179,9 @@ def merge_lora(
         raise typer.BadParameter(f"'{local_files_only}' is not True or False.", param_hint="--local_files_only")
     options = replace(options, offline=options.offline or local_files_only.lower() in true_words)
     run(
-        lambda: convert_under(Path(output_dir).expanduser(), lora_model, None, options, force),
+        _starting_torch(
+            options, lambda: convert_under(Path(output_dir).expanduser(), lora_model, None, options, force)
+        ),
         _describe_converted,
         as_json,
     )

@@ -1,12 +1,12 @@
 """Spreads small jobs over the machine's cores, and gives their results in order."""
 
+import os
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, lru_cache, wraps
-from os import cpu_count
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -14,6 +14,7 @@ Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
 _THREAD_NAME = "hubtool-core"
+_BACKGROUND_NICENESS = 8
 # A file is hashed by one thread, which keeps about this many cores busy with making and writing its blocks.
 _CORES_FOR_A_FILE, _MOST_FILES_AT_ONCE = 4, 4
 
@@ -24,7 +25,7 @@ def core_count() -> int:
     import psutil
 
     process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else cpu_count() or 1
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
 def files_at_once() -> int:
@@ -32,9 +33,15 @@ def files_at_once() -> int:
     return max(1, min(core_count() // _CORES_FOR_A_FILE, _MOST_FILES_AT_ONCE))
 
 
+def lower_thread_priority() -> None:
+    """Lets work that only one core can do, such as a framework's import, go before this thread's."""
+    if sys.platform == "linux":  # elsewhere it would apply to the whole process
+        os.nice(_BACKGROUND_NICENESS)
+
+
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), _THREAD_NAME)
+    return ThreadPoolExecutor(core_count(), _THREAD_NAME, lower_thread_priority)
 
 
 def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:

@@ -20,6 +20,11 @@ class _Deferred:
         return value
 
 
+def preload_module(name: str) -> None:
+    """In a worker: imports a framework ahead of time, while the parent is busy with other things."""
+    importlib.import_module(name)
+
+
 tf: Any = _Deferred("tensorflow")
 torch: Any = _Deferred("torch")
 transformers: Any = _Deferred("transformers")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from hubtool.runtime.cores import core_count, files_at_once
+from hubtool.runtime.cores import core_count, files_at_once, lower_thread_priority
 from hubtool.runtime.files import sha256_of
 from hubtool.runtime.progress import step
 
@@ -46,6 +46,7 @@ class Hashing:
             threading.Thread(target=self._hash_waiting_files, daemon=True).start()
 
     def _hash_waiting_files(self) -> None:
+        lower_thread_priority()
         with suppress(queue.Empty):
             while True:
                 name = self._waiting.get_nowait()

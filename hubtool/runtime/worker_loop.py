@@ -78,9 +78,9 @@ def _serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     os.chdir(sys.prefix)
-    # TensorFlow imports Keras when it can, which costs a second and is of no use here.
-    sys.modules["keras"] = None  # type: ignore[assignment]
-    gc.set_threshold(200_000)  # importing a framework makes millions of objects, and none is garbage
+    # TensorFlow imports Keras when it can, and torch its GPU compiler. Both take time, and are of no use here.
+    sys.modules["keras"] = sys.modules["triton"] = None  # type: ignore[assignment]
+    gc.set_threshold(1_000_000)  # importing a framework makes millions of objects, and none is garbage
     reuse_freed_memory()
     inbox: queue.Queue[bytes] = queue.Queue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()

@@ -35,6 +35,7 @@ _QUIET_AND_OFFLINE = {
 }
 # Blocks are spread over the cores by hubtool, so BLAS's own threads, and torch's while they idle, only slow it down.
 _THREAD_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # a framework's large tensors then take few page faults
 
 
 class FrameworkError(InputError):
@@ -70,7 +71,7 @@ class _Child:
     def __init__(self, name: str) -> None:
         self.name = name
         self.cleanup = ExitStack()
-        environment = {key: value for key, value in os.environ.items() if "TOKEN" not in key.split("_")}
+        environment = _HUGE_PAGES | {key: value for key, value in os.environ.items() if "TOKEN" not in key.split("_")}
         environment |= _QUIET_AND_OFFLINE | _THREAD_SETTINGS | {_WORKER_NAME_VARIABLE: name}
         environment |= {"HF_MODULES_CACHE": str(self.cleanup.enter_context(scratch_folder()))}
         self.stderr = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115

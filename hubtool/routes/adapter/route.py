@@ -13,7 +13,6 @@ from hubtool.models.settings import runs_own_code
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
 from hubtool.routes.adapter.as_adapter import as_adapter, require_public_base
-from hubtool.routes.adapter.in_peft.unmerged import preload_peft
 from hubtool.routes.adapter.layouts import quantized_weights
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.plan import plan_merge
@@ -44,6 +43,7 @@ from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route, Varian
 from hubtool.runtime import extras
 from hubtool.runtime.errors import HubError, InputError
 from hubtool.runtime.files import read_json
+from hubtool.runtime.frameworks import preload_module
 from hubtool.runtime.progress import log
 from hubtool.runtime.workers import TORCH
 
@@ -114,7 +114,7 @@ class AdapterRoute(Route):
 
     def plan(self) -> Plan:
         if self._request.level == "forward":
-            TORCH.submit(preload_peft)
+            TORCH.submit(preload_module, "peft")
         return self._plan(self._quantization)
 
     def variants(self) -> Iterator[Variant]:

@@ -1,7 +1,6 @@
 """In a worker: loads the base with the adapter on it, as peft runs it. A merge is compared with this model."""
 
 import dataclasses
-import importlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,11 +35,6 @@ class TrainedAdapter:
     """The tensors of each further weights file that training saved."""
     is_resized: bool
     switched_on: tuple[str, ...]
-
-
-def preload_peft() -> None:
-    """Imports peft, and with it torch and transformers, while the parent is still planning."""
-    importlib.import_module("peft")
 
 
 def load_base(trained: TrainedAdapter, *, whole: bool) -> tuple[Any, list[str]]:

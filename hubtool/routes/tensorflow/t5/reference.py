@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hubtool.gate.base import Run
 from hubtool.gate.compare import sample
 from hubtool.routes.tensorflow.reference_ops import Variables, activate, attend, causal_bias, dense, padding_bias
@@ -25,15 +27,24 @@ def run_t5(
     prefix: Path, config: Mapping[str, Any], gin_file: Path | None, trained_with: str, inputs: Mapping[str, Array]
 ) -> T5Runs:
     model = _T5(Variables(prefix), _stated_activation(config, gin_file), trained_with == "bert4keras")
-    padding, layers = padding_bias(inputs["attention_mask"]), dict[str, Array]()
-    memory = model.encode(inputs["input_ids"], padding, layers)
+    ids, decoder_ids = inputs["input_ids"], inputs["decoder_input_ids"]
+    embedded, decoder_embedded = model.embed(ids, decoder_ids)
+    padding, encoder_blocks = padding_bias(inputs["attention_mask"]), dict[str, Array]()
+    memory = model.encode(embedded, padding, encoder_blocks)
 
-    def decoded(*, cross_bias: bool) -> Run:
-        blocks = dict(layers)
-        logits = model.decode(inputs["decoder_input_ids"], memory, padding, cross_bias, blocks)
-        return Run(outputs={"encoder_last_hidden_state": memory.numpy(), "logits": logits.numpy()}, blocks=blocks)
-
-    return T5Runs(decoded(cross_bias=False), decoded(cross_bias=True) if model.bert4keras else None)
+    # The rows are decoded once with each bias, all in one batch, so that the decoder's weights are read once.
+    biases = [padding]
+    if model.bert4keras:
+        biases.append(padding + model.position_bias("decoder", decoder_ids.shape[1], ids.shape[1]))
+    blocks = [dict(encoder_blocks) for _ in biases]
+    rows, memories = (tf.concat([each] * len(biases), axis=0) for each in (decoder_embedded, memory))
+    memory_bias = tf.concat([tf.broadcast_to(bias, biases[-1].shape) for bias in biases], axis=0)
+    logits = model.decode(rows, memories, memory_bias, blocks).numpy()
+    runs = [
+        Run(outputs={"encoder_last_hidden_state": memory.numpy(), "logits": part}, blocks=samples)
+        for part, samples in zip(np.split(logits, len(biases)), blocks, strict=True)
+    ]
+    return T5Runs(runs[0], runs[1] if model.bert4keras else None)
 
 
 def _stated_activation(config: Mapping[str, Any], gin_file: Path | None) -> str | None:
@@ -47,25 +58,27 @@ class _T5:
     def __init__(self, variable: Variables, activation: str | None, bert4keras: bool) -> None:
         self.variable, self.activation, self.bert4keras = variable, activation, bert4keras
 
-    def encode(self, ids: Array, padding: Any, layers: dict[str, Array]) -> Any:
-        x = tf.gather(self.variable("shared/embedding"), ids)
-        bias = self.position_bias("encoder", ids.shape[1], ids.shape[1]) + padding
+    def embed(self, *texts: Array) -> list[Any]:
+        table = self.variable("shared/embedding")
+        return [tf.gather(table, ids) for ids in texts]
+
+    def encode(self, x: Any, padding: Any, layers: dict[str, Array]) -> Any:
+        bias = self.position_bias("encoder", x.shape[1], x.shape[1]) + padding
         for number, block in self.blocks("encoder"):
             x += self.attention(f"{block}/layer_000", "SelfAttention", x, None, bias)
             x += self.feed_forward(f"{block}/layer_001", x)
             layers[f"encoder.block.{number}"] = sample(x[0].numpy())
         return self.norm("encoder", x)
 
-    def decode(self, ids: Array, memory: Any, padding: Any, cross_bias: bool, layers: dict[str, Array]) -> Any:
-        length = ids.shape[1]
-        x = tf.gather(self.variable("shared/embedding"), ids)
+    def decode(self, x: Any, memory: Any, memory_bias: Any, layers_by_part: list[dict[str, Array]]) -> Any:
+        length = x.shape[1]
         own_bias = self.position_bias("decoder", length, length) + causal_bias(length)
-        memory_bias = padding + (self.position_bias("decoder", length, memory.shape[1]) if cross_bias else 0)
         for number, block in self.blocks("decoder"):
             x += self.attention(f"{block}/layer_000", "SelfAttention", x, None, own_bias)
             x += self.attention(f"{block}/layer_001", "EncDecAttention", x, memory, memory_bias)
             x += self.feed_forward(f"{block}/layer_002", x)
-            layers[f"decoder.block.{number}"] = sample(x[0].numpy())
+            for layers, part in zip(layers_by_part, np.split(x.numpy(), len(layers_by_part)), strict=True):
+                layers[f"decoder.block.{number}"] = sample(part[0])
         x, tied = self.norm("decoder", x), "decoder/logits/kernel" not in self.variable
         if tied or self.bert4keras:
             x *= x.shape[-1] ** -0.5
@@ -104,7 +117,7 @@ class _T5:
     def position_bias(self, stack: str, queries: int, keys: int) -> Any:
         table = self.bias_table(stack)
         buckets = [[_bucket(q - k, table.shape[1], stack == "encoder") for k in range(keys)] for q in range(queries)]
-        return tf.gather(table, buckets, axis=1)[None]
+        return tf.gather(table, np.array(buckets), axis=1)[None]
 
 
 @cache
