@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -20,9 +20,10 @@ from hubtool.release.manifest import (
     read_manifest,
 )
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.files import CHUNK_BYTES, sha256_of
+from hubtool.runtime.files import CHUNK_BYTES
+from hubtool.runtime.hashing import Hashing
 from hubtool.runtime.privacy import is_linked_outside, refuse_access_tokens
-from hubtool.runtime.progress import log, step
+from hubtool.runtime.progress import log
 
 if TYPE_CHECKING:
     from hubtool.hub.snapshot import Snapshot
@@ -52,6 +53,8 @@ class FileListing:
     sizes: dict[str, int]
     sha256: Callable[[str], str]
     path: Callable[[str], Path]
+    hash_together: Callable[[Collection[str]], object] = lambda names: None
+    """Makes `sha256` ready for these files, in less time than one by one."""
 
     def require_manifest(self) -> Manifest:
         if MANIFEST_NAME not in self.sizes:
@@ -80,6 +83,7 @@ class FileListing:
 
     def faults(self, manifest: Manifest) -> dict[str, str]:
         """Returns how each file differs from the manifest, by name. In the card, only hubtool's part is compared."""
+        self.hash_together([name for name, record in manifest.files.items() if self.sizes.get(name) == record.size])
         faults = {
             name: "does not match the manifest" if name in self.sizes else "is missing"
             for name, record in manifest.files.items()
@@ -191,7 +195,13 @@ def list_folder(folder: Path) -> FileListing:
         return paths[name]
 
     sizes = {name: file.stat().st_size for name, file in paths.items()}
-    return FileListing(str(folder), sizes, cache(lambda name: sha256_of(path(name))), path)
+    hashes: dict[str, str] = {}
+
+    def hash_together(names: Collection[str]) -> dict[str, str]:
+        hashes.update(Hashing({name: path(name) for name in names if name not in hashes}, str(folder)).result())
+        return hashes
+
+    return FileListing(str(folder), sizes, lambda name: hash_together([name])[name], path, hash_together)
 
 
 def list_snapshot(snapshot: "Snapshot") -> FileListing:
@@ -229,9 +239,7 @@ def is_release_folder(path: Path) -> bool:
 def open_checked(folder: Path) -> Release:
     listing = list_folder(folder)
     manifest = listing.require_manifest()
-    with step(f"Checking the hashes of {folder}"):
-        faults = listing.faults_in_copy(manifest)
-    raise_faults(str(folder), faults, "Build or pull the release again.")
+    raise_faults(str(folder), listing.faults_in_copy(manifest), "Build or pull the release again.")
     card = listing.edited_card()
     if card and not card.has_lost_section(manifest) and (fault := card.fault(manifest)):  # a lost one is put back
         raise_faults(str(folder), {CARD_NAME: fault}, "Undo that edit, or convert again with --force.")

@@ -14,7 +14,7 @@ from hubtool.release.verification import Level, Measure, Verification
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.progress import log, step
 from hubtool.runtime.resources import available_memory, require_memory
-from hubtool.runtime.workers import FrameworkError, Pending
+from hubtool.runtime.workers import TENSORFLOW, FrameworkError, Pending
 from hubtool.tensors.lazy import Tensors, main_dtype
 
 T = TypeVar("T")
@@ -94,8 +94,7 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     compared = stored.paired(candidate.tensors, gate.planned, gate.before_merge)
     # A loader's run reads these anyway, so they are compared then, and not computed or fetched twice.
     as_read = {name: each for name, each in compared.items() if each.is_rounded or candidate.is_slow_to_read}
-    # The others are compared while the workers run.
-    meanwhile = map(stored.Compared.finish, [each for name, each in compared.items() if name not in as_read])
+    meanwhile = _comparing(gate, [each for name, each in compared.items() if name not in as_read])
     if gate.level == "forward":
         gate.expected(meanwhile)  # a source that does not run is reported before any fault of the release
     with step("Checking names and shapes"):
@@ -134,6 +133,16 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     )
     verification = with_rounding(verification, gate.planned, gate.before_merge, main_dtype(candidate.tensors), largest)
     return Proof(verification, coverage.output_checks(gate.truth.title), coverage.fact_checks())
+
+
+def _comparing(gate: Gate, compared: list[stored.Compared]) -> Iterator[None]:
+    """Compares one more tensor at each step."""
+    for each in compared:
+        if gate.truth.worker is TENSORFLOW:  # only it can read the source, so this saves sending the values here
+            each.findings = TENSORFLOW.call(stored.Compared.finish, each)
+        else:
+            each.finish()
+        yield
 
 
 def _source_fails(error: FrameworkError) -> InputError:

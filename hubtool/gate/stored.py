@@ -88,11 +88,12 @@ class Compared(Rows):
         self.findings.spans.add((start, stop))
         return planned
 
-    def finish(self) -> None:
+    def finish(self) -> Findings:
         """Compares the blocks that no loader has read."""
         unread = [span for span in self.stored.spans() if span not in self.findings.spans]
         for _ in on_every_core(lambda span: self.read(*span), unread):
             pass
+        return self.findings
 
     def _estimate_that_rounds_to(self, stored: Array, start: int, stop: int) -> Array | None:
         """Returns the planned values to float32's precision, if they can be had quickly and show no fault."""

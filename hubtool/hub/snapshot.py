@@ -2,8 +2,7 @@
 
 import hashlib
 import re
-import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,8 @@ from hubtool.checkpoints.tree import LocalTree
 from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, IS_GATED, Hub, Refused, RevisionNotFound
 from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
-from hubtool.runtime.files import sha256_of, stamp_of, stays_inside
+from hubtool.runtime.files import stays_inside, write_atomically
+from hubtool.runtime.hashing import Hashing
 from hubtool.runtime.progress import Advance, log, step
 from hubtool.runtime.resources import require_disk
 
@@ -55,10 +55,14 @@ class Snapshot:
         self._checked: dict[str, tuple[Path, str]] = {}
 
     def fetch(self, names: Iterable[str]) -> dict[str, Path]:
-        return {name: self._checked_file(name)[0] for name in names}
+        self._download_and_check(names := list(names))
+        return {name: self._checked[name][0] for name in names}
 
     def sha256(self, name: str) -> str:
-        return self.files[name].sha256 or self._checked_file(name)[1]
+        if stated := self.files[name].sha256:
+            return stated
+        self._download_and_check([name])
+        return self._checked[name][1]
 
     def uncached(self, names: Iterable[str]) -> dict[str, int]:
         """Returns the size of each named file that is not in the local cache."""
@@ -68,20 +72,18 @@ class Snapshot:
         cached = try_to_load_from_cache(self.repo, name, revision=self.commit)
         return Path(cached) if isinstance(cached, str) else None
 
-    def _checked_file(self, name: str) -> tuple[Path, str]:
+    def _download_and_check(self, names: Sequence[str]) -> None:
         for attempt in range(DOWNLOAD_ATTEMPTS):
-            if name in self._checked:
-                break
-            path = self._download(name, again=attempt > 0)
-            if self.files[name].matches(path, sha256 := _sha256_of_download(path)):
-                self._checked[name] = path, sha256
-            else:
-                log.warning(f"{name} of {self.repo} did not match the Hub's hash, and was dropped from the cache.")
-                path.resolve().unlink(missing_ok=True)
-                path.unlink(missing_ok=True)
-        if name not in self._checked:
-            raise keeps_arriving_corrupt(f"{name} of {self.repo}")
-        return self._checked[name]
+            paths = {name: self._download(name, again=attempt > 0) for name in names if name not in self._checked}
+            for name, sha256 in Hashing(paths, self.repo, may_remember=True).result().items():
+                if self.files[name].matches(paths[name], sha256):
+                    self._checked[name] = paths[name], sha256
+                else:
+                    log.warning(f"{name} of {self.repo} did not match the Hub's hash, and was dropped from the cache.")
+                    paths[name].resolve().unlink(missing_ok=True)
+                    paths[name].unlink(missing_ok=True)
+        if corrupt := [name for name in names if name not in self._checked]:
+            raise keeps_arriving_corrupt(f"{corrupt[0]} of {self.repo}")
 
     def _download(self, name: str, *, again: bool) -> Path:
         if cached := self._in_cache(name):
@@ -104,20 +106,6 @@ class Snapshot:
 
 def keeps_arriving_corrupt(label: str) -> CheckFailed:
     return CheckFailed(f"{label} keeps arriving corrupt. Check the network or proxy, and retry.")
-
-
-def _sha256_of_download(path: Path) -> str:
-    """Returns the file's hash. A large file's is cached until the file changes."""
-    if path.stat().st_size < _LARGE_BYTES:
-        return sha256_of(path)
-    hash_file, stamp = cache_folder("hub") / f"{cache_key(str(path.resolve()))}.sha256", stamp_of(path)
-    prefix = "".join(f"{number} " for number in stamp.status or ())
-    if hash_file.exists() and (known := hash_file.read_text()).startswith(prefix):
-        return known.removeprefix(prefix)
-    sha256 = sha256_of(path)
-    if not stamp.is_recent:
-        _write_atomically(hash_file, (prefix + sha256).encode())
-    return sha256
 
 
 def _tqdm_class(advance: Advance) -> type:
@@ -162,14 +150,14 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None) -> Snapshot:
         commit = known.read_text() if known.exists() else _cached_folder(hub, repo, revision).name
     else:
         commit = _resolve(hub, repo, revision)
-        _write_atomically(_cache_file(hub, repo, revision, "commit"), commit.encode())
+        write_atomically(_cache_file(hub, repo, revision, "commit"), commit.encode())
     listing = _cache_file(hub, repo, commit, "files")
     if listing.exists():
         return Snapshot(hub, repo, commit, _LISTING.validate_json(listing.read_bytes()))
     if hub.offline:
         return _from_client_cache(hub, repo, commit)
     snapshot = list_commit(hub, repo, commit)
-    _write_atomically(listing, _LISTING.dump_json(snapshot.files))
+    write_atomically(listing, _LISTING.dump_json(snapshot.files))
     return snapshot
 
 
@@ -189,15 +177,6 @@ def _resolve(hub: Hub, repo: str, revision: str) -> str:
 
 def _cache_file(hub: Hub, repo: str, revision: str, kind: str) -> Path:
     return cache_folder("hub") / f"{cache_key(f'{hub.endpoint}/{repo}@{revision}')}.{kind}"
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(uuid.uuid4().hex)
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _cached_folder(hub: Hub, repo: str, revision: str) -> Path:

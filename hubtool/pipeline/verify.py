@@ -21,7 +21,6 @@ from hubtool.release.verification import Verification
 from hubtool.routes.image.catalog import architecture_in
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.files import read_json
-from hubtool.runtime.progress import step
 from hubtool.streaming.disk_plan import plan_disk
 
 _LARGEST_SIDE_FILE_BYTES = 100_000_000
@@ -54,8 +53,7 @@ def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | 
 def _verify_ours(found: OpenedRelease, options: Options, fetcher: Fetcher) -> tuple[int, Verification]:
     """Returns how many hashes were checked, and the record."""
     manifest = found.listing.require_manifest()
-    with step("Checking hashes"):
-        raise_faults(found.listing.label, found.listing.faults(manifest), "Build or pull the release again.")
+    raise_faults(found.listing.label, found.listing.faults(manifest), "Build or pull the release again.")
     stored = found.stored_files([MANIFEST_NAME, *manifest.files], fetcher.downloads)
     if options.verify == "none":
         fetcher.downloads.check_remaining()

@@ -184,7 +184,9 @@ class OpenedSource:
             revision = snapshot.commit
             hashes = {label: snapshot.sha256(name) for label, name in sorted(names.items())}.copy
         else:
-            hashes = Hashing(paths, f"the {self.role}").result
+            # One base serves many builds. Trained weights, and files that a pin vouches for, are hashed every time.
+            may_remember = self.role == "base" and not source.files
+            hashes = Hashing(paths, f"the {self.role}", may_remember=may_remember).result
         if source.files:
             self._match_pins(hashes())
         elif self.is_copy and source.hub:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import time
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -85,6 +86,15 @@ def stays_inside(name: str) -> bool:
 def write_file(folder: Path, name: str, content: bytes) -> None:
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_bytes(content)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(uuid.uuid4().hex)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.cores import core_count, files_at_once, lower_thread_priority
-from hubtool.runtime.files import sha256_of
-from hubtool.runtime.progress import step
+from hubtool.runtime.files import sha256_of, stamp_of, write_atomically
+from hubtool.runtime.progress import Advance, step
 
+_WORTH_REMEMBERING_BYTES = 5_000_000
 _MOST_THREADS = 4  # more would only make a disk seek
 _SECONDS_UNANNOUNCED, _SECONDS_BETWEEN_UPDATES = 1, 0.1
 
@@ -19,8 +21,10 @@ _SECONDS_UNANNOUNCED, _SECONDS_BETWEEN_UPDATES = 1, 0.1
 class Hashing:
     """The sha256 of each file, by name. The work starts at once, and never delays the program's exit."""
 
-    def __init__(self, paths: Mapping[str, Path], label: str) -> None:
+    def __init__(self, paths: Mapping[str, Path], label: str, *, may_remember: bool = False) -> None:
+        """With `may_remember`, a large file is hashed again only if it has changed since an earlier run."""
         self._paths, self._label = paths, label
+        self._hash_file = remembered_sha256 if may_remember else sha256_of
         self._sizes = {name: path.stat().st_size for name, path in paths.items()}
         self._bytes_done = dict.fromkeys(paths, 0)
         self._hashes = {name: Future[str]() for name in paths}
@@ -30,8 +34,7 @@ class Hashing:
         self._start_threads(files_at_once())
 
     def result(self) -> dict[str, str]:
-        if not self._waiting.empty():  # the cores have nothing else to do now
-            self._start_threads(min(core_count(), _MOST_THREADS) - files_at_once())
+        self._start_threads(min(core_count(), _MOST_THREADS) - files_at_once())  # the cores are free now
         if wait(self._hashes.values(), _SECONDS_UNANNOUNCED).not_done:
             shown = sum(self._bytes_done.values())
             with step(f"Hashing {self._label}", sum(self._sizes.values()) - shown) as advance:
@@ -42,7 +45,7 @@ class Hashing:
         return {name: future.result() for name, future in self._hashes.items()}
 
     def _start_threads(self, count: int) -> None:
-        for _ in range(count):
+        for _ in range(min(count, self._waiting.qsize())):
             threading.Thread(target=self._hash_waiting_files, daemon=True).start()
 
     def _hash_waiting_files(self) -> None:
@@ -51,9 +54,23 @@ class Hashing:
             while True:
                 name = self._waiting.get_nowait()
                 try:
-                    self._hashes[name].set_result(sha256_of(self._paths[name], partial(self._count, name)))
+                    self._hashes[name].set_result(self._hash_file(self._paths[name], partial(self._count, name)))
                 except Exception as error:
                     self._hashes[name].set_exception(error)
 
     def _count(self, name: str, size: int) -> None:
         self._bytes_done[name] += size
+
+
+def remembered_sha256(path: Path, advance: Advance = lambda count: None) -> str:
+    """Returns the file's hash. A large file's is cached until its size, inode or either of its times changes."""
+    if path.stat().st_size < _WORTH_REMEMBERING_BYTES:
+        return sha256_of(path, advance)
+    hash_file, stamp = cache_folder("hashes") / cache_key(str(path.resolve())), stamp_of(path)
+    prefix = "".join(f"{number} " for number in stamp.status or ())
+    if hash_file.exists() and (known := hash_file.read_text()).startswith(prefix):
+        return known.removeprefix(prefix)
+    sha256 = sha256_of(path, advance)
+    if not stamp.is_recent:
+        write_atomically(hash_file, (prefix + sha256).encode())
+    return sha256

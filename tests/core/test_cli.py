@@ -195,18 +195,18 @@ def test_json_lists_each_step_that_was_shown(adapter, cli):
 
 
 def test_writing_does_not_wait_for_the_sources_hashes(adapter, cli, monkeypatch):
-    from hubtool.recipes import sources
+    from hubtool.runtime import hashing
 
-    is_written, hash_of = threading.Event(), sources.sha256_of
+    is_written, hash_of = threading.Event(), hashing.sha256_of
 
-    def hash_after_writing(path):
+    def hash_after_writing(path, advance):
         if not is_written.wait(60):
             raise OSError("nothing was written")
         return hash_of(path)
 
     for path in adapter.parent.rglob("*"):
         os.utime(path, (0, 0))  # a file that was saved just now is hashed first
-    monkeypatch.setattr(sources, "sha256_of", hash_after_writing)
+    monkeypatch.setattr(hashing, "sha256_of", hash_after_writing)
     monkeypatch.setattr("hubtool.destinations.base.Destination.put", lambda *_: is_written.set())
     cli("convert", adapter, "--out", "out", *UNVERIFIED)
     assert read_json("out/hubtool.json")["sources"]["source"]["files"].items() <= hashes(adapter).items()

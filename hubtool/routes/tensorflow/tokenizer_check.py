@@ -59,7 +59,7 @@ def preload_jieba() -> None:
     """Loads jieba's dictionary ahead of time, while the parent is still writing."""
     import jieba
 
-    jieba.initialize()
+    reference_tokens.load_dictionary(jieba)
 
 
 def found_ids(candidate: Candidate, config: Any, texts: Sequence[str], *, trusted: bool) -> Mapping[str, Any]:
