@@ -4,24 +4,27 @@ import argparse
 import os
 import pickle
 import re
+import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import checkpoints, inputs, streaming
+from benchmarks import checkpoints, inputs, many_cores, streaming
 from benchmarks.jobs import JOBS, OUT, ROUNDS
 from benchmarks.measure import measure_in_turn
 from benchmarks.report import draw_chart, tables
 from benchmarks.targets import targets
 
 PAGE = Path("docs/performance.md")
-NAMES = [*JOBS, "streaming"]
+# Jobs with a result of their own kind. Each module has `measure`, `targets` and `summary`.
+SPECIAL_JOBS = {"many-cores": many_cores, "streaming": streaming}
+NAMES = [*JOBS, *SPECIAL_JOBS]
 LATEST = inputs.FOLDER / "latest"
 
 
 def run(job: str, rounds: int | None) -> object:
-    if job == "streaming":
-        print("Timing: Llama of 7B, streamed", file=sys.stderr)
-        return streaming.measure()
+    if job in SPECIAL_JOBS:
+        print(f"Timing: Llama of 7B, {job}", file=sys.stderr)
+        return SPECIAL_JOBS[job].measure()
     title, prepare = JOBS[job]
     commands = prepare()
     print(f"Timing: {title}", file=sys.stderr)
@@ -30,15 +33,17 @@ def run(job: str, rounds: int | None) -> object:
     del os.environ["HF_HUB_OFFLINE"]
     if job in checkpoints.KINDS:
         checkpoints.discard(job)
+    if job == "experts":  # to leave disk for the 7B jobs
+        shutil.rmtree(inputs.mixture_of_experts()[1])
     return costs
 
 
 def report(jobs: list[str]) -> tuple[str, bool]:
     """The latest figures of these jobs, and whether they reach what they must."""
     results = {job: pickle.loads((LATEST / job).read_bytes()) for job in jobs}
-    streamed = results.pop("streaming", None)
-    judged = [*targets(results), *(streaming.targets(streamed) if streamed else ())]
-    text = tables(results, judged) + (f"\n\n{streaming.summary(streamed)}" if streamed else "")
+    special = {module: results.pop(job) for job, module in SPECIAL_JOBS.items() if job in results}
+    judged = [*targets(results), *(target for module, found in special.items() for target in module.targets(found))]
+    text = "\n\n".join([tables(results, judged), *(module.summary(found) for module, found in special.items())])
     if jobs == NAMES:
         draw_chart(results, PAGE.with_suffix(".png"))
         page = re.sub(r"(?s)(?<=<!-- figures -->).*(?=<!-- end -->)", lambda _: f"\n{text}\n", PAGE.read_text("utf-8"))

@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import checkpoints, gguf_job, inputs
-from benchmarks.measure import Command
+from benchmarks.measure import EMPTY_CACHE, Command
+from benchmarks.targets import MANY_CORES
+from hubtool.runtime.cores import core_count
 
 OUT = inputs.FOLDER / "work" / "out"
 HUBTOOL = Path(sys.executable).with_name("hubtool")
@@ -18,15 +20,17 @@ def _script(name: str, *arguments: str | Path) -> Command:
     return [sys.executable, "-P", _HERE / f"{name}.py", *arguments, OUT]
 
 
-def _converting(*arguments: str | Path) -> dict[str, Command]:
-    verified = [HUBTOOL, "convert", *arguments, "--out", OUT]
+def _converting(*arguments: str | Path, is_first_build: bool = True) -> dict[str, Command]:
+    """A first build hashes its base. A later one finds the hashes in hubtool's cache."""
+    cache = ["env", f"HUBTOOL_CACHE={OUT.parent / EMPTY_CACHE}"] if is_first_build else []
+    verified = [*cache, HUBTOOL, "convert", *arguments, "--out", OUT]
     return {"hubtool": [*verified, "--verify", "none"], "verified": verified}
 
 
 def _whisper() -> dict[str, Command]:
     adapter, base = inputs.whisper()
     script = _script("usual/merge", "WhisperForConditionalGeneration", adapter)
-    return _converting(adapter) | {"script": script, "floor": _script("floor", base)}
+    return _converting(adapter, is_first_build=False) | {"script": script, "floor": _script("floor", base)}
 
 
 def _t5() -> dict[str, Command]:
@@ -50,7 +54,9 @@ def _text() -> dict[str, Command]:
 def _llama(size: str) -> dict[str, Command]:
     adapter, base = inputs.llama(size)
     commands = _converting(adapter) | {"floor": _script("floor", base)}
-    if size != "7B":  # the others would need more memory than most machines have
+    if size == "5 GB":
+        commands |= {f"{name} again": each for name, each in _converting(adapter, is_first_build=False).items()}
+    if size != "7B" or core_count() >= MANY_CORES:  # the others need more memory than a small machine has
         commands["script"] = _script("usual/merge", "AutoModelForCausalLM", adapter)
         if mergekit := inputs.mergekit():
             model = {"model": {"model": str(base), "lora": str(adapter)}}
@@ -127,4 +133,4 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "start": ("Start-up", _start_up),
 }
 # Timed runs after the sampled one. Any other job runs once.
-ROUNDS = {"whisper": 3, "t5": 3, "start": 3, "llama-0.5": 1, "llama-5": 1}
+ROUNDS = {"whisper": 3, "t5": 3, "start": 3, "llama-0.5": 1, "llama-5": 3, "experts": 1, "bin": 1}

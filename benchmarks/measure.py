@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 
 Command = Sequence[str | Path]
+EMPTY_CACHE = "empty-cache"
+"""A folder beside the output that is removed before each run, for a command that must remember nothing."""
 _SAMPLE_SECONDS, _SAMPLES_BETWEEN_LISTINGS = 0.01, 20
 
 
@@ -39,6 +41,7 @@ def measure_in_turn(commands: dict[str, Command], out: Path, rounds: int) -> dic
 def run_once(command: Command, out: Path, *, sampling: bool = False) -> Cost:
     """Caches and temporary files go beside `out`, so that they are counted."""
     shutil.rmtree(out, ignore_errors=True)
+    shutil.rmtree(out.parent / EMPTY_CACHE, ignore_errors=True)
     (temporary := out.parent / "temporary").mkdir(parents=True, exist_ok=True)
     environment = os.environ | {"HUBTOOL_CACHE": str(out.parent / "cache"), "TMPDIR": str(temporary)}
     os.sync()

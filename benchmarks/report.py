@@ -17,6 +17,8 @@ CONTENDERS = {
     "floor": ("Copy and hash", "#8a8f98"),
 }
 _OTHERS = {
+    "hubtool again": "the 5 GB Llama once its base's hashes are known",
+    "verified again": "the same, verified,",
     "import": "`import tensorflow`",
     "--help": "`hubtool --help`",
     "list": "`hubtool list`",

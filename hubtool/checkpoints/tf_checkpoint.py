@@ -3,7 +3,8 @@
 import math
 import posixpath
 import re
-from contextlib import chdir
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -117,9 +118,20 @@ class Reader:
             raise InputError(f"{prefix}.index is truncated or corrupt ({summary_of(error)}). Fetch it again.") from None
 
     def value(self, name: str) -> Array:
+        with self._reading(name):
+            return np.asarray(self._reader.get_tensor(name))
+
+    def tensor(self, name: str) -> Any:
+        """Returns the variable as a TensorFlow tensor, without the two copies that going through numpy takes."""
+        with self._reading(name):
+            wanted = {"tensor_names": [name], "shape_and_slices": [""], "dtypes": [self.dtypes[name]]}
+            return tf.raw_ops.RestoreV2(prefix=f"./{self.prefix.name}", **wanted)[0]
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
         try:
             with chdir(self.prefix.parent):
-                return np.asarray(self._reader.get_tensor(name))
+                yield
         except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
             start = f"{self.prefix.name}.data-"
             files = " or ".join(sorted(str(p) for p in self.prefix.parent.iterdir() if p.name.startswith(start)))

@@ -85,7 +85,7 @@ class _PlainDisplay(_RecordingDisplay):
                 reports.append((now, done))
             elif done > reports[-1][1] and now - reports[-1][0] >= SECONDS_BETWEEN_LINES:
                 seconds_each = (now - reports[0][0]) / (done - reports[0][1])
-                say(f"  layer {done} of {total}, {timedelta(seconds=round(seconds_each * (total - done)))} left")
+                say(f"  layer {done} of {total}, {_clock(seconds_each * (total - done))} left")
                 reports.append((now, done))
 
         yield show
@@ -94,6 +94,8 @@ class _PlainDisplay(_RecordingDisplay):
 @dataclass(frozen=True)
 class _TerminalDisplay(_RecordingDisplay):
     may_ask: bool
+    bars: "progress.Progress"
+    """One line for each step that is running. A step may run inside another."""
 
     def agrees(self, facts: str, question: str) -> bool:
         if not (self.may_ask and sys.stdin.isatty()):
@@ -104,32 +106,55 @@ class _TerminalDisplay(_RecordingDisplay):
 
     @contextmanager
     def bytes_step(self, description: str, total_bytes: int | None) -> Iterator[Advance]:
-        from rich import progress
-
-        measured = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
-        with _bar(*(measured if total_bytes else (progress.TimeElapsedColumn(),))) as bar:
-            task = bar.add_task(printable(description), total=total_bytes)
-            yield lambda count: bar.advance(task, count)
+        with self._line(description, total_bytes or None) as task:
+            yield lambda count: self.bars.advance(task, count)
         _announce(description, total_bytes)
 
     @contextmanager
     def layers_step(self, description: str) -> Iterator[ShowLayers]:
-        from rich import progress
-
-        layers = progress.TextColumn("{task.fields[layers]}")
-        with _bar(progress.BarColumn(), layers, progress.TimeRemainingColumn()) as bar:
-            task = bar.add_task(printable(description), total=None, layers="")
-            yield lambda done, total: bar.update(task, completed=done, total=total, layers=f"layer {done} of {total}")
+        with self._line(description, None) as task:
+            yield lambda done, total: self.bars.update(task, completed=done, total=total, in_layers=True)
         _announce(description)
 
+    @contextmanager
+    def _line(self, description: str, total: int | None) -> Iterator["progress.TaskID"]:
+        task = self.bars.add_task(printable(description), total=total)
+        self.bars.start()
+        try:
+            yield task
+        finally:
+            self.bars.remove_task(task)
+            if not self.bars.tasks:
+                self.bars.stop()
 
-def _bar(*columns: "progress.ProgressColumn") -> "progress.Progress":
+
+def _status(task: "progress.Task") -> str:
+    """Returns how far a step is and the time left, or the time so far for a step of unknown length."""
+    if task.total is None:
+        return _clock(task.elapsed or 0)
+    done, total = int(task.completed), int(task.total)
+    amount = (
+        f"layer {done} of {total}" if task.fields.get("in_layers") else f"{format_size(done)} of {format_size(total)}"
+    )
+    return amount if task.time_remaining is None else f"{amount}, {_clock(task.time_remaining)} left"
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def _progress_bars() -> "progress.Progress":
     from rich import progress
     from rich.console import Console
+    from rich.text import Text
+
+    class StatusColumn(progress.ProgressColumn):
+        def render(self, task: progress.Task) -> Text:
+            return Text(_status(task), no_wrap=True)
 
     label = (progress.SpinnerColumn(), progress.TextColumn("{task.description}", markup=False))
-    console = Console(stderr=True)
-    return progress.Progress(*label, *columns, console=console, transient=True, redirect_stdout=False)
+    columns = (*label, progress.BarColumn(), StatusColumn())
+    return progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
 
 
 @contextmanager
@@ -140,7 +165,8 @@ def showing_progress(*, may_ask: bool) -> Iterator[Record]:
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        with displayed_by(_TerminalDisplay(record, may_ask) if sys.stderr.isatty() else _PlainDisplay(record)):
+        display = _TerminalDisplay(record, may_ask, _progress_bars()) if sys.stderr.isatty() else _PlainDisplay(record)
+        with displayed_by(display):
             yield record
     finally:
         log.removeHandler(handler)

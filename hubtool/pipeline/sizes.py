@@ -13,7 +13,7 @@ from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
 
 # With the sources, these decide what model a file holds.
-_OF_THE_MODEL = ("config", "generation", "base_quantization", "merge_into", "ema")
+_OF_THE_MODEL = ("config", "generation", "base_quantization", "merge_into", "ema", "lora_alpha")
 
 
 def with_published_sizes(job: Job, route: Route, destination: Destination) -> Job:

@@ -78,8 +78,7 @@ def _serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     os.chdir(sys.prefix)
-    # TensorFlow imports Keras when it can, and torch its GPU compiler. Both take time, and are of no use here.
-    sys.modules["keras"] = sys.modules["triton"] = None  # type: ignore[assignment]
+    sys.modules.update(dict.fromkeys(sys.argv[1:]))  # type: ignore[arg-type]  # importing these now fails
     gc.set_threshold(1_000_000)  # importing a framework makes millions of objects, and none is garbage
     reuse_freed_memory()
     inbox: queue.Queue[bytes] = queue.Queue()

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -68,7 +68,7 @@ class Pending(Future[T]):
 
 
 class _Child:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, hidden_modules: Sequence[str]) -> None:
         self.name = name
         self.cleanup = ExitStack()
         environment = _HUGE_PAGES | {key: value for key, value in os.environ.items() if "TOKEN" not in key.split("_")}
@@ -77,7 +77,7 @@ class _Child:
         self.stderr = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         # -P keeps the working folder, which may be somebody's checkpoint, off the import path.
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hubtool.runtime.worker_loop"],
+            [sys.executable, "-P", "-m", "hubtool.runtime.worker_loop", *hidden_modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.stderr,
@@ -131,8 +131,8 @@ class _Child:
 class Worker:
     """One child process, started on first use, that runs module-level functions in the order submitted."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, hidden_modules: Sequence[str] = ()) -> None:
+        self._name, self._hidden_modules = name, hidden_modules
         self._child: _Child | None = None
         self._lock = threading.RLock()
         if hasattr(os, "register_at_fork"):  # a forked copy of this process must not share the pipes
@@ -143,7 +143,7 @@ class Worker:
         with self._lock:
             if self._child is None or self._child.process.poll() is not None:
                 self.stop()
-                self._child = _Child(self._name)
+                self._child = _Child(self._name, self._hidden_modules)
             pending: Pending[T] = Pending()
             self._child.last_call = self._child.queue.submit(self._child.answer, request, pending)
             return pending
@@ -167,8 +167,9 @@ class Worker:
             self._child = None
 
 
-TORCH = Worker("torch")
-TENSORFLOW = Worker("TensorFlow")
+# Each framework imports its hidden modules if it finds them, which takes time and memory and is of no use here.
+TORCH = Worker("torch", hidden_modules=("keras", "triton"))
+TENSORFLOW = Worker("TensorFlow", hidden_modules=("keras", "scipy", "h5py"))
 _open_scopes: list[None] = []
 
 

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from rich.console import Console
 
 import hubtool
+from hubtool.cli import display
 from tests.support.hubs import upload_folder
 from tests.support.plain import UNVERIFIED, command, edit_json, editing_tensors, hashes, in_new_process, read_json
 
@@ -148,7 +150,27 @@ def test_a_terminal_gets_bars(adapter):
         shown = b""
         while b"Writing weights (" not in shown:
             shown += os.read(ours, 4096)
-    assert re.search(rb"\d/\d+\.\d kB", shown) and re.search(rb"-:--:--|0:00:00", shown)
+    assert re.search(rb"Writing weights .*B of \d+\.\d kB", shown)
+
+
+def test_a_terminal_shows_the_time_left_of_each_running_step():
+    bars, screen, clock = display._progress_bars(), Console(width=100), [1]
+    bars.get_time = lambda: clock[0]
+    terminal = display._TerminalDisplay(display.Record([]), False, bars)
+    with (
+        terminal.bytes_step("Writing", 9000) as advance,
+        terminal.layers_step("Running") as show,
+        terminal.bytes_step("Asking", None),
+    ):
+        for layer in (1, 2, 3):
+            clock[0] += 10
+            advance(1000)
+            show(layer, 4)
+        with screen.capture() as shown:
+            screen.print(bars)
+    ends = ["3.0 kB of 9.0 kB, 0:01:00 left", "layer 3 of 4, 0:00:10 left", "0:00:30"]
+    assert [line.rstrip()[-len(end) :] for line, end in zip(shown.get().splitlines(), ends, strict=True)] == ends
+    assert not bars.live.is_started
 
 
 def test_shell_completion_offers_recipes():

@@ -52,7 +52,8 @@ class Ones(Rows):
         return np.ones((stop - start, 1000), "f4")
 
 
-def test_a_tensor_is_never_held_whole(tmp_path, cli):
+def test_a_tensor_is_never_held_whole(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("hubtool.tensors.lazy.BLOCK_ELEMENTS", 20_000)  # as each core holds a few blocks
     large = LazyTensor((50_000, 1000), np.dtype("f4"), Ones())
     assert peak_while(lambda: write_weights(tmp_path, {"large": large}, 10**9, int)) < large.nbytes / 5
     assert peak_while(lambda: cli("diff", tmp_path, tmp_path)) < large.nbytes / 5

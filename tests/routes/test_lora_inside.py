@@ -6,10 +6,11 @@ import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 
 from tests.routes.test_full import as_base, card, made
 from tests.support.peft_cases import outputs
-from tests.support.plain import UNVERIFIED, hashes
+from tests.support.plain import DATA, UNVERIFIED, hashes
 
 KINDS = {
     "plain": {},
@@ -112,3 +113,12 @@ def test_a_runs_folder_names_the_checkpoint_that_has_the_adapter(cli):
         wrapped.save_pretrained(f"run/checkpoint-{step}")
     shutil.copy("run/checkpoint-3/adapter_config.json", "run")
     assert cli("convert", "run", "--base", "base", code=2).err.rstrip().endswith("run/checkpoint-20")
+
+
+def test_another_alpha_is_another_model_to_the_sizes_that_are_published(cli):
+    shutil.copytree(DATA / "chat" / "base", "base")
+    save_as_lightning_does(trained(transformers.AutoModelForCausalLM.from_pretrained("base")))
+    arguments = ("publish", "last.ckpt", "--base", "base", "--format", "gguf", "--to", "./out", *UNVERIFIED)
+    cli(*arguments, "--set", "lora_alpha=12", "--quantize", "q8_0")
+    assert "stale" in cli(*arguments, "--set", "lora_alpha=6", "--quantize", "f16", code=2).err
+    assert "Keeping Q8_0" in cli(*arguments, "--set", "lora_alpha=12", "--quantize", "f16").err

@@ -35,7 +35,7 @@ from hubtool.release.manifest import FileRecord
 from hubtool.release.verification import Level, Verification
 from hubtool.routes.base import Plan
 from hubtool.runtime.errors import CheckFailed, first_few
-from hubtool.runtime.progress import Advance, log
+from hubtool.runtime.progress import Advance, log, step
 from hubtool.runtime.workers import TORCH
 from hubtool.streaming.dropped_files import recomputed_tensors
 
@@ -196,15 +196,13 @@ class GgufRelease:
         whole = path if len(groups) == 1 else self.scratch / "to-split.gguf"
         if index == 0:
             if not self._to_quantize.exists():
-                write_gguf(
-                    self._to_quantize,
-                    in_encoding(self.floats, getattr(Encoding, self._kind_to_quantize)),
-                    lambda count: None,
-                )
+                floats = in_encoding(self.floats, getattr(Encoding, self._kind_to_quantize))
+                with step("Writing a copy to quantize", floats.nbytes) as advance:
+                    write_gguf(self._to_quantize, floats, advance)
             if max(math.prod(tensor.shape) for tensor in self.floats.tensors.values()) > _LARGE_TENSOR:
                 TORCH.stop_if_idle()  # llama-quantize holds 8 bytes for each value of the largest tensor
-            log.info(f"Quantizing to {kind}")
-            tools[QUANTIZER] = weights.quantize(self._to_quantize, whole, kind)
+            with step(f"Quantizing to {kind}", self._bytes(kind)) as advance:
+                tools[QUANTIZER] = weights.quantize(self._to_quantize, whole, kind, advance)
             if self.level == "forward":
                 weights.require_quantized_from(read_part(whole), self._to_quantize, self.scratch)
         if len(groups) > 1:

@@ -1,7 +1,9 @@
 """Compares a file's rounded and quantized tensors with the float32 ones that they should have come from."""
 
 import re
+import subprocess
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from hubtool.formats.gguf.file import FILE_TYPE, Contents, read_gguf
 from hubtool.loaders.llama_programs import QUANTIZER, started
 from hubtool.runtime.cores import core_count, on_every_core
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.progress import step
+from hubtool.runtime.progress import Advance, step
 from hubtool.tensors.lazy import LazyTensor, Tensors, raw_bytes
 from hubtool.tensors.ops import in_float32, same_values
 
@@ -20,6 +22,7 @@ from hubtool.tensors.ops import in_float32, same_values
 _ENCODED_IN_PYTHON = {Encoding.F32, Encoding.F16, Encoding.BF16, Encoding.Q8_0}
 # A type of n bits for each weight, scales included, errs by about 2 / 2**n of a tensor's norm. Outliers add to that.
 _ERROR_FACTOR = 8.0
+_SECONDS_BETWEEN_UPDATES = 0.5
 _MIN_SHARE_KEPT = 0.5
 _FEWEST_BITS_JUDGED = 3.4
 
@@ -58,8 +61,8 @@ def differing_from_quantizing(contents: Contents, floats: Path, scratch: Path) -
     """Returns the tensors whose bytes llama-quantize does not give again, from a file of floats."""
     again = scratch / "again.gguf"
     try:
-        with step("Quantizing again, to compare bytes"):
-            quantize(floats, again, str(contents.setting(FILE_TYPE)))
+        with step("Quantizing again, to compare bytes", contents.nbytes) as advance:
+            quantize(floats, again, str(contents.setting(FILE_TYPE)), advance)
         wanted = read_gguf(again).tensors
         return [
             name
@@ -133,9 +136,16 @@ def _share_kept(triples: Iterable[tuple[LazyTensor, LazyTensor, LazyTensor]]) ->
     return float((along + 4 * noise**0.5) / length) if length else 1.0
 
 
-def quantize(source: Path, target: Path, kind: str) -> str:
+def quantize(source: Path, target: Path, kind: str, advance: Advance = lambda count: None) -> str:
     """Runs llama-quantize, and returns its build. `kind` is a type's name, or its number in a file's header."""
     with started(QUANTIZER, source.absolute(), target.absolute(), kind, str(core_count())) as running:
+        counted = 0
+        while running.process.poll() is None:
+            with suppress(subprocess.TimeoutExpired):
+                running.process.wait(_SECONDS_BETWEEN_UPDATES)
+            size = target.stat().st_size if target.exists() else 0
+            advance(size - counted)
+            counted = size
         if running.process.wait():
             raise InputError(
                 f"{QUANTIZER} failed: {running.failure()}. Upgrade llama.cpp, or use --quantize q8_0, which needs none."

@@ -19,7 +19,7 @@ class Variables:
         self._reader = Reader(prefix)
 
     def __call__(self, name: str) -> Any:
-        return tf.cast(self._reader.value(name), tf.float32)
+        return tf.cast(self._reader.tensor(name), tf.float32)
 
     def __contains__(self, name: str) -> bool:
         return name in self._reader.shapes

@@ -1,0 +1,96 @@
+"""What hubtool does side by side on a large machine gives what one thread gives."""
+
+import hashlib
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hubtool.formats import safetensors
+from hubtool.runtime import cores, hashing
+from tests.support.plain import UNVERIFIED, editing_tensors, flip_last_byte, hashes, read_json, write_adapter
+
+SHARDED = (*UNVERIFIED, "--max-shard-size", "20kB", "--dtype", "bfloat16")
+
+
+@pytest.fixture
+def use_cores(monkeypatch):
+    def use(count):
+        pool = ThreadPoolExecutor(count, cores._THREAD_NAME)
+        monkeypatch.setattr(cores, "core_count", lambda: count)
+        monkeypatch.setattr(cores, "_pool", lambda: pool)
+
+    return use
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_bytes_do_not_depend_on_the_number_of_cores(use_dora, use_cores, cli, tmp_path, monkeypatch):
+    adapter = write_adapter(tmp_path, width=96, use_dora=use_dora)
+    use_cores(1)
+    cli("convert", adapter, "--out", "one", *SHARDED)
+    use_cores(16)
+    monkeypatch.setattr("hubtool.tensors.lazy.BLOCK_ELEMENTS", 200)
+    cli("convert", adapter, "--out", "many", *SHARDED)
+    assert hashes("many") == hashes("one") and len(list(Path("many").glob("*.safetensors"))) > 4
+
+
+def test_shards_are_written_at_the_same_time(use_cores, cli, tmp_path, monkeypatch):
+    use_cores(8)
+    both_started, write_shard = threading.Barrier(2), safetensors._write_shard
+
+    def write_with_the_other(path, *rest):
+        if path.name.startswith(("model-00001", "model-00002")):
+            both_started.wait(60)
+        return write_shard(path, *rest)
+
+    monkeypatch.setattr(safetensors, "_write_shard", write_with_the_other)
+    cli("convert", write_adapter(tmp_path, width=96), "--out", "out", *SHARDED)
+    cli("verify", "out", *UNVERIFIED)
+
+
+def test_a_fault_in_one_shard_leaves_nothing(use_cores, cli, tmp_path):
+    adapter = write_adapter(tmp_path, width=96)
+    with editing_tensors(tmp_path / "base/model.safetensors") as tensors:
+        tensors["model.layers.0.mlp.up_proj.weight"] = np.full((96, 96), 1e6, np.float32)
+    use_cores(16)
+    Path("dist").mkdir()
+    error = cli("convert", adapter, "--out", "dist/out", *SHARDED, "--dtype", "float16", code=2).err
+    assert "up_proj.weight holds 1e+06" in error and not list(Path("dist").iterdir())
+
+
+def test_threads_that_need_one_result_make_it_once():
+    made, all_asking = [], threading.Barrier(8)
+    cached = cores.cached_for_threads(per_file=2)(lambda key: made.append(key) or key.upper())
+
+    def ask(key):
+        all_asking.wait(60)
+        return cached(key)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, "abababab")) == list("ABABABAB")
+    assert sorted(made) == ["a", "b"]
+
+
+def test_only_an_unchanged_base_is_not_hashed_again(adapter, cli, monkeypatch):
+    base, trained = adapter.parent / "base/model.safetensors", adapter / "adapter_model.safetensors"
+    hashed, hash_of = [], hashing.sha256_of
+    monkeypatch.setattr(hashing, "_WORTH_REMEMBERING_BYTES", 0)
+    monkeypatch.setattr(hashing, "sha256_of", lambda path, advance: hashed.append(path.resolve()) or hash_of(path))
+
+    def files_hashed_by_build(out):
+        hashed.clear()
+        cli("convert", adapter, "--out", out, *UNVERIFIED)
+        recorded = read_json(f"{out}/hubtool.json")["sources"]["base"]["files"][base.name]
+        assert recorded == hashlib.sha256(base.read_bytes()).hexdigest()
+        return {base, trained} & set(hashed)
+
+    for path in (base, trained):
+        os.utime(path, (0, 0))
+    assert files_hashed_by_build("first") == {base, trained}
+    assert files_hashed_by_build("second") == {trained}
+    flip_last_byte(base)
+    os.utime(base, (0, 0))  # as `cp -p` would leave it
+    assert files_hashed_by_build("third") == {base, trained}
