@@ -99,8 +99,10 @@ class Compared(Rows):
         """Returns the planned values to float32's precision, if they can be had quickly and show no fault."""
         if stored.dtype.name != "bfloat16" or not (estimate := self.planned.origin.estimate(start, stop)):
             return None
-        doubtful = _not_nearest(stored, estimate.values)
-        return None if _not_nearest(stored.take(doubtful), estimate.exact_at(doubtful)).size else estimate.values
+        # The loader runs on what is returned, so that must hold every value that a stored one is judged by.
+        values, doubtful = estimate.values, _not_nearest(stored, estimate.values)
+        values.put(doubtful, estimate.exact_at(doubtful))
+        return None if _not_nearest(stored.take(doubtful), values.take(doubtful)).size else values
 
     def _fault(self, stored: Array, planned: Array, start: int, stop: int) -> Fault | None:
         with np.errstate(over="ignore", invalid="ignore"):

@@ -14,7 +14,7 @@ Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
 _THREAD_NAME = "hubtool-core"
-_BACKGROUND_NICENESS = 8
+_BACKGROUND_NICENESS = 5
 # A file is hashed by one thread, which keeps about this many cores busy with making and writing its blocks.
 _CORES_FOR_A_FILE, _MOST_FILES_AT_ONCE = 4, 4
 
@@ -33,7 +33,7 @@ def files_at_once() -> int:
     return max(1, min(core_count() // _CORES_FOR_A_FILE, _MOST_FILES_AT_ONCE))
 
 
-def lower_thread_priority() -> None:
+def _lower_thread_priority() -> None:
     """Lets work that only one core can do, such as a framework's import, go before this thread's."""
     if sys.platform == "linux":  # elsewhere it would apply to the whole process
         os.nice(_BACKGROUND_NICENESS)
@@ -41,7 +41,7 @@ def lower_thread_priority() -> None:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), _THREAD_NAME, lower_thread_priority)
+    return ThreadPoolExecutor(core_count(), _THREAD_NAME, _lower_thread_priority)
 
 
 def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:

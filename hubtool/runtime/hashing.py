@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from hubtool.runtime.cache import cache_folder, cache_key
-from hubtool.runtime.cores import core_count, files_at_once, lower_thread_priority
+from hubtool.runtime.cores import core_count, files_at_once
 from hubtool.runtime.files import sha256_of, stamp_of, write_atomically
 from hubtool.runtime.progress import Advance, step
 
@@ -49,7 +49,6 @@ class Hashing:
             threading.Thread(target=self._hash_waiting_files, daemon=True).start()
 
     def _hash_waiting_files(self) -> None:
-        lower_thread_priority()
         with suppress(queue.Empty):
             while True:
                 name = self._waiting.get_nowait()

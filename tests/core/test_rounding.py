@@ -85,6 +85,14 @@ def test_the_gate_finds_one_value_that_is_one_step_off(spoil):
     assert Compared(from_array(stored), tensor, None).finish().faults == ({"not rounded"} if spoil else set())
 
 
+def test_a_fault_in_the_exact_sums_reaches_the_model_that_is_run(monkeypatch):
+    tensor, _, _, exact = merge_case(16, 3e-3)
+    monkeypatch.setattr("hubtool.tensors.low_rank._sum", lambda change, *_: np.ones(change.shape, np.float32))
+    stored = cast(tensor, BFLOAT16, "weight").whole()
+    run_on = Compared(from_array(stored), tensor, None).planned_while_comparing().whole()
+    assert (stored == 1).any() and not (exact == 1).any() and np.array_equal(run_on == 1, stored == 1)
+
+
 def test_the_gate_does_not_take_zero_for_a_rounded_nan():
     planned, stored = np.array([[0x7FFFFFFF]], np.uint32).view(np.float32), np.array([[-0.0]], BFLOAT16)
     assert Compared(from_array(stored), from_array(planned), None).finish().faults
