@@ -65,7 +65,8 @@ def prove_plan(gate: Gate, plan: Plan, folder: Path) -> Proof:
 
 
 def runtime_gate(gate: Gate, truth: Truth, planned: Tensors, before: Tensors) -> Gate:
-    return Gate(gate.level, truth, planned, before, truth.worker.submit(truth.run) if gate.level == "forward" else None)
+    running = truth.worker.submit(truth.run) if gate.level == "forward" else None
+    return Gate(gate.level, truth, planned, before, running, step_name="Preparing the answers to expect")
 
 
 def joined(of_plan: Proof, in_runtime: Verification) -> Verification:

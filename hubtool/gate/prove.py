@@ -36,15 +36,12 @@ class Gate:
     before_merge: Tensors = field(default_factory=dict)
     """The base's version of each tensor that an adapter changes."""
     running: Pending[Expected] | None = None
+    step_name: str = "Running the original model"
 
     def expected(self, meanwhile: Iterator[object] | None = None) -> Expected:
         assert self.running, "the truth runs only at the level `forward`"
         try:
-            return (
-                self.running.result()
-                if self.running.done()
-                else self.running.watch("Running the original model", meanwhile)
-            )
+            return self.running.result() if self.running.done() else self.running.watch(self.step_name, meanwhile)
         except FrameworkError as error:
             raise _source_fails(error) from None
 
@@ -97,7 +94,8 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     meanwhile = _comparing(gate, [each for name, each in compared.items() if name not in as_read])
     if gate.level == "forward":
         gate.expected(meanwhile)  # a source that does not run is reported before any fault of the release
-    with step("Checking names and shapes"):
+    libraries = list(dict.fromkeys(loader.library for loader in loaders))
+    with step(f"Checking names and shapes in {', '.join(libraries)}"):
         for loader in loaders:
             _in_worker(loader, partial(loader.check_names, candidate))
     if gate.level == "load":
@@ -128,7 +126,7 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
         "forward",
         tolerance=gate.truth.tolerance,
         checks=coverage.sentences(gate.truth.title),
-        loaders=list(dict.fromkeys(loader.library for loader in loaders)),
+        loaders=libraries,
         measures=measures,
     )
     verification = with_rounding(verification, gate.planned, gate.before_merge, main_dtype(candidate.tensors), largest)

@@ -36,8 +36,8 @@ class Hashing:
     def result(self) -> dict[str, str]:
         self._start_threads(min(core_count(), _MOST_THREADS) - files_at_once())  # the cores are free now
         if wait(self._hashes.values(), _SECONDS_UNANNOUNCED).not_done:
-            shown = sum(self._bytes_done.values())
-            with step(f"Hashing {self._label}", sum(self._sizes.values()) - shown) as advance:
+            shown = 0
+            with step(f"Hashing {self._label}", sum(self._sizes.values())) as advance:
                 while wait(self._hashes.values(), _SECONDS_BETWEEN_UPDATES).not_done:
                     done = sum(self._bytes_done.values())
                     advance(done - shown)

@@ -262,7 +262,7 @@ def _written(case: Case, name: str, contents: Contents) -> Iterator[Path]:
     path = case.scratch / f"{name}.gguf"
     require_disk(case.scratch, contents.nbytes, "The copy that llama.cpp needs for the check")
     try:
-        with step("Writing a copy to check", contents.nbytes) as advance:
+        with step(f"Writing {path.name}, a copy to check", contents.nbytes) as advance:
             write_gguf(path, contents, advance)
         yield path
     finally:
