@@ -4,10 +4,13 @@ The header is written by hand, because the library can neither stream nor order 
 """
 
 import hashlib
+import itertools
 import json
 import threading
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import split_state_dict_into_shards_factory
 
@@ -27,8 +30,9 @@ from hubtool.runtime.progress import Advance
 from hubtool.runtime.resources import reserve_disk, reuse_freed_memory
 from hubtool.runtime.text import as_flag, natural_order, parse_size
 from hubtool.streaming.dropped_files import recomputed_tensors
+from hubtool.tensors import lazy
 from hubtool.tensors.dtypes import SAFETENSORS_CODES
-from hubtool.tensors.lazy import Tensors, raw_bytes
+from hubtool.tensors.lazy import LazyTensor, Tensors, raw_bytes
 
 INDEX_NAME = "model.safetensors.index.json"
 
@@ -148,30 +152,52 @@ def _order_and_header(tensors: Tensors) -> tuple[list[str], bytes]:
     return names, len(text).to_bytes(8, "little") + text
 
 
+class _Block(NamedTuple):
+    tensor: LazyTensor
+    start: int
+    stop: int
+
+    def content(self) -> memoryview:
+        rows = self.tensor.read_rows(self.start, self.stop)
+        assert (rows.dtype, rows.shape) == (self.tensor.dtype, (self.stop - self.start, self.tensor.width))
+        return raw_bytes(rows)
+
+
+def _batches(tensors: Iterable[LazyTensor], offset: int) -> list[tuple[int, list[_Block]]]:
+    """Cuts tensors into work for threads, each part with its place in the file. Small blocks go together."""
+    batches: list[tuple[int, list[_Block]]] = []
+    values_in_last = 0
+    for tensor in tensors:
+        for start, stop in tensor.spans():
+            values = (stop - start) * tensor.width
+            if not batches or values_in_last + values > lazy.BLOCK_ELEMENTS:
+                batches.append((offset, []))
+                values_in_last = 0
+            batches[-1][1].append(_Block(tensor, start, stop))
+            values_in_last += values
+            offset += values * tensor.dtype.itemsize
+    return batches
+
+
 def _write_shard(path: Path, tensors: Tensors, size: int, advance: Advance) -> str:
     """Returns the file's sha256. Each core makes blocks and writes them in place, and this thread hashes them."""
     names, header = _order_and_header(tensors)
-    blocks, offset = [], len(header)  # one list for the whole file keeps the cores busy across small tensors too
-    for name in names:
-        for start, stop in tensors[name].spans():
-            blocks.append((name, start, stop, offset))
-            offset += (stop - start) * tensors[name].width * tensors[name].dtype.itemsize
+    batches = _batches((tensors[name] for name in names), len(header))
     digest, seeking = hashlib.sha256(header), threading.Lock()
 
-    def write_block(place: tuple[str, int, int, int]) -> memoryview:
-        name, start, stop, offset = place
-        block = tensors[name].read_rows(start, stop)
-        assert (block.dtype, block.shape) == (tensors[name].dtype, (stop - start, tensors[name].width)), name
+    def write_batch(batch: tuple[int, list[_Block]]) -> list[memoryview]:
+        offset, blocks = batch
+        contents = [block.content() for block in blocks]
         with seeking:
             file.seek(offset)
-            file.write(content := raw_bytes(block))
-        return content
+            file.writelines(contents)
+        return contents
 
     reuse_freed_memory()
-    with path.open("wb") as file, closing(on_every_core(write_block, blocks)) as written:
+    with path.open("wb") as file, closing(on_every_core(write_batch, batches)) as written:
         reserve_disk(file.fileno(), size)
         advance(file.write(header))
-        for content in written:
+        for content in itertools.chain.from_iterable(written):
             digest.update(content)
             advance(len(content))
     return digest.hexdigest()

@@ -78,10 +78,10 @@ class Snapshot:
             for name, sha256 in Hashing(paths, self.repo, may_remember=True).result().items():
                 if self.files[name].matches(paths[name], sha256):
                     self._checked[name] = paths[name], sha256
-                else:
-                    log.warning(f"{name} of {self.repo} did not match the Hub's hash, and was dropped from the cache.")
-                    paths[name].resolve().unlink(missing_ok=True)
-                    paths[name].unlink(missing_ok=True)
+            for name in sorted(paths.keys() - self._checked.keys()):  # only now, as two names may share a blob
+                log.warning(f"{name} of {self.repo} did not match the Hub's hash, and was dropped from the cache.")
+                paths[name].resolve().unlink(missing_ok=True)
+                paths[name].unlink(missing_ok=True)
         if corrupt := [name for name in names if name not in self._checked]:
             raise keeps_arriving_corrupt(f"{corrupt[0]} of {self.repo}")
 

@@ -78,8 +78,8 @@ def test_every_type_is_made_within_its_estimate(cli):
 def test_a_damaged_output_of_llama_quantize_is_caught(kind, cli, monkeypatch):
     honest = weights.quantize
 
-    def damaging(source, target, kind):
-        build = honest(source, target, kind)
+    def damaging(source, target, kind, advance):
+        build = honest(source, target, kind, advance)
         if target.name != "again.gguf":
             target.write_bytes(target.read_bytes()[:-20_000] + bytes(20_000))
         return build

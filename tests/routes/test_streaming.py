@@ -97,21 +97,21 @@ def test_full_checkpoint_on_the_hub_is_streamed(trained, disk, repo, hub, cli):
 @pytest.mark.parametrize("fault", ["in the merge", "on the way to the disk"])
 def test_fault_in_a_late_shard_commits_nothing(fault, trained, disk, repo, hub, cli, monkeypatch):
     late, base = "model.layers.9.self_attn.v_proj.weight", on_the_hub(trained[False] / "base")
-    merged, shard_bytes = arithmetic.merged, safetensors._shard_bytes
+    merged, content_of = arithmetic.merged, safetensors._Block.content
 
     def skip_one_module(weight, update, **options):
         right = merged(weight, update, **options)
         return replace(right, origin=scaled(weight, 1).origin) if late in weight.sources else right
 
-    def flip_one_bit(tensors, advance):
-        chunks = [bytearray(chunk) for chunk in shard_bytes(tensors, advance)]
-        chunks[-2][0] ^= late in tensors
-        return map(memoryview, chunks)
+    def flip_one_bit(block):
+        content = bytearray(content_of(block))
+        content[0] ^= late in block.tensor.sources
+        return memoryview(content)
 
     if fault == "in the merge":
         monkeypatch.setattr("hubtool.routes.adapter.merging.merge.merged", skip_one_module)
     else:
-        monkeypatch.setattr(safetensors, "_shard_bytes", flip_one_bit)
+        monkeypatch.setattr(safetensors._Block, "content", flip_one_bit)
     result = cli("publish", trained[False] / "adapter", "--base", base, "--to", repo, *SHARDS, *BOUNDED, code=None)
     assert result.code == 1 and "Verification failed" in result.err and "layers.9" in result.err, result.err
     assert len(hub.repos[repo].lfs) > 5 and commits(hub, repo) == 0
