@@ -122,7 +122,7 @@ class Reader:
             return np.asarray(self._reader.get_tensor(name))
 
     def tensor(self, name: str) -> Any:
-        """Returns the variable as a TensorFlow tensor, without the two copies that going through numpy takes."""
+        """Returns the variable as a TensorFlow tensor, without the copy that going through numpy takes."""
         with self._reading(name):
             wanted = {"tensor_names": [name], "shape_and_slices": [""], "dtypes": [self.dtypes[name]]}
             return tf.raw_ops.RestoreV2(prefix=f"./{self.prefix.name}", **wanted)[0]
@@ -153,7 +153,9 @@ def _read_rows(prefix: Path, name: str, transposed: bool, rows: slice) -> Array:
     if not _last_opened or _last_opened[0].prefix != prefix:
         _last_opened[:] = [Reader(prefix)]
     value = np.atleast_1d(_whole_variable((_last_opened[0], name)))
-    return _transposed(value[:, rows]) if transposed else value.reshape(len(value), math.prod(value.shape[1:]))[rows]
+    if transposed:
+        return _transposed(value[:, rows])
+    return value.reshape(len(value), math.prod(value.shape[1:]))[rows].copy()  # a view would keep the whole in memory
 
 
 @cached_for_threads(per_file=1)  # TensorFlow reads a variable only whole

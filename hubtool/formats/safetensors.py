@@ -1,16 +1,7 @@
-"""The default format: the plan's tensors in safetensors shards, beside its small files.
+"""The default format: the plan's tensors in safetensors shards, beside its small files."""
 
-The header is written by hand, because the library can neither stream nor order its metadata.
-"""
-
-import hashlib
-import itertools
 import json
-import threading
-from collections.abc import Iterable
-from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
 from huggingface_hub import split_state_dict_into_shards_factory
 
@@ -18,21 +9,19 @@ from hubtool.checkpoints.safetensors_reader import read_safetensors
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.checkpoints.weights import open_weights, weight_names
 from hubtool.formats.base import Format, Kept, PlannedFile, StoredFiles, WrittenFile, small_file
+from hubtool.formats.safetensors_writer import order_and_header, write_shard, write_shard_in_worker
 from hubtool.gate.base import Candidate
 from hubtool.gate.prove import Gate, prove
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import FileRecord
 from hubtool.release.verification import Verification
-from hubtool.runtime.cores import on_every_core
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import json_bytes, read_json
 from hubtool.runtime.progress import Advance
-from hubtool.runtime.resources import reserve_disk, reuse_freed_memory
 from hubtool.runtime.text import as_flag, natural_order, parse_size
+from hubtool.runtime.workers import Worker
 from hubtool.streaming.dropped_files import recomputed_tensors
-from hubtool.tensors import lazy
-from hubtool.tensors.dtypes import SAFETENSORS_CODES
-from hubtool.tensors.lazy import LazyTensor, Tensors, raw_bytes
+from hubtool.tensors.lazy import Tensors
 
 INDEX_NAME = "model.safetensors.index.json"
 
@@ -48,7 +37,9 @@ class Safetensors(Format):
         return 2 if recipe.dtype == "float32" else 1
 
     def files(self) -> list[PlannedFile]:
-        shards = weight_files(self.plan.stored(self.recipe.dtype), self.recipe.max_shard_size)
+        shards = weight_files(
+            self.plan.stored(self.recipe.dtype), self.recipe.max_shard_size, self.plan.truth.source_reader
+        )
         return [*shards, *(small_file(name, content) for name, content in self.plan.files.items())]
 
     def advise_smaller_files(self, largest: int) -> str:
@@ -105,10 +96,10 @@ def assign_shards(tensors: Tensors, max_shard_bytes: int) -> dict[str, list[str]
     return dict(split.filename_to_tensors)
 
 
-def weight_files(tensors: Tensors, max_shard_bytes: int) -> list[PlannedFile]:
-    """Returns the shards and, for more than one, their index."""
+def weight_files(tensors: Tensors, max_shard_bytes: int, worker: Worker | None = None) -> list[PlannedFile]:
+    """Returns the shards and, for more than one, their index. If given a worker, shards are written in it."""
     shards = assign_shards(tensors, max_shard_bytes)
-    files = [shard_file(file, {name: tensors[name] for name in names}) for file, names in shards.items()]
+    files = [shard_file(file, {name: tensors[name] for name in names}, worker) for file, names in shards.items()]
     if len(shards) == 1:
         return files
     index = {
@@ -118,11 +109,15 @@ def weight_files(tensors: Tensors, max_shard_bytes: int) -> list[PlannedFile]:
     return [*files, small_file(INDEX_NAME, json_bytes(index))]
 
 
-def shard_file(name: str, tensors: Tensors) -> PlannedFile:
-    size = len(_order_and_header(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
+def shard_file(name: str, tensors: Tensors, worker: Worker | None = None) -> PlannedFile:
+    size = len(order_and_header(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
 
     def write(path: Path, advance: Advance) -> WrittenFile:
-        return WrittenFile(FileRecord(size=size, sha256=_write_shard(path, tensors, size, advance)))
+        if worker:
+            sha256 = worker.submit(write_shard_in_worker, path, tensors, size).counting(advance)
+        else:
+            sha256 = write_shard(path, tensors, size, advance)
+        return WrittenFile(FileRecord(size=size, sha256=sha256))
 
     def keep_for_verifying(path: Path) -> Kept:
         return Kept(recomputed_tensors(read_safetensors(path), tensors, name))
@@ -136,68 +131,3 @@ def shard_file(name: str, tensors: Tensors) -> PlannedFile:
         is_independent=True,
         keep_for_verifying=keep_for_verifying,
     )
-
-
-def _order_and_header(tensors: Tensors) -> tuple[list[str], bytes]:
-    """Returns the tensors' names in file order, and the header's bytes."""
-    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # widest first keeps each one aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name in names:
-        tensor = tensors[name]
-        span = [offset, offset := offset + tensor.nbytes]
-        header[name] = {"dtype": SAFETENSORS_CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return names, len(text).to_bytes(8, "little") + text
-
-
-class _Block(NamedTuple):
-    tensor: LazyTensor
-    start: int
-    stop: int
-
-    def content(self) -> memoryview:
-        rows = self.tensor.read_rows(self.start, self.stop)
-        assert (rows.dtype, rows.shape) == (self.tensor.dtype, (self.stop - self.start, self.tensor.width))
-        return raw_bytes(rows)
-
-
-def _batches(tensors: Iterable[LazyTensor], offset: int) -> list[tuple[int, list[_Block]]]:
-    """Cuts tensors into work for threads, each part with its place in the file. Small blocks go together."""
-    batches: list[tuple[int, list[_Block]]] = []
-    values_in_last = 0
-    for tensor in tensors:
-        for start, stop in tensor.spans():
-            values = (stop - start) * tensor.width
-            if not batches or values_in_last + values > lazy.BLOCK_ELEMENTS:
-                batches.append((offset, []))
-                values_in_last = 0
-            batches[-1][1].append(_Block(tensor, start, stop))
-            values_in_last += values
-            offset += values * tensor.dtype.itemsize
-    return batches
-
-
-def _write_shard(path: Path, tensors: Tensors, size: int, advance: Advance) -> str:
-    """Returns the file's sha256. Each core makes blocks and writes them in place, and this thread hashes them."""
-    names, header = _order_and_header(tensors)
-    batches = _batches((tensors[name] for name in names), len(header))
-    digest, seeking = hashlib.sha256(header), threading.Lock()
-
-    def write_batch(batch: tuple[int, list[_Block]]) -> list[memoryview]:
-        offset, blocks = batch
-        contents = [block.content() for block in blocks]
-        with seeking:
-            file.seek(offset)
-            file.writelines(contents)
-        return contents
-
-    reuse_freed_memory()
-    with path.open("wb") as file, closing(on_every_core(write_batch, batches)) as written:
-        reserve_disk(file.fileno(), size)
-        advance(file.write(header))
-        for content in itertools.chain.from_iterable(written):
-            digest.update(content)
-            advance(len(content))
-    return digest.hexdigest()

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from hubtool.checkpoints.recording import IGNORE_RECORDING
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.workers import TORCH, Worker
+from hubtool.runtime.workers import TENSORFLOW, TORCH, Worker
 from hubtool.tensors.lazy import Array, Tensors
 
 # Relative to the largest output. docs/verification.md lists the errors of correct releases and of planted faults.
@@ -74,6 +74,11 @@ class Truth(ABC):
 
     worker: ClassVar[Worker] = TORCH
     tolerance: ClassVar[float] = TOLERANCE
+
+    @property
+    def source_reader(self) -> Worker | None:
+        """The worker, if only it can read the source. Writing and comparing there saves sending each value back."""
+        return TENSORFLOW if self.worker is TENSORFLOW else None
 
     @property
     @abstractmethod

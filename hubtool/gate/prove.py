@@ -14,7 +14,7 @@ from hubtool.release.verification import Level, Measure, Verification
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.progress import log, step
 from hubtool.runtime.resources import available_memory, require_memory
-from hubtool.runtime.workers import TENSORFLOW, FrameworkError, Pending
+from hubtool.runtime.workers import FrameworkError, Pending
 from hubtool.tensors.lazy import Tensors, main_dtype
 
 T = TypeVar("T")
@@ -136,8 +136,8 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
 def _comparing(gate: Gate, compared: list[stored.Compared]) -> Iterator[None]:
     """Compares one more tensor at each step."""
     for each in compared:
-        if gate.truth.worker is TENSORFLOW:  # only it can read the source, so this saves sending the values here
-            each.findings = TENSORFLOW.call(stored.Compared.finish, each)
+        if reader := gate.truth.source_reader:
+            each.findings = reader.call(stored.Compared.finish, each)
         else:
             each.finish()
         yield

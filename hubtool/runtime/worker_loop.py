@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hubtool.runtime.errors import HubtoolError, summary_of
-from hubtool.runtime.progress import Display, ShowLayers, displayed_by, log
+from hubtool.runtime.progress import Advance, Display, ShowLayers, displayed_by, log
 from hubtool.runtime.resources import memory_for, reuse_freed_memory
 from hubtool.runtime.workers import FrameworkError, WorkerBug
 
@@ -66,6 +66,10 @@ class _ParentPipe(Display, logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send("log", record.levelno, record.getMessage())
+
+    @contextmanager
+    def bytes_step(self, description: str, total_bytes: int | None) -> Iterator[Advance]:
+        yield partial(self.send, "bytes")
 
     @contextmanager
     def layers_step(self, description: str) -> Iterator[ShowLayers]:

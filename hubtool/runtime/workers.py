@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from hubtool.runtime.cache import scratch_folder
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import layers_step, log
+from hubtool.runtime.progress import Advance, layers_step, log
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,7 +35,8 @@ _QUIET_AND_OFFLINE = {
 }
 # Blocks are spread over the cores by hubtool, so BLAS's own threads, and torch's while they idle, only slow it down.
 _THREAD_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # a framework's large tensors then take few page faults
+# With huge pages, large tensors take few page faults. With one arena, threads reuse each other's freed blocks.
+_MALLOC_SETTINGS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1"}
 
 
 class FrameworkError(InputError):
@@ -56,6 +57,18 @@ class Pending(Future[T]):
     layers: tuple[int, int] | None = None
     """The number of a model's layers that have run, and the total."""
 
+    bytes_done = 0
+    """The bytes that the call's `step` has counted."""
+
+    def counting(self, advance: Advance) -> T:
+        """Returns the result. While it waits, it passes on the bytes that the call counts."""
+        passed_on, is_done = 0, False
+        while not is_done:
+            is_done, done = bool(wait([self], _POLL_SECONDS).done), self.bytes_done
+            advance(done - passed_on)
+            passed_on = done
+        return self.result()
+
     def watch(self, description: str, meanwhile: Iterator[object] | None = None) -> T:
         """Returns the result, showing the progress of the model's run. While it waits, it advances `meanwhile`."""
         with layers_step(description) as show:
@@ -71,8 +84,10 @@ class _Child:
     def __init__(self, name: str, hidden_modules: Sequence[str]) -> None:
         self.name = name
         self.cleanup = ExitStack()
-        environment = _HUGE_PAGES | {key: value for key, value in os.environ.items() if "TOKEN" not in key.split("_")}
-        environment |= _QUIET_AND_OFFLINE | _THREAD_SETTINGS | {_WORKER_NAME_VARIABLE: name}
+        inherited = {key: value for key, value in os.environ.items() if "TOKEN" not in key.split("_")}
+        environment = (
+            _MALLOC_SETTINGS | inherited | _QUIET_AND_OFFLINE | _THREAD_SETTINGS | {_WORKER_NAME_VARIABLE: name}
+        )
         environment |= {"HF_MODULES_CACHE": str(self.cleanup.enter_context(scratch_folder()))}
         self.stderr = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         # -P keeps the working folder, which may be somebody's checkpoint, off the import path.
@@ -99,9 +114,11 @@ class _Child:
             pickle.dump(request, self.process.stdin, protocol=5)
             self.process.stdin.flush()
             kind, *content = pickle.load(self.process.stdout)
-            while kind in ("layers", "log"):
+            while kind in ("layers", "bytes", "log"):
                 if kind == "layers":
                     pending.layers = tuple(content)
+                elif kind == "bytes":
+                    pending.bytes_done += content[0]
                 else:
                     log.log(*content)
                 kind, *content = pickle.load(self.process.stdout)

@@ -39,14 +39,14 @@ def test_bytes_do_not_depend_on_the_number_of_cores(use_dora, use_cores, cli, tm
 
 def test_shards_are_written_at_the_same_time(use_cores, cli, tmp_path, monkeypatch):
     use_cores(8)
-    both_started, write_shard = threading.Barrier(2), safetensors._write_shard
+    both_started, write_shard = threading.Barrier(2), safetensors.write_shard
 
     def write_with_the_other(path, *rest):
         if path.name.startswith(("model-00001", "model-00002")):
             both_started.wait(60)
         return write_shard(path, *rest)
 
-    monkeypatch.setattr(safetensors, "_write_shard", write_with_the_other)
+    monkeypatch.setattr(safetensors, "write_shard", write_with_the_other)
     cli("convert", write_adapter(tmp_path, width=96), "--out", "out", *SHARDED)
     cli("verify", "out", *UNVERIFIED)
 

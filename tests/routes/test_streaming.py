@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from hubtool.checkpoints.weights import read_tensor_file
-from hubtool.formats import safetensors
+from hubtool.formats import safetensors_writer
 from hubtool.formats.table import FORMATS
 from hubtool.routes.adapter.merging import arithmetic
 from hubtool.tensors.ops import scaled
@@ -97,7 +97,7 @@ def test_full_checkpoint_on_the_hub_is_streamed(trained, disk, repo, hub, cli):
 @pytest.mark.parametrize("fault", ["in the merge", "on the way to the disk"])
 def test_fault_in_a_late_shard_commits_nothing(fault, trained, disk, repo, hub, cli, monkeypatch):
     late, base = "model.layers.9.self_attn.v_proj.weight", on_the_hub(trained[False] / "base")
-    merged, content_of = arithmetic.merged, safetensors._Block.content
+    merged, content_of = arithmetic.merged, safetensors_writer._Block.content
 
     def skip_one_module(weight, update, **options):
         right = merged(weight, update, **options)
@@ -111,7 +111,7 @@ def test_fault_in_a_late_shard_commits_nothing(fault, trained, disk, repo, hub, 
     if fault == "in the merge":
         monkeypatch.setattr("hubtool.routes.adapter.merging.merge.merged", skip_one_module)
     else:
-        monkeypatch.setattr(safetensors._Block, "content", flip_one_bit)
+        monkeypatch.setattr(safetensors_writer._Block, "content", flip_one_bit)
     result = cli("publish", trained[False] / "adapter", "--base", base, "--to", repo, *SHARDS, *BOUNDED, code=None)
     assert result.code == 1 and "Verification failed" in result.err and "layers.9" in result.err, result.err
     assert len(hub.repos[repo].lfs) > 5 and commits(hub, repo) == 0

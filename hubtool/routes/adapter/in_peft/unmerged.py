@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,9 +85,13 @@ def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
 
     re._MAXCACHE = 1 << 16  # type: ignore[attr-defined]  # peft tries each pattern on each layer, and `re` keeps 512
     config = _peft_config(values | changes, trained)
-    # Today's peft refuses to start training some of Mamba's layers. An adapter that has them was trained already.
     try:
-        with mock.patch.object(peft.tuners.tuners_utils, "_check_lora_target_modules_mamba"), unwrapping_not_lazy():
+        with (
+            # peft refuses to start training some of Mamba's layers. An adapter that has them was trained already.
+            mock.patch.object(peft.tuners.tuners_utils, "_check_lora_target_modules_mamba"),
+            _without_looking_for_bitsandbytes(),
+            unwrapping_not_lazy(),
+        ):
             model = peft.get_peft_model(base, config)
             report = peft.set_peft_model_state_dict(model, state)
     except (RuntimeError, ValueError, KeyError, TypeError) as error:
@@ -104,6 +109,12 @@ def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
         if isinstance(getattr(module, "base_layer", None), torch.nn.Conv1d):
             module.stride = module.base_layer.stride  # Whisper reads it off the layer, which is now peft's wrapper
     return model.eval()
+
+
+def _without_looking_for_bitsandbytes() -> AbstractContextManager[object]:
+    """The base's layers are plain ones, even for QLoRA, so peft need not take the time to import that library."""
+    lora = peft.tuners.lora.model
+    return mock.patch.multiple(lora, create=True, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
 
 
 def _disable_added_experts(model: Any, unsaved: list[str]) -> set[str]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from hubtool.cards.facts import CardFacts
+from hubtool.models.stock import preload
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.base import Plan
 from hubtool.routes.tensorflow.shipped_code import packaged
@@ -45,6 +46,8 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
         skipped = skipped | {table.UNUSED_CROSS_BIAS: "cross-attention bias that no loader reads"}
 
     tokenizer = _tokenizer(source, model)
+    if source.is_checked:
+        TORCH.submit(preload, "AutoModelForSeq2SeqLM", "T5ForConditionalGeneration")
     if tokenizer.kind == "jieba" and source.is_checked:
         TORCH.submit(preload_jieba)
     for key, only in {**tokenizer.token_ids, "strip_accents": tokenizer.lowercase}.items():

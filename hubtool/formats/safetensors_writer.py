@@ -1,0 +1,90 @@
+"""Writes one safetensors file from lazy tensors, on every core.
+
+The header is written by hand, because the library can neither stream nor order its metadata.
+"""
+
+import hashlib
+import itertools
+import json
+import threading
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from hubtool.runtime.cores import on_every_core
+from hubtool.runtime.progress import Advance, step
+from hubtool.runtime.resources import reserve_disk, reuse_freed_memory
+from hubtool.tensors import lazy
+from hubtool.tensors.dtypes import SAFETENSORS_CODES
+from hubtool.tensors.lazy import LazyTensor, Tensors, raw_bytes
+
+
+def order_and_header(tensors: Tensors) -> tuple[list[str], bytes]:
+    """Returns the tensors' names in file order, and the header's bytes."""
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # widest first keeps each one aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name in names:
+        tensor = tensors[name]
+        span = [offset, offset := offset + tensor.nbytes]
+        header[name] = {"dtype": SAFETENSORS_CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return names, len(text).to_bytes(8, "little") + text
+
+
+class _Block(NamedTuple):
+    tensor: LazyTensor
+    start: int
+    stop: int
+
+    def content(self) -> memoryview:
+        rows = self.tensor.read_rows(self.start, self.stop)
+        assert (rows.dtype, rows.shape) == (self.tensor.dtype, (self.stop - self.start, self.tensor.width))
+        return raw_bytes(rows)
+
+
+def _batches(tensors: Iterable[LazyTensor], offset: int) -> list[tuple[int, list[_Block]]]:
+    """Cuts tensors into work for threads, each part with its place in the file. Small blocks go together."""
+    batches: list[tuple[int, list[_Block]]] = []
+    values_in_last = 0
+    for tensor in tensors:
+        for start, stop in tensor.spans():
+            values = (stop - start) * tensor.width
+            if not batches or values_in_last + values > lazy.BLOCK_ELEMENTS:
+                batches.append((offset, []))
+                values_in_last = 0
+            batches[-1][1].append(_Block(tensor, start, stop))
+            values_in_last += values
+            offset += values * tensor.dtype.itemsize
+    return batches
+
+
+def write_shard(path: Path, tensors: Tensors, size: int, advance: Advance) -> str:
+    """Returns the file's sha256. Each core makes blocks and writes them in place, and this thread hashes them."""
+    names, header = order_and_header(tensors)
+    batches = _batches((tensors[name] for name in names), len(header))
+    digest, seeking = hashlib.sha256(header), threading.Lock()
+
+    def write_batch(batch: tuple[int, list[_Block]]) -> list[memoryview]:
+        offset, blocks = batch
+        contents = [block.content() for block in blocks]
+        with seeking:
+            file.seek(offset)
+            file.writelines(contents)
+        return contents
+
+    reuse_freed_memory()
+    with path.open("wb") as file, closing(on_every_core(write_batch, batches)) as written:
+        reserve_disk(file.fileno(), size)
+        advance(file.write(header))
+        for content in itertools.chain.from_iterable(written):
+            digest.update(content)
+            advance(len(content))
+    return digest.hexdigest()
+
+
+def write_shard_in_worker(path: Path, tensors: Tensors, size: int) -> str:
+    with step(f"Writing {path.name}", size) as advance:
+        return write_shard(path, tensors, size, advance)
