@@ -18,12 +18,14 @@ from hubtool.runtime.errors import InputError, first_few, summary_of
 from hubtool.runtime.files import read_text, refuse_lfs_pointer
 from hubtool.runtime.frameworks import tf
 from hubtool.runtime.progress import log
+from hubtool.runtime.resources import release_freed_memory
 from hubtool.runtime.workers import TENSORFLOW
 from hubtool.tensors.dtypes import is_known, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
 
 _PART = re.compile(r"(?P<prefix>.+)\.(index|meta|data-\d{5}-of-(?P<count>\d{5}))")
 _STRIP_ROWS = 64
+_LARGE_VARIABLE = 10_000_000  # values
 
 
 def holds_checkpoint(tree: Tree) -> bool:
@@ -161,6 +163,8 @@ def _read_rows(prefix: Path, name: str, transposed: bool, rows: slice) -> Array:
 @cached_for_threads(per_file=1)  # TensorFlow reads a variable only whole
 def _whole_variable(place: tuple[Reader, str]) -> Array:
     reader, name = place
+    if math.prod(reader.shapes[name]) > _LARGE_VARIABLE:  # memory peaks while it is held
+        release_freed_memory()
     return reader.value(name)
 
 

@@ -19,7 +19,7 @@ _OUT_OF_MEMORY_MESSAGE = re.compile(
     r"can't allocate memory|Cannot allocate memory|not enough memory|std::bad_alloc|OOM when allocating"
     r"|failed to map segment|can't start new thread"
 )
-_LARGEST_BLOCK_BYTES = 16 << 20
+_LARGEST_BLOCK_BYTES = 8 << 20
 
 
 def require_disk(folder: Path, size: int, purpose: str) -> None:
@@ -44,6 +44,12 @@ def reuse_freed_memory() -> None:
     It does that for sizes up to the largest that it has freed so far. The memory here is never touched.
     """
     bytes(_LARGEST_BLOCK_BYTES)
+
+
+def release_freed_memory() -> None:
+    """Has glibc give back the freed blocks that it keeps, before something large is read."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def available_memory() -> int:

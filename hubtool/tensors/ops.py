@@ -70,7 +70,8 @@ class _Scaled(Rows):
     factor: float
 
     def read(self, start: int, stop: int) -> Array:
-        return (self.tensor.read_rows(start, stop).astype(np.float64) * self.factor).astype(FLOAT32)
+        block = self.tensor.read_rows(start, stop)
+        return np.asarray(np.multiply(block, self.factor, dtype=np.float64, out=np.empty(block.shape, FLOAT32)))
 
 
 def scaled(tensor: LazyTensor, factor: float) -> LazyTensor:
