@@ -129,7 +129,7 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "experts": ("Mixture of experts of 5 GB, rank-8 LoRA on each", _experts),
     **{kind: (f"Llama of about 1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},
     "gguf-5": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 GGUF", partial(_gguf, "q8_0")),
-    "gguf-sizes": ("The same, as Q8_0 and Q4_K_M", partial(_gguf, "q8_0,q4_k_m")),
+    "gguf-sizes": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 and Q4_K_M", partial(_gguf, "q8_0,q4_k_m")),
     "start": ("Start-up", _start_up),
 }
 # Timed runs after the sampled one. Any other job runs once.

@@ -36,9 +36,9 @@ class ManyCores:
         return self.serial_seconds + (self.cpu_seconds - self.serial_seconds) / MANY_CORES
 
 
-def measure(size: str = "7B") -> ManyCores:
+def measure() -> ManyCores:
     cache = f"HUBTOOL_CACHE={OUT.parent / EMPTY_CACHE}"
-    build = [HUBTOOL, "convert", inputs.llama(size)[0], "--out", OUT]
+    build = [HUBTOOL, "convert", inputs.llama("7B")[0], "--out", OUT]
     cpu_seconds, serial_seconds = _profiled(["env", cache, *build])
     manifest = (OUT / MANIFEST_NAME).read_bytes()
 
@@ -85,7 +85,3 @@ def targets(result: ManyCores) -> Iterator[Target]:
     yield Target("16 cores: verified time over the script's, estimated", result.seconds / _SCRIPT_SECONDS, 0.8, 0.4)
     yield Target("16 cores' threads: verified memory, MiB", result.mebibytes, 3000)
     yield Target("16 cores' threads: manifests that differ", int(not result.has_same_bytes), 0)
-
-
-if __name__ == "__main__":
-    print(summary(measured := measure(*sys.argv[1:])), f"Same bytes: {measured.has_same_bytes}.")

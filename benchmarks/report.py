@@ -44,7 +44,8 @@ def tables(results: Results, targets: list[Target]) -> str:
         return "" if bound is None else f"{sign} {bound:g}: {outcome}"
 
     verdicts = [
-        [t.title, f"{t.value:,.{0 if t.value >= 100 else 2}f}", verdict(t, t.must), verdict(t, t.aim)] for t in targets
+        [t.title, f"{t.value:,.0f}" if t.value >= 100 else f"{t.value:.4g}", verdict(t, t.must), verdict(t, t.aim)]
+        for t in targets
     ]
     parts = [
         f"Measured on {processor.description()}.",

@@ -17,16 +17,10 @@ _ONE_LAYER_MEGABYTES, _ONE_COPY_MEGABYTES = 300, 5100
 _OVER_THE_SCRIPT = {
     ("whisper", "verified"): (0.8, 1.1, 0.7),
     ("t5", "verified"): (1.1, 1.5, 1),
-    ("llama-5", "verified again"): (0.8, 1.4, 0.5),
-    ("llama-5", "hubtool again"): (0.3, 0.7, None),
+    ("llama-5", "verified"): (0.8, 1.4, 0.5),
+    ("llama-5", "hubtool"): (0.3, 0.7, None),
     ("experts", "verified"): (1.2, 1.8, 1),
     ("llama-7b", "verified"): (0.8, 0.8, 0.4),  # its script runs only on many cores
-}
-_CONTENDERS = {
-    "verified": "verified time",
-    "hubtool": "time",
-    "verified again": "verified time with the base's hashes known",
-    "hubtool again": "time with the base's hashes known",
 }
 # Unverified speed, in multiples of the script's: the least, and the aim.
 _SPEED = {
@@ -58,10 +52,6 @@ def targets(results: Results) -> Iterator[Target]:
 
     for job, (must, aim) in _SPEED.items():
         if job in results:
-            # No script hashes, so a quick one can put the required speed beyond even the aim of staying near the floor.
-            at_the_aim = ratio(job, "script", "floor") / _AIM_OVER_THE_FLOOR
-            if job != "text" and at_the_aim < must:
-                must, aim = round(at_the_aim, 2), must
             yield Target(
                 f"{job}: speed, in multiples of the script's", ratio(job, "script", "hubtool"), must, aim, True
             )
@@ -77,13 +67,9 @@ def targets(results: Results) -> Iterator[Target]:
         yield Target("verified: most disk beyond the release, MB", spare, 100, 0)
     for (job, contender), (with_sha, without_sha, aim) in _OVER_THE_SCRIPT.items():
         if "script" in results.get(job, ()):
+            title = f"{job}: {'verified time' if contender == 'verified' else 'time'}, over the script's"
             must = with_sha if has_sha_instructions() else without_sha
-            yield Target(
-                f"{job}: {_CONTENDERS[contender]}, over the script's", ratio(job, contender, "script"), must, aim
-            )
-            if (first := contender.removesuffix(" again")) != contender:
-                title = f"{job}: {_CONTENDERS[first]} of a first build, over the script's"
-                yield Target(title, ratio(job, first, "script"), aim=must)
+            yield Target(title, ratio(job, contender, "script"), must, aim)
     for job in ("whisper", "t5"):
         if job in results:
             costs = results[job]
