@@ -19,6 +19,8 @@ from hubtool.tensors import lazy
 from hubtool.tensors.dtypes import SAFETENSORS_CODES
 from hubtool.tensors.lazy import LazyTensor, Tensors, raw_bytes
 
+_FEW_BATCHES = 8
+
 
 def order_and_header(tensors: Tensors) -> tuple[list[str], bytes]:
     """Returns the tensors' names in file order, and the header's bytes."""
@@ -65,6 +67,8 @@ def write_shard(path: Path, tensors: Tensors, size: int, advance: Advance) -> st
     """Returns the file's sha256. Each core makes blocks and writes them in place, and this thread hashes them."""
     names, header = order_and_header(tensors)
     batches = _batches((tensors[name] for name in names), len(header))
+    if len(batches) <= _FEW_BATCHES:  # threads would read all of it at once, and a streamed source is cached in order
+        batches = [(len(header), [block for _, blocks in batches for block in blocks])]
     digest, seeking = hashlib.sha256(header), threading.Lock()
 
     def write_batch(batch: tuple[int, list[_Block]]) -> list[memoryview]:
