@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 from functools import cache
 from typing import Annotated, Any
 
@@ -74,6 +75,14 @@ def invoke(arguments: list[str]) -> int:
         return fail(message, InputError.exit_code, "--json" in arguments).exit_code
 
 
+def _repeat_lost_interrupt(unraisable: Any) -> None:
+    """Python drops a Ctrl-C that arrives while it runs a finalizer, so this sends it again once that has ended."""
+    if isinstance(unraisable.exc_value, KeyboardInterrupt):
+        threading.Timer(0.005, signal.raise_signal, [signal.SIGTERM]).start()
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
 def main() -> None:
     # The merge multiplies small blocks beside the threads that hash and write, so BLAS's threads only slow it down.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -83,6 +92,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up as Ctrl-C does
+    sys.unraisablehook = _repeat_lost_interrupt
     exit_code = invoke(sys.argv[1:])
     gc.freeze()  # spares the interpreter's last collection
     sys.exit(exit_code)

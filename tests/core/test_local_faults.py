@@ -152,3 +152,21 @@ def test_swap_without_an_atomic_exchange(rebuild, cli, monkeypatch):
     cli(*rebuild[0])
     assert hashes("release") == rebuild[2]
     assert_no_litter()
+
+
+def test_an_interrupt_inside_a_finalizer_is_not_lost():
+    script = """
+import time, hubtool
+from hubtool.cli.main import main
+class Interrupted:
+    def __del__(self):
+        raise KeyboardInterrupt
+def pull(*arguments, **options):
+    Interrupted()
+    for _ in range(1000):
+        time.sleep(0.01)
+hubtool.pull = pull
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script, "pull", "me/model"], capture_output=True, text=True)
+    assert done.returncode == 130 and "Traceback" not in done.stderr, done.stderr
