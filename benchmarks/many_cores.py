@@ -75,8 +75,7 @@ def _profiled(command: Command) -> tuple[float, float]:
 def summary(result: ManyCores) -> str:
     return (
         f"Of the 7B Llama's {result.cpu_seconds:.0f} s of CPU time, verified, {result.serial_seconds:.0f} s are "
-        f"serial. "
-        f"That gives an estimate of {result.seconds:.0f} s on {MANY_CORES} cores, where the usual script takes "
+        f"serial. That gives an estimate of {result.seconds:.0f} s on {MANY_CORES} cores, where the usual script takes "
         f"{_SCRIPT_SECONDS} s. With that machine's number of threads, the build took {result.mebibytes:,.0f} MiB."
     )
 

@@ -75,6 +75,8 @@ class Snapshot:
     def _download_and_check(self, names: Sequence[str]) -> None:
         for attempt in range(DOWNLOAD_ATTEMPTS):
             paths = {name: self._download(name, again=attempt > 0) for name in names if name not in self._checked}
+            if not paths:
+                return
             for name, sha256 in Hashing(paths, self.repo, may_remember=True).result().items():
                 if self.files[name].matches(paths[name], sha256):
                     self._checked[name] = paths[name], sha256

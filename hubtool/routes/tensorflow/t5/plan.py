@@ -48,8 +48,8 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
     tokenizer = _tokenizer(source, model)
     if source.is_checked:
         TORCH.submit(preload, "AutoModelForSeq2SeqLM", "T5ForConditionalGeneration")
-    if tokenizer.kind == "jieba" and source.is_checked:
-        TORCH.submit(preload_jieba)
+        if tokenizer.kind == "jieba":
+            TORCH.submit(preload_jieba)
     for key, only in {**tokenizer.token_ids, "strip_accents": tokenizer.lowercase}.items():
         source.account_for_one(key, only)
     files = tokenizer.files | {
