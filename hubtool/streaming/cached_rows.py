@@ -45,10 +45,10 @@ class CachedRows(Rows):
 
 
 def _wait_for_range(folder: Path, number: int) -> BinaryIO:
-    since = time.monotonic()
+    since, request = time.monotonic(), f"{time.perf_counter_ns()}-{number}-{os.getpid()}"
     while True:
         try:
-            (folder / REQUESTS_FOLDER / f"{number}-{os.getpid()}").touch()
+            (folder / REQUESTS_FOLDER / request).touch()
         except FileNotFoundError:
             raise HubError("The download of the weights has stopped.") from None  # the cache raises the cause
         try:
@@ -63,10 +63,12 @@ def polling_interval(seconds_idle: float) -> float:
 
 
 def take_requests(folder: Path) -> list[tuple[int, int]]:
-    """Returns the number of each range that was requested since the last call, with the id of the process."""
+    """Returns the number of each range that was requested since the last call, with the id of the process.
+
+    They are in the order of asking, because a reader may not yet have opened its last one, which must not be evicted.
+    """
     requests = []
     for request in (folder / REQUESTS_FOLDER).iterdir():
         request.unlink()
-        number, process = request.name.split("-")
-        requests.append((int(number), int(process)))
-    return sorted(requests)
+        requests.append([int(field) for field in request.name.split("-")])
+    return [(number, process) for _, number, process in sorted(requests)]

@@ -256,12 +256,9 @@ class RangeCache:
             return True
         unhashed = (each for shard in self._shards for each in shard.next_to_hash(_DOWNLOADS_AT_ONCE))
         busy = {*self._downloading, *unhashed}
-        in_use = self._writer.in_use or self._model.in_use
-        look_back = min(int(self._capacity * _LOOK_BACK), self._matrix_bytes // 4)
-        origin = (in_use[-1].position if in_use else 0) - look_back
         priority = {held: self._priority(held) for held in self._held if not (held.is_vector or held in busy)}
         candidates = [held for held in priority if may_evict_any or not priority[held]]
-        candidates.sort(key=lambda held: (priority[held], -((held.position - origin) % self._matrix_bytes)))
+        candidates.sort(key=lambda held: (priority[held], -self._bytes_ahead(held)))
         for count, candidate in enumerate(candidates, 1):
             lacking -= candidate.size
             if lacking <= 0:
@@ -269,6 +266,13 @@ class RangeCache:
                     self._evict(evicted)
                 return True
         return False
+
+    def _bytes_ahead(self, part: ByteRange) -> int:
+        """Returns how far the reader that wants this range has to go. After the last range, it starts again."""
+        is_only_for_model = part in self._model.unread and part not in self._writer.unread
+        in_use = self._model.in_use if is_only_for_model else self._writer.in_use or self._model.in_use
+        look_back = min(int(self._capacity * _LOOK_BACK), self._matrix_bytes // 4)
+        return (part.position - (in_use[-1].position if in_use else 0) + look_back) % self._matrix_bytes
 
     def _priority(self, part: ByteRange) -> int:
         """Returns how much a range is worth keeping. Zero means that no reader is known to need it."""
