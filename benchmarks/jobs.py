@@ -20,7 +20,7 @@ def _script(name: str, *arguments: str | Path) -> Command:
     return [sys.executable, "-P", _HERE / f"{name}.py", *arguments, OUT]
 
 
-def _converting(*arguments: str | Path, is_first_build: bool = True) -> dict[str, Command]:
+def converting(*arguments: str | Path, is_first_build: bool = True) -> dict[str, Command]:
     """A first build hashes its base. A later one finds the hashes in hubtool's cache."""
     cache = ["env", f"HUBTOOL_CACHE={OUT.parent / EMPTY_CACHE}"] if is_first_build else []
     verified = [*cache, HUBTOOL, "convert", *arguments, "--out", OUT]
@@ -30,12 +30,12 @@ def _converting(*arguments: str | Path, is_first_build: bool = True) -> dict[str
 def _whisper() -> dict[str, Command]:
     adapter, base = inputs.whisper()
     script = _script("usual/merge", "WhisperForConditionalGeneration", adapter)
-    return _converting(adapter, is_first_build=False) | {"script": script, "floor": _script("floor", base)}
+    return converting(adapter, is_first_build=False) | {"script": script, "floor": _script("floor", base)}
 
 
 def _t5() -> dict[str, Command]:
     source = inputs.t5()
-    return _converting("t5-pegasus-base", "--source", source) | {
+    return converting("t5-pegasus-base", "--source", source) | {
         "script": _script("usual/t5", source / "model.ckpt"),
         "floor": _script("floor", source),
         "import": [sys.executable, "-c", "import tensorflow"],
@@ -53,9 +53,9 @@ def _text() -> dict[str, Command]:
 
 def _llama(size: str) -> dict[str, Command]:
     adapter, base = inputs.llama(size)
-    commands = _converting(adapter) | {"floor": _script("floor", base)}
+    commands = converting(adapter) | {"floor": _script("floor", base)}
     if size == "5 GB":
-        commands |= {f"{name} again": each for name, each in _converting(adapter, is_first_build=False).items()}
+        commands |= {f"{name} again": each for name, each in converting(adapter, is_first_build=False).items()}
     if size != "7B" or core_count() >= MANY_CORES:  # the others need more memory than a small machine has
         commands["script"] = _script("usual/merge", "AutoModelForCausalLM", adapter)
         if mergekit := inputs.mergekit():
@@ -76,14 +76,14 @@ def _llama(size: str) -> dict[str, Command]:
 
 def _qlora() -> dict[str, Command]:
     adapter, base = inputs.llama("5 GB")
-    commands = _converting(adapter, "--base-quantization", "nf4")
+    commands = converting(adapter, "--base-quantization", "nf4")
     return commands | {"script": _script("usual/qlora", adapter), "floor": _script("floor", base)}
 
 
 def _experts() -> dict[str, Command]:
     adapter, base = inputs.mixture_of_experts()
     return {
-        "verified": _converting(adapter)["verified"],
+        "verified": converting(adapter)["verified"],
         "script": _script("usual/merge", "AutoModelForCausalLM", adapter),
         "floor": _script("floor", base),
     }
@@ -92,14 +92,14 @@ def _experts() -> dict[str, Command]:
 def _full(kind: str) -> dict[str, Command]:
     source, weights = checkpoints.full_checkpoint(kind)
     if kind == "ranks":
-        return _converting(source) | {"script": _script("usual/ranks", source), "floor": _script("floor", weights)}
+        return converting(source) | {"script": _script("usual/ranks", source), "floor": _script("floor", weights)}
     script = _script("usual/full", kind, source, checkpoints.deepspeed())
-    return _converting(source) | {"script": script, "floor": _script("floor", weights)}
+    return converting(source) | {"script": script, "floor": _script("floor", weights)}
 
 
 def _gguf(types: str) -> dict[str, Command]:
     adapter, base = gguf_job.llama("5 GB")
-    commands = _converting(adapter, "--base", base, "--format", "gguf", "--quantize", types)
+    commands = converting(adapter, "--base", base, "--format", "gguf", "--quantize", types)
     if types != "q8_0":
         return {
             "verified": commands["verified"],

@@ -3,6 +3,7 @@
 import math
 import posixpath
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass, replace
@@ -143,6 +144,7 @@ class Reader:
 
 
 _last_opened: list[Reader] = []
+_one_reader_at_a_time = threading.Lock()
 
 
 def _list_variables(prefix: Path) -> dict[str, tuple[Shape, str]]:
@@ -152,9 +154,10 @@ def _list_variables(prefix: Path) -> dict[str, tuple[Shape, str]]:
 
 
 def _read_rows(prefix: Path, name: str, transposed: bool, rows: slice) -> Array:
-    if not _last_opened or _last_opened[0].prefix != prefix:
-        _last_opened[:] = [Reader(prefix)]
-    value = np.atleast_1d(_whole_variable((_last_opened[0], name)))
+    with _one_reader_at_a_time:
+        if not _last_opened or _last_opened[0].prefix != prefix:
+            _last_opened[:] = [Reader(prefix)]
+        value = np.atleast_1d(_whole_variable((_last_opened[0], name)))
     if transposed:
         return _transposed(value[:, rows])
     return value.reshape(len(value), math.prod(value.shape[1:]))[rows].copy()  # a view would keep the whole in memory

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from hubtool.gate.weight_values import Values, of_tensor, probe_for
-from hubtool.runtime.cores import on_every_core
+from hubtool.runtime.cores import for_each
 from hubtool.tensors.dtypes import is_float
 from hubtool.tensors.lazy import Array, LazyTensor
 
@@ -25,7 +25,7 @@ _REARRANGEMENTS = {
     *(aten.slice, aten.split, aten.split_with_sizes, aten.stack, aten.cat, aten.baddbmm, aten.index_copy),
 }
 # A weight up to this size is multiplied whole, which is quicker.
-WHOLE_ELEMENTS = 1 << 22
+WHOLE_ELEMENTS = 1 << 19
 
 
 class NotLazy(Exception):
@@ -148,7 +148,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
         def multiply(span: tuple[int, int]) -> None:
             product[:, slice(*span)] = (values.rows(*span) @ rows.T).T
 
-        list(on_every_core(multiply, values.spans()))
+        for_each(multiply, values.spans())
     result = torch.from_numpy(product).reshape(*input.shape[:-1], len(weight))
     return result if bias is None else result.add_(bias)
 

@@ -12,7 +12,7 @@ from hubtool.runtime.progress import log
 from hubtool.tensors.dtypes import FLOAT32, DType, is_half, named
 from hubtool.tensors.exact import sum_of_squares
 from hubtool.tensors.lazy import Array, Tensors
-from hubtool.tensors.ops import in_float32, rounded
+from hubtool.tensors.ops import in_float32
 
 _SAMPLED_TENSORS, _SAMPLED_ROWS = 32, 64
 _ENOUGH_KEPT = 0.98
@@ -52,7 +52,7 @@ def rounding_of(exact: Tensors, before: Tensors, dtype: DType) -> Rounding | Non
         tensor, rows = exact[name], heights[name]
         values, base = tensor.read_rows(0, rows).astype(FLOAT32), before[name].read_rows(0, rows)
         with np.errstate(over="ignore"):
-            stored = in_float32(rounded(values, dtype))
+            stored = in_float32(values.astype(dtype))
         pairs = ((values, base), (stored, base), (values, stored))
         return [_squared_distance(*pair) * tensor.rows / rows for pair in pairs]
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from hubtool.runtime.cores import on_every_core
+from hubtool.runtime.cores import for_each
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.tensors.dtypes import FLOAT32, is_float, is_half
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
@@ -91,8 +91,7 @@ class Compared(Rows):
     def finish(self) -> Findings:
         """Compares the blocks that no loader has read."""
         unread = [span for span in self.stored.spans() if span not in self.findings.spans]
-        for _ in on_every_core(lambda span: self.read(*span), unread):
-            pass
+        for_each(lambda span: self.read(*span), unread)
         return self.findings
 
     def _estimate_that_rounds_to(self, stored: Array, start: int, stop: int) -> Array | None:

@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from hubtool.runtime.cores import core_count, on_every_core
+from hubtool.runtime.cores import core_count, for_each, on_every_core
 from hubtool.tensors import lazy
 from hubtool.tensors.lazy import Array, LazyTensor, Shape, spans_of
 from hubtool.tensors.ops import in_float32
@@ -24,6 +24,16 @@ _BLOCKS_FOR_EACH_CORE = 4
 @cache
 def probe_for(width: int) -> Array:
     return np.random.default_rng(width).standard_normal((_PROBES, width))
+
+
+def _times_probes(block: Array) -> Array:
+    matrix = block.reshape(-1, block.shape[-1])
+    product = np.empty((_PROBES, len(matrix)))
+    for start, stop in spans_of(*matrix.shape):  # an expert is read whole, and its float64 copy would leave the cache
+        wide = matrix[start:stop].astype(np.float64)
+        for row, probe in zip(product, probe_for(matrix.shape[1]), strict=True):  # singly, so BLAS copies nothing
+            np.dot(wide, probe, out=row[start:stop])
+    return product.T.reshape(*block.shape[:-1], _PROBES)
 
 
 def sketch(values: Array) -> Array:
@@ -54,9 +64,7 @@ class Values:
     def rows(self, start: int, stop: int) -> Array:
         block = self.read(start, stop)
         if self._fingerprint is not None and self._rows_done is not None and not self._rows_done[start:stop].all():
-            wide = block.astype(np.float64).reshape(-1, self.shape[-1])
-            for index, probe in enumerate(probe_for(self.shape[-1])):  # one at a time, BLAS need not copy the block
-                self._fingerprint[start:stop, ..., index] = np.dot(wide, probe).reshape(block.shape[:-1])
+            self._fingerprint[start:stop] = _times_probes(block)
             self._rows_done[start:stop] = True
         return block
 
@@ -66,7 +74,7 @@ class Values:
         def fill(span: tuple[int, int]) -> None:
             result[slice(*span)] = self.rows(*span)
 
-        list(on_every_core(fill, self.spans()))
+        for_each(fill, self.spans())
         return result.reshape(self.shape)
 
     def pick(self, indices: Sequence[int]) -> Array:
@@ -91,8 +99,7 @@ class Values:
         self.watch()
         assert self._fingerprint is not None and self._rows_done is not None
         unread = [span for span in self.spans() if not self._rows_done[slice(*span)].all()]
-        for _ in on_every_core(lambda span: self.rows(*span), unread):
-            pass
+        for_each(lambda span: self.rows(*span), unread)
         return self._fingerprint
 
     def copy(self) -> "Values":

@@ -17,7 +17,7 @@ _WHISPER_POSITIONS = 150  # three seconds of its thirty, which would take most o
 _POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_target_positions")
 Media = dict[str, Array]
 # T5's last relative-position bucket starts below 128, so this length reaches every one.
-PAST_EVERY_BUCKET = 140
+PAST_EVERY_BUCKET = 130
 
 
 def inputs_for(model: Any, trained_tokens: Sequence[int], *, media: bool = True) -> dict[str, Array]:

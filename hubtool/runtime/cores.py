@@ -1,10 +1,10 @@
-"""Spreads small jobs over the machine's cores, and gives their results in order."""
+"""Spreads small jobs over the machine's cores."""
 
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, lru_cache, wraps
 from typing import TypeVar
@@ -46,8 +46,7 @@ def _pool() -> ThreadPoolExecutor:
 
 def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:
     """Maps `job` over `items` in threads. It works only a little ahead of the caller, so memory stays bounded."""
-    # A job that waited for jobs of its own could hold up the whole pool.
-    if len(items) < 2 or threading.current_thread().name.startswith(_THREAD_NAME):
+    if len(items) < 2 or _is_in_pool():
         yield from map(job, items)
         return
     ahead: deque[Future[Result]] = deque()
@@ -59,9 +58,44 @@ def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Gener
         while ahead:
             yield ahead.popleft().result()
     finally:
-        running = [future for future in ahead if not future.cancel()]
-        if not isinstance(sys.exception(), KeyboardInterrupt):  # a job may be waiting for a download
-            wait(running)
+        _cancel_or_wait(ahead)
+
+
+def for_each(job: Callable[[Item], object], items: Sequence[Item]) -> None:
+    """Runs `job` on each item, on every core. It is quicker than `on_every_core`, as no thread wakes for a result."""
+    waiting = deque(items)
+
+    def take_jobs() -> None:
+        try:
+            while True:
+                try:
+                    item = waiting.popleft()
+                except IndexError:
+                    return
+                job(item)
+        finally:
+            waiting.clear()  # after an error, the other threads stop too
+
+    others = [] if _is_in_pool() else [_pool().submit(take_jobs) for _ in range(min(core_count(), len(items)) - 1)]
+    try:
+        take_jobs()
+    finally:
+        started = _cancel_or_wait(others)
+    for future in started:
+        future.result()
+
+
+def _is_in_pool() -> bool:
+    """A job must not wait for jobs of its own, or it could hold up the whole pool."""
+    return threading.current_thread().name.startswith(_THREAD_NAME)
+
+
+def _cancel_or_wait(futures: Iterable[Future[Result]]) -> list[Future[Result]]:
+    """Returns the jobs that had already started."""
+    started = [future for future in futures if not future.cancel()]
+    if not isinstance(sys.exception(), KeyboardInterrupt):  # a job may be waiting for a download
+        wait(started)
+    return started
 
 
 def cached_for_threads(per_file: int) -> Callable[[Callable[[Key], Result]], Callable[[Key], Result]]:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from hubtool.runtime.cache import cache_folder, cache_key
-from hubtool.runtime.cores import core_count, files_at_once
+from hubtool.runtime.cores import core_count
 from hubtool.runtime.files import sha256_of, stamp_of, write_atomically
 from hubtool.runtime.progress import Advance, step
 
@@ -31,10 +31,10 @@ class Hashing:
         self._waiting: queue.SimpleQueue[str] = queue.SimpleQueue()
         for name in sorted(paths, key=self._sizes.__getitem__, reverse=True):  # so that the threads end together
             self._waiting.put(name)
-        self._start_threads(files_at_once())
+        for _ in range(min(core_count(), _MOST_THREADS, len(paths))):
+            threading.Thread(target=self._hash_waiting_files, daemon=True).start()
 
     def result(self) -> dict[str, str]:
-        self._start_threads(min(core_count(), _MOST_THREADS) - files_at_once())  # the cores are free now
         if wait(self._hashes.values(), _SECONDS_UNANNOUNCED).not_done:
             shown = 0
             with step(f"Hashing {self._label}", sum(self._sizes.values())) as advance:
@@ -43,10 +43,6 @@ class Hashing:
                     advance(done - shown)
                     shown = done
         return {name: future.result() for name, future in self._hashes.items()}
-
-    def _start_threads(self, count: int) -> None:
-        for _ in range(min(count, self._waiting.qsize())):
-            threading.Thread(target=self._hash_waiting_files, daemon=True).start()
 
     def _hash_waiting_files(self) -> None:
         with suppress(queue.Empty):

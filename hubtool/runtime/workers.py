@@ -167,8 +167,7 @@ class Worker:
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         if os.environ.get(_WORKER_NAME_VARIABLE) == self._name:  # a lazy tensor that this very worker was sent
-            with self._lock:
-                return function(*args, **kwargs)
+            return function(*args, **kwargs)
         return self.submit(function, *args, **kwargs).result()
 
     def stop_if_idle(self) -> None:

@@ -1,4 +1,4 @@
-"""Rounds float32 to bfloat16, which is its upper half, with integer operations. They are quicker than a cast."""
+"""Rounds an estimate to bfloat16, which is the upper half of a float32, just as the exact values would round."""
 
 import numpy as np
 
@@ -7,16 +7,6 @@ from hubtool.tensors.lazy import Array, Estimate
 
 _TIE = 0x8000  # the lower half of a float32 that lies midway between two bfloat16 values
 _UPPER_HALF = 0xFFFF0000
-
-
-def to_bfloat16(block: Array) -> Array:
-    """Returns what ml_dtypes' cast of a float32 block does: the nearest value, and the even one at a tie."""
-    if not block.size or np.isnan(block.max()):  # rounding up could turn a NaN into a number
-        return block.astype(named("bfloat16"))
-    upper, lower = _halves(block.view(np.uint32))
-    lower |= upper & 1
-    upper += lower > _TIE
-    return np.asarray(upper.view(named("bfloat16")))
 
 
 def estimate_to_bfloat16(estimate: Estimate) -> Array:
@@ -32,13 +22,10 @@ def estimate_to_bfloat16(estimate: Estimate) -> Array:
     is_settled = np.abs(distance, out=distance) > np.float32(3 * estimate.error)
 
     # This addition carries if the value rounds up. It leaves 0, 1 or 2 below if it is at most one step from the tie.
-    upper, lower = _halves(np.add(bits, _TIE + 1, out=ties))
-    is_settled &= lower > 2
+    rounded = np.add(bits, _TIE + 1, out=ties)
+    is_settled &= rounded.astype(np.uint16) > 2
+    rounded >>= 16
 
-    result, unsettled = upper.view(named("bfloat16")), np.flatnonzero(~is_settled)
+    result, unsettled = rounded.astype(np.uint16).view(named("bfloat16")), np.flatnonzero(~is_settled)
     result.put(unsettled, estimate.exact_at(unsettled).astype(result.dtype))
     return np.asarray(result)
-
-
-def _halves(bits: Array) -> tuple[Array, Array]:
-    return np.right_shift(bits, 16, out=np.empty(bits.shape, np.uint16), casting="unsafe"), bits.astype(np.uint16)

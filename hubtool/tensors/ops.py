@@ -8,7 +8,7 @@ import numpy as np
 
 from hubtool.runtime.cores import cached_for_threads
 from hubtool.runtime.errors import InputError
-from hubtool.tensors.bfloat16 import estimate_to_bfloat16, to_bfloat16
+from hubtool.tensors.bfloat16 import estimate_to_bfloat16
 from hubtool.tensors.dtypes import FLOAT32, DType
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, raw_bytes
 
@@ -25,7 +25,7 @@ class _Cast(Rows):
             if dtype.name == "bfloat16" and (estimate := self.tensor.origin.estimate(start, stop)):
                 result = estimate_to_bfloat16(estimate)
             else:
-                result = rounded(self.tensor.read_rows(start, stop), dtype)
+                result = self.tensor.read_rows(start, stop).astype(dtype, copy=False)
             if dtype.itemsize <= self.tensor.dtype.itemsize and not all_finite(result):
                 block = self.tensor.read_rows(start, stop)
                 if (overflowed := np.isinf(result) & np.isfinite(block)).any():
@@ -41,11 +41,6 @@ def cast(tensor: LazyTensor, dtype: DType, name: str) -> LazyTensor:
     return tensor if tensor.dtype == dtype else replace(tensor, dtype=dtype, origin=_Cast(tensor, dtype, name))
 
 
-def rounded(block: Array, dtype: DType) -> Array:
-    is_halved = block.dtype == FLOAT32 and dtype.name == "bfloat16"
-    return to_bfloat16(block) if is_halved else block.astype(dtype, copy=False)
-
-
 def largest_magnitude(block: Array) -> float:
     """Returns the largest absolute value, or NaN if any value is NaN."""
     if block.itemsize == 2:  # on the bits, because numpy has no fast path for 16-bit floats
@@ -59,8 +54,6 @@ def all_finite(block: Array) -> bool:
 
 
 def in_float32(block: Array) -> Array:
-    if block.dtype.name == "bfloat16":  # it is a float32's upper half, and shifting is quicker than ml_dtypes' cast
-        return np.asarray(np.left_shift(block.view(np.uint16), 16, dtype=np.uint32).view(FLOAT32))
     return block.astype(FLOAT32, copy=False)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from hubtool.runtime.cores import cached_for_threads
 from hubtool.tensors.dtypes import FLOAT32, DType
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape, Tensors, spans_of
-from hubtool.tensors.ops import in_float32, rounded
+from hubtool.tensors.ops import in_float32
 
 BLOCK_SIZE, SCALES_BLOCK_SIZE = 64, 256
 _NF4 = (
@@ -100,7 +100,7 @@ class _Dequantized(Rows):
     def read(self, start: int, stop: int) -> Array:
         first, last = start * self.width // self.block_size, -(-stop * self.width // self.block_size)
         values = self.dequantize(self.weight, first, last).reshape(-1)[start * self.width - first * self.block_size :]
-        return rounded(values[: (stop - start) * self.width], self.dtype).reshape(stop - start, self.width)
+        return values[: (stop - start) * self.width].astype(self.dtype, copy=False).reshape(stop - start, self.width)
 
 
 def dequantized(weight: Quantized, dequantize: Dequantize | None = None) -> LazyTensor:

@@ -1,4 +1,4 @@
-"""Rounding to bfloat16 by its quick ways. The oracle is ml_dtypes' cast of the exact float32 values."""
+"""Rounding to bfloat16 by the quick way. The oracle is ml_dtypes' cast of the exact float32 values."""
 
 from fractions import Fraction
 
@@ -9,7 +9,7 @@ import pytest
 from hubtool.gate.stored import Compared
 from hubtool.routes.adapter.merging.arithmetic import merged
 from hubtool.routes.adapter.merging.methods import Update
-from hubtool.tensors.bfloat16 import estimate_to_bfloat16, to_bfloat16
+from hubtool.tensors.bfloat16 import estimate_to_bfloat16
 from hubtool.tensors.exact import snap_factors
 from hubtool.tensors.lazy import Estimate, from_array
 from hubtool.tensors.ops import cast, largest_magnitude
@@ -25,13 +25,6 @@ def with_lower_halves(*lower):
 
 def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(np.uint16), expected.astype(BFLOAT16).view(np.uint16))
-
-
-@pytest.mark.parametrize("has_nan", [False, True])
-def test_rounding_is_the_librarys_around_every_tie(has_nan):
-    values = with_lower_halves(0, 1, 0x7FFE, 0x7FFF, 0x8000, 0x8001, 0x8002, 0xFFFF)
-    values = values if has_nan else values[~np.isnan(values)][None]
-    assert_same_bits(to_bfloat16(values), values)
 
 
 @pytest.mark.parametrize("error", [2.0**-120, 1e-12, 1e-9, 1e-6, 1e-3])

@@ -10,6 +10,7 @@ from hubtool.checkpoints.weights import ADAPTER_FILES, TENSOR_SUFFIXES, weight_n
 from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
 from hubtool.models.settings import runs_own_code
+from hubtool.models.stock import preload
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Level
 from hubtool.routes.adapter.as_adapter import as_adapter, require_public_base
@@ -114,6 +115,7 @@ class AdapterRoute(Route):
 
     def plan(self) -> Plan:
         if self._request.level == "forward":
+            TORCH.submit(preload)
             TORCH.submit(preload_module, "peft")
         return self._plan(self._quantization)
 

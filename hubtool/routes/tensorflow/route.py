@@ -69,7 +69,7 @@ class TensorFlowRoute(Route):
         request, chosen = self._request, self._chosen
         beside = {kind: self._path(name) for kind, name in chosen.beside.items()}
         if request.level != "none":
-            TORCH.submit(preload, "PreTrainedModel", "AutoTokenizer")
+            TORCH.submit(preload, "AutoTokenizer")
         source = TfSource(
             checkpoint=TfCheckpoint([self._path(name) for name in chosen.parts]),
             recipe=request.recipe,

@@ -86,11 +86,6 @@ def merge_experts(
     return tensors
 
 
-@cached_for_threads(per_file=2)
-def _whole(tensor: LazyTensor) -> Array:
-    return tensor.whole()
-
-
 @dataclass(frozen=True)
 class _ColumnsOf(Rows):
     """One expert's columns of `up`, in which peft interleaves the experts."""
@@ -100,7 +95,13 @@ class _ColumnsOf(Rows):
     count: int
 
     def read(self, start: int, stop: int) -> Array:
-        return np.ascontiguousarray(_whole(self.up)[start:stop, self.expert :: self.count])
+        return _by_expert((self.up, self.count))[self.expert, start:stop]
+
+
+@cached_for_threads(per_file=2)
+def _by_expert(up_and_count: tuple[LazyTensor, int]) -> Array:
+    up, count = up_and_count
+    return np.ascontiguousarray(up.whole().reshape(up.rows, -1, count).transpose(2, 0, 1))
 
 
 @dataclass(frozen=True, eq=False)
