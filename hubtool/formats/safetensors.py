@@ -9,7 +9,7 @@ from hubtool.checkpoints.safetensors_reader import read_safetensors
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.checkpoints.weights import open_weights, weight_names
 from hubtool.formats.base import Format, Kept, PlannedFile, StoredFiles, WrittenFile, small_file
-from hubtool.formats.safetensors_writer import order_and_header, write_shard, write_shard_in_worker
+from hubtool.formats.safetensors_writer import shard_size, write_shard, write_shard_in_worker
 from hubtool.gate.base import Candidate
 from hubtool.gate.prove import Gate, prove
 from hubtool.recipes.schema import Recipe
@@ -110,13 +110,13 @@ def weight_files(tensors: Tensors, max_shard_bytes: int, worker: Worker | None =
 
 
 def shard_file(name: str, tensors: Tensors, worker: Worker | None = None) -> PlannedFile:
-    size = len(order_and_header(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
+    size = shard_size(tensors)
 
     def write(path: Path, advance: Advance) -> WrittenFile:
         if worker:
-            sha256 = worker.submit(write_shard_in_worker, path, tensors, size).counting(advance)
+            sha256 = worker.submit(write_shard_in_worker, path, tensors).counting(advance)
         else:
-            sha256 = write_shard(path, tensors, size, advance)
+            sha256 = write_shard(path, tensors, advance)
         return WrittenFile(FileRecord(size=size, sha256=sha256))
 
     def keep_for_verifying(path: Path) -> Kept:

@@ -36,6 +36,10 @@ def order_and_header(tensors: Tensors) -> tuple[list[str], bytes]:
     return names, len(text).to_bytes(8, "little") + text
 
 
+def shard_size(tensors: Tensors) -> int:
+    return len(order_and_header(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
+
+
 class _Block(NamedTuple):
     tensor: LazyTensor
     start: int
@@ -63,7 +67,7 @@ def _batches(tensors: Iterable[LazyTensor], offset: int) -> list[tuple[int, list
     return batches
 
 
-def write_shard(path: Path, tensors: Tensors, size: int, advance: Advance) -> str:
+def write_shard(path: Path, tensors: Tensors, advance: Advance) -> str:
     """Returns the file's sha256. Each core makes blocks and writes them in place, and this thread hashes them."""
     names, header = order_and_header(tensors)
     batches = _batches((tensors[name] for name in names), len(header))
@@ -81,7 +85,7 @@ def write_shard(path: Path, tensors: Tensors, size: int, advance: Advance) -> st
 
     reuse_freed_memory()
     with path.open("wb") as file, closing(on_every_core(write_batch, batches)) as written:
-        reserve_disk(file.fileno(), size)
+        reserve_disk(file.fileno(), shard_size(tensors))
         advance(file.write(header))
         for content in itertools.chain.from_iterable(written):
             digest.update(content)
@@ -89,6 +93,6 @@ def write_shard(path: Path, tensors: Tensors, size: int, advance: Advance) -> st
     return digest.hexdigest()
 
 
-def write_shard_in_worker(path: Path, tensors: Tensors, size: int) -> str:
-    with step(f"Writing {path.name}", size) as advance:
-        return write_shard(path, tensors, size, advance)
+def write_shard_in_worker(path: Path, tensors: Tensors) -> str:
+    with step(f"Writing {path.name}") as advance:
+        return write_shard(path, tensors, advance)

@@ -3,20 +3,22 @@
 import os
 import sys
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache, lru_cache, wraps
+from contextvars import ContextVar
+from functools import cache, wraps
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
-_THREAD_NAME = "hubtool-core"
 _BACKGROUND_NICENESS = 5
 # A file is hashed by one thread, which keeps about this many cores busy with making and writing its blocks.
 _CORES_FOR_A_FILE, _MOST_FILES_AT_ONCE = 4, 4
+
+_is_in_job = ContextVar("is_in_job", default=False)
 
 
 @cache
@@ -41,18 +43,18 @@ def _lower_thread_priority() -> None:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), _THREAD_NAME, _lower_thread_priority)
+    return ThreadPoolExecutor(core_count(), "hubtool-core", _lower_thread_priority)
 
 
 def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:
     """Maps `job` over `items` in threads. It works only a little ahead of the caller, so memory stays bounded."""
-    if len(items) < 2 or _is_in_pool():
+    if _runs_in_turn(items):
         yield from map(job, items)
         return
     ahead: deque[Future[Result]] = deque()
     try:
         for item in items:
-            ahead.append(_pool().submit(job, item))
+            ahead.append(_pool().submit(_run_job, job, item))
             if len(ahead) > 2 * core_count():
                 yield ahead.popleft().result()
         while ahead:
@@ -63,20 +65,24 @@ def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Gener
 
 def for_each(job: Callable[[Item], object], items: Sequence[Item]) -> None:
     """Runs `job` on each item, on every core. It is quicker than `on_every_core`, as no thread wakes for a result."""
+    if _runs_in_turn(items):
+        for item in items:
+            job(item)
+        return
     waiting = deque(items)
 
     def take_jobs() -> None:
         try:
-            while True:
+            while waiting:
                 try:
                     item = waiting.popleft()
-                except IndexError:
+                except IndexError:  # another thread took the last
                     return
-                job(item)
+                _run_job(job, item)
         finally:
             waiting.clear()  # after an error, the other threads stop too
 
-    others = [] if _is_in_pool() else [_pool().submit(take_jobs) for _ in range(min(core_count(), len(items)) - 1)]
+    others = [_pool().submit(take_jobs) for _ in range(min(core_count(), len(items)) - 1)]
     try:
         take_jobs()
     finally:
@@ -85,9 +91,17 @@ def for_each(job: Callable[[Item], object], items: Sequence[Item]) -> None:
         future.result()
 
 
-def _is_in_pool() -> bool:
-    """A job must not wait for jobs of its own, or it could hold up the whole pool."""
-    return threading.current_thread().name.startswith(_THREAD_NAME)
+def _runs_in_turn(items: Sequence[object]) -> bool:
+    """A job that waited for jobs of its own could hold up the whole pool, so it runs them itself."""
+    return len(items) < 2 or _is_in_job.get()
+
+
+def _run_job(job: Callable[[Item], Result], item: Item) -> Result:
+    before = _is_in_job.set(True)
+    try:
+        return job(item)
+    finally:
+        _is_in_job.reset(before)
 
 
 def _cancel_or_wait(futures: Iterable[Future[Result]]) -> list[Future[Result]]:
@@ -107,15 +121,15 @@ def cached_for_threads(per_file: int) -> Callable[[Callable[[Key], Result]], Cal
 
     def decorate(function: Callable[[Key], Result]) -> Callable[[Key], Result]:
         finding_slot = threading.Lock()
-
-        @lru_cache(maxsize=per_file * files_at_once())
-        def slot_for(key: Hashable) -> tuple[threading.Lock, list[Result]]:
-            return threading.Lock(), []
+        slots: OrderedDict[Key, tuple[threading.Lock, list[Result]]] = OrderedDict()
 
         @wraps(function)
         def cached(key: Key) -> Result:
             with finding_slot:
-                making, made = slot_for(key)
+                making, made = slots.setdefault(key, (threading.Lock(), []))
+                slots.move_to_end(key)
+                if len(slots) > per_file * files_at_once():
+                    slots.popitem(last=False)
             with making:
                 if not made:
                     made.append(function(key))

@@ -11,11 +11,11 @@ from pathlib import Path
 from hubtool.runtime.cache import cache_folder, cache_key
 from hubtool.runtime.cores import core_count
 from hubtool.runtime.files import sha256_of, stamp_of, write_atomically
-from hubtool.runtime.progress import Advance, step
+from hubtool.runtime.progress import Advance, follow, step
 
 _WORTH_REMEMBERING_BYTES = 5_000_000
 _MOST_THREADS = 4  # more would only make a disk seek
-_SECONDS_UNANNOUNCED, _SECONDS_BETWEEN_UPDATES = 1, 0.1
+_SECONDS_UNANNOUNCED = 1
 
 
 class Hashing:
@@ -35,14 +35,13 @@ class Hashing:
             threading.Thread(target=self._hash_waiting_files, daemon=True).start()
 
     def result(self) -> dict[str, str]:
-        if wait(self._hashes.values(), _SECONDS_UNANNOUNCED).not_done:
-            shown = 0
+        if not self._has_ended(_SECONDS_UNANNOUNCED):
             with step(f"Hashing {self._label}", sum(self._sizes.values())) as advance:
-                while wait(self._hashes.values(), _SECONDS_BETWEEN_UPDATES).not_done:
-                    done = sum(self._bytes_done.values())
-                    advance(done - shown)
-                    shown = done
+                follow(advance, lambda: sum(self._bytes_done.values()), self._has_ended)
         return {name: future.result() for name, future in self._hashes.items()}
+
+    def _has_ended(self, seconds: float) -> bool:
+        return not wait(self._hashes.values(), seconds).not_done
 
     def _hash_waiting_files(self) -> None:
         with suppress(queue.Empty):

@@ -13,6 +13,8 @@ ShowLayers = Callable[[int, int], None]
 
 log = logging.getLogger("hubtool")
 
+_SECONDS_BETWEEN_UPDATES = 0.1
+
 
 class Display:
     """Announces each long step. Subclasses also show its progress."""
@@ -62,6 +64,15 @@ def _timed(description: str, shown: AbstractContextManager[T]) -> Iterator[T]:
     with shown as report:
         yield report
     display.ended(description, time.monotonic() - start)
+
+
+def follow(advance: Advance, bytes_done: Callable[[], int], has_ended: Callable[[float], bool]) -> None:
+    """Passes on the progress of work that another thread or process does. `has_ended` waits up to so many seconds."""
+    shown, is_over = 0, False
+    while not is_over:
+        is_over, done = has_ended(_SECONDS_BETWEEN_UPDATES), bytes_done()
+        advance(done - shown)
+        shown = done
 
 
 def user_agrees(facts: str, question: str) -> bool:

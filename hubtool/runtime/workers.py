@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from hubtool.runtime.cache import scratch_folder
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import Advance, layers_step, log
+from hubtool.runtime.progress import Advance, follow, layers_step, log
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -62,11 +62,7 @@ class Pending(Future[T]):
 
     def counting(self, advance: Advance) -> T:
         """Returns the result. While it waits, it passes on the bytes that the call counts."""
-        passed_on, is_done = 0, False
-        while not is_done:
-            is_done, done = bool(wait([self], _POLL_SECONDS).done), self.bytes_done
-            advance(done - passed_on)
-            passed_on = done
+        follow(advance, lambda: self.bytes_done, lambda seconds: bool(wait([self], seconds).done))
         return self.result()
 
     def watch(self, description: str, meanwhile: Iterator[object] | None = None) -> T:

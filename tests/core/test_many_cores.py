@@ -19,7 +19,7 @@ SHARDED = (*UNVERIFIED, "--max-shard-size", "20kB", "--dtype", "bfloat16")
 @pytest.fixture
 def use_cores(monkeypatch):
     def use(count):
-        pool = ThreadPoolExecutor(count, cores._THREAD_NAME)
+        pool = ThreadPoolExecutor(count)
         monkeypatch.setattr(cores, "core_count", lambda: count)
         monkeypatch.setattr(cores, "_pool", lambda: pool)
 
@@ -94,3 +94,29 @@ def test_only_an_unchanged_base_is_not_hashed_again(adapter, cli, monkeypatch):
     flip_last_byte(base)
     os.utime(base, (0, 0))  # as `cp -p` would leave it
     assert files_hashed_by_build("third") == {base, trained}
+
+
+def test_each_item_runs_once_and_may_spread_work_of_its_own(use_cores):
+    use_cores(2)
+    done, all_running = [], threading.Barrier(2)
+
+    def job(outer):
+        all_running.wait(60)
+        cores.for_each(lambda inner: done.extend(cores.on_every_core(f"{outer}{inner}".__add__, "xy")), "12")
+
+    cores.for_each(job, "abcd")
+    assert sorted(done) == [a + b + c for a in "abcd" for b in "12" for c in "xy"]
+
+
+@pytest.mark.parametrize("in_caller", [False, True])
+def test_an_error_in_any_thread_reaches_the_caller(in_caller, use_cores):
+    use_cores(2)
+    caller, all_running = threading.current_thread(), threading.Barrier(2)
+
+    def job(item):
+        all_running.wait(60)
+        if (threading.current_thread() is caller) == in_caller:
+            raise KeyError(item)
+
+    with pytest.raises(KeyError):
+        cores.for_each(job, "ab")

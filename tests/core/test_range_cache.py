@@ -18,6 +18,7 @@ from hubtool.hub.client import connect
 from hubtool.hub.snapshot import open_snapshot
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.text import parse_size
+from hubtool.streaming.cached_rows import REQUESTS_FOLDER, CachedRows, take_requests
 from hubtool.streaming.disk_plan import DiskLimit, SizedFile, SourceSizes, plan_disk
 from hubtool.streaming.range_cache import RangeCache
 from tests.support.hubs import upload_folder
@@ -95,6 +96,14 @@ def test_writer_and_model_share_their_downloads(source, hub, repo):
             np.testing.assert_equal(read_all(tensors), source.arrays)
         np.testing.assert_equal(model.result(), source.arrays)
     assert downloaded(hub, repo)[1] < 1.5
+
+
+def test_requests_are_taken_in_the_order_of_reading():
+    (FOLDER / REQUESTS_FOLDER).mkdir(parents=True)
+    for number in (30, 4, 12):
+        (FOLDER / str(number)).write_bytes(b"x")
+        CachedRows(FOLDER, number, (0, 1), np.dtype(np.uint8), 1).read(0, 1)
+    assert [number for number, _ in take_requests(FOLDER)] == [30, 4, 12]
 
 
 def test_a_range_that_changes_after_its_eviction_is_never_read(source, hub):

@@ -1,6 +1,8 @@
 """The gate runs models on weights that are read as they are used, and says so early where it cannot."""
 
 import re
+import subprocess
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -123,3 +125,15 @@ def test_bug_in_a_worker_is_reported_as_one(adapter, cli, monkeypatch):
     monkeypatch.setenv("HUBTOOL_DEBUG", "1")
     assert re.search(r"In the torch process:\nTraceback.*worker_loop", cli("convert", adapter, code=70).err, re.S)
     assert TORCH.call(int, "7") == 7
+
+
+def test_preloading_skips_scipy_and_leaves_it_available():
+    script = """
+import sys, transformers
+from hubtool.models.stock import preload
+preload()
+assert "scipy.optimize" not in sys.modules
+from transformers.models.mask2former.modeling_mask2former import linear_sum_assignment
+assert transformers.utils.is_scipy_available()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

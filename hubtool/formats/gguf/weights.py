@@ -14,7 +14,7 @@ from hubtool.formats.gguf.file import FILE_TYPE, Contents, read_gguf
 from hubtool.loaders.llama_programs import QUANTIZER, started
 from hubtool.runtime.cores import core_count, on_every_core
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.progress import Advance, step
+from hubtool.runtime.progress import Advance, follow, step
 from hubtool.tensors.lazy import LazyTensor, Tensors, raw_bytes
 from hubtool.tensors.ops import in_float32, same_values
 
@@ -22,7 +22,6 @@ from hubtool.tensors.ops import in_float32, same_values
 _ENCODED_IN_PYTHON = {Encoding.F32, Encoding.F16, Encoding.BF16, Encoding.Q8_0}
 # A type of n bits for each weight, scales included, errs by about 2 / 2**n of a tensor's norm. Outliers add to that.
 _ERROR_FACTOR = 8.0
-_SECONDS_BETWEEN_UPDATES = 0.5
 _MIN_SHARE_KEPT = 0.5
 _FEWEST_BITS_JUDGED = 3.4
 
@@ -139,13 +138,13 @@ def _share_kept(triples: Iterable[tuple[LazyTensor, LazyTensor, LazyTensor]]) ->
 def quantize(source: Path, target: Path, kind: str, advance: Advance = lambda count: None) -> str:
     """Runs llama-quantize, and returns its build. `kind` is a type's name, or its number in a file's header."""
     with started(QUANTIZER, source.absolute(), target.absolute(), kind, str(core_count())) as running:
-        counted = 0
-        while running.process.poll() is None:
+
+        def has_ended(seconds: float) -> bool:
             with suppress(subprocess.TimeoutExpired):
-                running.process.wait(_SECONDS_BETWEEN_UPDATES)
-            size = target.stat().st_size if target.exists() else 0
-            advance(size - counted)
-            counted = size
+                running.process.wait(seconds)
+            return running.process.poll() is not None
+
+        follow(advance, lambda: target.stat().st_size if target.exists() else 0, has_ended)
         if running.process.wait():
             raise InputError(
                 f"{QUANTIZER} failed: {running.failure()}. Upgrade llama.cpp, or use --quantize q8_0, which needs none."
