@@ -233,7 +233,11 @@ class RangeCache:
     def _wanted(self, awaited: set[ByteRange]) -> Iterator[tuple[ByteRange, bool]]:
         """Yields ranges to download, the most urgent first, each with whether it may evict one that is still needed."""
         is_running, writer, model = self._model_is_running, self._writer, self._model
-        all_are_blocked = is_running is None or bool(writer.waiting_for and (model.waiting_for or not is_running()))
+        # A reader whose range is on its way will soon go on, and may then free some space.
+        writer_is_blocked, model_is_blocked = (
+            each.waiting_for.difference(self._downloading) for each in (writer, model)
+        )
+        all_are_blocked = is_running is None or bool(writer_is_blocked and (model_is_blocked or not is_running()))
         for index, part in enumerate(sorted(awaited, key=lambda part: (not part.is_vector, part.position))):
             yield part, all_are_blocked and index == 0
         if self._must_check_all and (shard := next((each for each in self._shards if not each.is_checked), None)):
