@@ -143,10 +143,10 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     elif weight.numel() <= WHOLE_ELEMENTS:
         return torch.nn.functional.linear(input, _real(weight), bias)
     else:
-        product = np.empty((len(rows), len(weight)), rows.dtype)
+        product, columns = np.empty((len(rows), len(weight)), rows.dtype), np.ascontiguousarray(rows.T)
 
         def multiply(span: tuple[int, int]) -> None:
-            product[:, slice(*span)] = (values.rows(*span) @ rows.T).T
+            product[:, slice(*span)] = (values.rows(*span) @ columns).T
 
         for_each(multiply, values.spans())
     result = torch.from_numpy(product).reshape(*input.shape[:-1], len(weight))
