@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from hubtool.gate.weight_values import Values, of_tensor, probe_for
 from hubtool.runtime.cores import for_each
 from hubtool.tensors.dtypes import is_float
-from hubtool.tensors.lazy import Array, LazyTensor
+from hubtool.tensors.lazy import BLOCK_ELEMENTS, Array, LazyTensor
 
 aten = torch.ops.aten
 _SAME_VALUES = {aten.detach, aten.alias}
@@ -25,7 +25,7 @@ _REARRANGEMENTS = {
     *(aten.slice, aten.split, aten.split_with_sizes, aten.stack, aten.cat, aten.baddbmm, aten.index_copy),
 }
 # A weight up to this size is multiplied whole, which is quicker.
-WHOLE_ELEMENTS = 1 << 19
+WHOLE_ELEMENTS = BLOCK_ELEMENTS
 
 
 class NotLazy(Exception):

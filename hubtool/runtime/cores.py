@@ -73,10 +73,10 @@ def for_each(job: Callable[[Item], object], items: Sequence[Item]) -> None:
 
     def take_jobs() -> None:
         try:
-            while waiting:
+            while True:
                 try:
                     item = waiting.popleft()
-                except IndexError:  # another thread took the last
+                except IndexError:
                     return
                 _run_job(job, item)
         finally:

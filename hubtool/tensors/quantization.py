@@ -74,7 +74,7 @@ class ToQuantize:
         """Returns blocks `first` to `last`, one to a row, with zeros after the end of the matrix."""
         start, stop, width = first * self.block_size, last * self.block_size, self.tensor.width
         rows = self.tensor.read_rows(start // width, min(-(-stop // width), self.tensor.rows))
-        found = in_float32(rows if self.dtype == FLOAT32 else rows.astype(self.dtype, copy=False)).reshape(-1)
+        found = in_float32(rows.astype(self.dtype, copy=False)).reshape(-1)
         found = found[start % width :][: stop - start]
         if missing := stop - start - found.size:
             found = np.pad(found, (0, missing))
