@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 import re
 import time
 import uuid
@@ -23,7 +24,8 @@ _COARSEST_CLOCK_SECONDS = 2
 
 
 def sha256_of(path: Path, advance: Advance = lambda count: None) -> str:
-    digest, chunk = hashlib.sha256(), memoryview(bytearray(CHUNK_BYTES))
+    # A bytearray this large starts 16 bytes into a page, and AMD's Zen 3 copies to such an address five times slower.
+    digest, chunk = hashlib.sha256(), memoryview(mmap.mmap(-1, CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(chunk):
             digest.update(chunk[:count])
