@@ -17,7 +17,7 @@ from benchmarks.measure import Command
 
 _SAMPLES_PER_SECOND = 25
 _FIRST_STEP_AFTER_WRITING = "Checking names and shapes"
-_SHARED_WORK = "take_jobs"  # the frame in which a main thread does its share of `for_each`
+_SHARED_WORK = "_run_job"  # the frame in which a main thread does its share of what every core works on
 
 
 @dataclass(frozen=True)

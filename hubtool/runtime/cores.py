@@ -43,7 +43,8 @@ def _lower_thread_priority() -> None:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), "hubtool-core", _lower_thread_priority)
+    """The thread that hands out jobs runs them too, so the pool leaves a core for it."""
+    return ThreadPoolExecutor(max(1, core_count() - 1), "hubtool-core", _lower_thread_priority)
 
 
 def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:
@@ -51,20 +52,32 @@ def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Gener
     if _runs_in_turn(items):
         yield from map(job, items)
         return
-    ahead: deque[Future[Result]] = deque()
+    ahead: list[tuple[Item, Future[Result]]] = []
+
+    def take_oldest() -> Result:
+        """Runs jobs that have not started instead of sleeping, as a core idles while a thread is being woken."""
+        for place, (item, future) in enumerate(ahead):
+            if ahead[0][1].done():
+                break
+            if future.cancel():
+                ahead[place] = item, _run_here(job, item)
+        result = ahead[0][1].result()
+        del ahead[0]
+        return result
+
     try:
         for item in items:
-            ahead.append(_pool().submit(_run_job, job, item))
+            ahead.append((item, _pool().submit(_run_job, job, item)))
             if len(ahead) > 2 * core_count():
-                yield ahead.popleft().result()
+                yield take_oldest()
         while ahead:
-            yield ahead.popleft().result()
+            yield take_oldest()
     finally:
-        _cancel_or_wait(ahead)
+        _cancel_or_wait(future for _, future in ahead)
 
 
 def for_each(job: Callable[[Item], object], items: Sequence[Item]) -> None:
-    """Runs `job` on each item, on every core. It is quicker than `on_every_core`, as no thread wakes for a result."""
+    """Runs `job` on each item, on every core. It is quicker than `on_every_core`, as it keeps no results."""
     if _runs_in_turn(items):
         for item in items:
             job(item)
@@ -102,6 +115,16 @@ def _run_job(job: Callable[[Item], Result], item: Item) -> Result:
         return job(item)
     finally:
         _is_in_job.reset(before)
+
+
+def _run_here(job: Callable[[Item], Result], item: Item) -> Future[Result]:
+    """An error is kept for its turn, so that the first in order is raised, whichever thread met it."""
+    finished = Future[Result]()
+    try:
+        finished.set_result(_run_job(job, item))
+    except Exception as error:
+        finished.set_exception(error)
+    return finished
 
 
 def _cancel_or_wait(futures: Iterable[Future[Result]]) -> list[Future[Result]]:

@@ -29,6 +29,8 @@ class Estimate:
     """How far the values were at most from the exact ones, before each was rounded to float32."""
     exact_at: Callable[[Array], Array]
     """Takes positions in the flattened block, and returns what `Rows.read` has there."""
+    may_overflow: bool = True
+    """False if no finite value can be too large for bfloat16."""
 
 
 class Rows(ABC):

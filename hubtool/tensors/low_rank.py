@@ -39,11 +39,6 @@ class LowRank:
 
     def estimate_added_to(self, rows: Array, start: int) -> Estimate:
         """Returns nearly what `added_to` does, from a float32 product, which takes half the time."""
-        span = slice(start, start + len(rows))
-        error, typical_weight = float(self._errors32[span].max()), np.abs(in_float32(rows[0])).mean(dtype=FLOAT64)
-        if not error < _LARGEST_USEFUL_ERROR * typical_weight:
-            exact = self.added_to(rows, start)
-            return Estimate(exact, 0.0, exact.take)
 
         def exact_at(positions: Array) -> Array:
             if len(positions) > _MOST_SUMS_ONE_BY_ONE * rows.size:
@@ -52,9 +47,14 @@ class LowRank:
             left, right = self._left.take(start + row, axis=0), self._right.T.take(column, axis=0)
             return _sum(np.einsum("ij,ij->i", left, right), rows.take(positions), FLOAT32)
 
+        span = slice(start, start + len(rows))
+        error, typical_weight = float(self._errors32[span].max()), np.abs(rows[0].astype(FLOAT64)).mean()
+        if not error < _LARGEST_USEFUL_ERROR * typical_weight:
+            return Estimate(self.added_to(rows, start), 0.0, exact_at)
         values = self._left32[span] @ self._right32
-        values += in_float32(rows)
-        return Estimate(values, error, exact_at)
+        np.add(values, rows, out=values, dtype=FLOAT32)
+        # With an error below 1 the product is below 2**22, which is lost in rounding near the largest 16-bit values.
+        return Estimate(values, error, exact_at, may_overflow=rows.itemsize > 2 or error >= 1)
 
 
 def _sum(change: Array, weights: Array, dtype: DType) -> Array:

@@ -23,10 +23,11 @@ class _Cast(Rows):
         dtype = self.dtype
         with np.errstate(over="ignore", invalid="ignore"):
             if dtype.name == "bfloat16" and (estimate := self.tensor.origin.estimate(start, stop)):
-                result = estimate_to_bfloat16(estimate)
+                result, may_overflow = estimate_to_bfloat16(estimate), estimate.may_overflow
             else:
                 result = self.tensor.read_rows(start, stop).astype(dtype, copy=False)
-            if dtype.itemsize <= self.tensor.dtype.itemsize and not all_finite(result):
+                may_overflow = dtype.itemsize <= self.tensor.dtype.itemsize
+            if may_overflow and not all_finite(result):
                 block = self.tensor.read_rows(start, stop)
                 if (overflowed := np.isinf(result) & np.isfinite(block)).any():
                     raise InputError(

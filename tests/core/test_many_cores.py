@@ -19,7 +19,7 @@ SHARDED = (*UNVERIFIED, "--max-shard-size", "20kB", "--dtype", "bfloat16")
 @pytest.fixture
 def use_cores(monkeypatch):
     def use(count):
-        pool = ThreadPoolExecutor(count)
+        pool = ThreadPoolExecutor(max(1, count - 1))
         monkeypatch.setattr(cores, "core_count", lambda: count)
         monkeypatch.setattr(cores, "_pool", lambda: pool)
 
@@ -120,3 +120,26 @@ def test_an_error_in_any_thread_reaches_the_caller(in_caller, use_cores):
 
     with pytest.raises(KeyError):
         cores.for_each(job, "ab")
+
+
+def test_a_caller_runs_the_jobs_that_no_thread_is_free_for(use_cores):
+    use_cores(2)
+    finished = threading.Event()
+    busy = cores._pool().submit(finished.wait, 60)
+    results = list(cores.on_every_core(lambda item: (item, threading.current_thread()), range(20)))
+    assert not busy.done() and results == [(item, threading.current_thread()) for item in range(20)]
+    finished.set()
+
+
+def test_the_first_error_in_order_is_raised_whichever_comes_first_in_time(use_cores):
+    use_cores(2)
+    second_has_failed = threading.Event()
+
+    def job(item):
+        if item == "first":
+            assert second_has_failed.wait(60)
+        second_has_failed.set()
+        raise KeyError(item)
+
+    with pytest.raises(KeyError, match="first"):
+        list(cores.on_every_core(job, ["first", "second"]))

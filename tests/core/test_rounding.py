@@ -9,6 +9,7 @@ import pytest
 from hubtool.gate.stored import Compared
 from hubtool.routes.adapter.merging.arithmetic import merged
 from hubtool.routes.adapter.merging.methods import Update
+from hubtool.runtime.errors import InputError
 from hubtool.tensors.bfloat16 import estimate_to_bfloat16
 from hubtool.tensors.exact import snap_factors
 from hubtool.tensors.lazy import Estimate, from_array
@@ -27,10 +28,10 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(np.uint16), expected.astype(BFLOAT16).view(np.uint16))
 
 
-@pytest.mark.parametrize("error", [2.0**-120, 1e-12, 1e-9, 1e-6, 1e-3])
+@pytest.mark.parametrize("error", [2.0**-120, 2.0**-30, 1e-12, 1e-9, 1e-6, 1e-3])
 @pytest.mark.parametrize("direction", [-1, 1])
 def test_an_estimate_at_the_limit_of_its_error_rounds_as_the_exact_value(error, direction):
-    starts = with_lower_halves(0, *range(0x7FFC, 0x8005), 0xFFFF).astype(np.float64)
+    starts = with_lower_halves(0, 1, 0x4000, 0x7F00, *range(0x7FFC, 0x8005), 0x8100, 0xC000, 0xFFFF).astype(np.float64)
     starts = starts[np.isfinite(starts).all(axis=1)]
     half_step = np.abs(np.spacing(starts.astype(np.float32))) * 0.499
     for before_rounding in (starts + half_step, starts - half_step, starts - direction * error / 2):
@@ -58,6 +59,25 @@ def merge_case(rank, factor_size, *, cancels=False, seed=0):
 def test_a_merge_has_the_bits_of_the_exact_product(rank, factor_size, cancels):
     tensor, _, _, exact = merge_case(rank, factor_size, cancels=cancels)
     assert_same_bits(cast(tensor, BFLOAT16, "weight").whole(), exact)
+
+
+@pytest.mark.parametrize(("dtype", "weight", "factor"), [(np.float32, 3.4e38, 1.0), (BFLOAT16, 3.389e38, 1e18)])
+def test_an_estimated_merge_that_overflows_is_refused(dtype, weight, factor):
+    up, down = (from_array(np.full(shape, factor, np.float32)) for shape in ((8, 1), (1, 8)))
+    tensor = merged(from_array(np.full((8, 8), weight, dtype)), Update(up, down, 1.0), transposed=False)
+    assert tensor.origin.estimate(0, 8).error > 0
+    with pytest.raises(InputError, match="overflows bfloat16"):
+        cast(tensor, BFLOAT16, "weight").whole()
+
+
+@pytest.mark.parametrize("factor_size", [3e-3, 0.3])
+def test_weights_that_are_not_finite_get_the_bits_of_the_exact_sum(factor_size):
+    generator = np.random.default_rng(0)
+    weight = generator.normal(0, 0.02, (300, 256)).astype(BFLOAT16)
+    weight.view(np.uint16)[1] = np.r_[0x7F80:0x8000, 0xFF80:0x10000]
+    up, down = (from_array(generator.normal(0, factor_size, shape)) for shape in ((300, 4), (4, 256)))
+    tensor = merged(from_array(weight), Update(up, down, 1.0), transposed=False)
+    assert_same_bits(cast(tensor, BFLOAT16, "weight").whole(), tensor.whole())
 
 
 def test_a_usual_merge_is_estimated_within_its_bound():
