@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -98,8 +98,9 @@ class Destination(ABC):
             log.warning(warning)
         if merged.text != sent.text:
             log.info(f"Keeping what was written by hand in the card of {self.name}")
-        with scratch_folder() as scratch:
+        with ExitStack() as cleanup:
             if merged.text != read_text(release.path(CARD_NAME)):
+                scratch = cleanup.enter_context(scratch_folder())
                 (scratch / CARD_NAME).write_bytes(merged.text.encode())
                 release = replace(release, edited_card=scratch / CARD_NAME)
             release.refuse_access_tokens()

@@ -4,7 +4,6 @@ The header is written by hand, because the library can neither stream nor order 
 """
 
 import hashlib
-import itertools
 import json
 import threading
 from collections.abc import Iterable
@@ -20,6 +19,7 @@ from hubtool.tensors.dtypes import SAFETENSORS_CODES
 from hubtool.tensors.lazy import LazyTensor, Tensors, raw_bytes
 
 _FEW_BATCHES = 8
+_MOST_BATCHES_BEHIND = 2
 
 
 def order_and_header(tensors: Tensors) -> tuple[list[str], bytes]:
@@ -68,28 +68,39 @@ def _batches(tensors: Iterable[LazyTensor], offset: int) -> list[tuple[int, list
 
 
 def write_shard(path: Path, tensors: Tensors, advance: Advance) -> str:
-    """Returns the file's sha256. Each core makes blocks and writes them in place, and this thread hashes them."""
+    """Returns the file's sha256. Each core makes blocks, and this thread hashes them in order.
+
+    It writes them too while it keeps up, so that the others do not wait for their turn at the file. Once it falls
+    behind, they write their own blocks in place.
+    """
     names, header = order_and_header(tensors)
     batches = _batches((tensors[name] for name in names), len(header))
     if len(batches) <= _FEW_BATCHES:  # threads would read all of it at once, and a streamed source is cached in order
         batches = [(len(header), [block for _, blocks in batches for block in blocks])]
-    digest, seeking = hashlib.sha256(header), threading.Lock()
+    digest, seeking, hashed = hashlib.sha256(header), threading.Lock(), 0
 
-    def write_batch(batch: tuple[int, list[_Block]]) -> list[memoryview]:
-        offset, blocks = batch
-        contents = [block.content() for block in blocks]
+    def write_batch(index: int, contents: list[memoryview]) -> None:
         with seeking:
-            file.seek(offset)
+            file.seek(batches[index][0])
             file.writelines(contents)
-        return contents
+
+    def make_batch(index: int) -> tuple[list[memoryview], bool]:
+        contents = [block.content() for block in batches[index][1]]
+        if is_written := index - hashed > _MOST_BATCHES_BEHIND:
+            write_batch(index, contents)
+        return contents, is_written
 
     reuse_freed_memory()
-    with path.open("wb") as file, closing(on_every_core(write_batch, batches)) as written:
-        reserve_disk(file.fileno(), shard_size(tensors))
+    with path.open("wb") as file, closing(on_every_core(make_batch, range(len(batches)))) as made:
+        reserve_disk(file.fileno(), len(header) + sum(tensor.nbytes for tensor in tensors.values()))
         advance(file.write(header))
-        for content in itertools.chain.from_iterable(written):
-            digest.update(content)
-            advance(len(content))
+        for contents, is_written in made:
+            for content in contents:
+                digest.update(content)
+                advance(len(content))
+            if not is_written:
+                write_batch(hashed, contents)
+            hashed += 1
     return digest.hexdigest()
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
-from hubtool.formats import safetensors
+from hubtool.formats import safetensors, safetensors_writer
 from hubtool.runtime import cores, hashing
+from hubtool.tensors.lazy import from_array
 from tests.support.plain import UNVERIFIED, editing_tensors, flip_last_byte, hashes, read_json, write_adapter
 
 SHARDED = (*UNVERIFIED, "--max-shard-size", "20kB", "--dtype", "bfloat16")
@@ -143,3 +145,15 @@ def test_the_first_error_in_order_is_raised_whichever_comes_first_in_time(use_co
 
     with pytest.raises(KeyError, match="first"):
         list(cores.on_every_core(job, ["first", "second"]))
+
+
+@pytest.mark.parametrize("most_behind", [-1, 2, 10**6])
+def test_a_shard_is_whole_whichever_thread_writes_its_blocks(most_behind, use_cores, tmp_path, monkeypatch):
+    use_cores(8)
+    monkeypatch.setattr("hubtool.tensors.lazy.BLOCK_ELEMENTS", 200)
+    monkeypatch.setattr(safetensors_writer, "_MOST_BATCHES_BEHIND", most_behind)
+    arrays = {f"rows{rows}": np.random.default_rng(rows).random((rows, 30), np.float32) for rows in (1, 2, 500, 71)}
+    path, sizes = tmp_path / "shard.safetensors", []
+    sha256 = safetensors_writer.write_shard(path, {n: from_array(array) for n, array in arrays.items()}, sizes.append)
+    np.testing.assert_equal(load_file(path), arrays)
+    assert sha256 == hashlib.sha256(path.read_bytes()).hexdigest() and sum(sizes) == path.stat().st_size
