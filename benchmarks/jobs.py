@@ -133,4 +133,4 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "start": ("Start-up", _start_up),
 }
 # Timed runs after the sampled one. Any other job runs once.
-ROUNDS = {"whisper": 3, "t5": 3, "start": 3, "llama-0.5": 1, "llama-5": 3, "experts": 1, "bin": 1}
+ROUNDS = {"whisper": 5, "t5": 5, "start": 3, "llama-0.5": 1, "llama-5": 5, "experts": 1, "zero3": 3, "bin": 5}

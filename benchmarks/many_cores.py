@@ -22,19 +22,26 @@ class ManyCores:
     mebibytes: float
     """Measured with as many threads as on that machine."""
     has_same_bytes: bool
+    largest_shard: float
+    """Its share of the weights. That machine writes all four shards side by side."""
 
     @property
     def cpu_seconds(self) -> float:
         return sum(phase.cpu_seconds for phase in self.phases)
 
-    @property
-    def serial_seconds(self) -> float:
+    def serial_seconds(self, share_of_shards: float) -> float:
         """The longest chain of work that one core must do: in each phase, that of the slowest process."""
-        return sum(max(phase.serial_seconds) for phase in self.phases)
+        return sum(
+            max(
+                serial + shards * share_of_shards
+                for serial, shards in zip(phase.serial_seconds, phase.shard_seconds, strict=True)
+            )
+            for phase in self.phases
+        )
 
-    @property
-    def seconds(self) -> float:
-        return self.serial_seconds + (self.cpu_seconds - self.serial_seconds) / MANY_CORES
+    def seconds(self, share_of_shards: float) -> float:
+        serial = self.serial_seconds(share_of_shards)
+        return serial + (self.cpu_seconds - serial) / MANY_CORES
 
 
 def measure() -> ManyCores:
@@ -44,26 +51,28 @@ def measure() -> ManyCores:
     (site := OUT.parent / "site").mkdir(parents=True, exist_ok=True)
     phases = phases_of(build, OUT.parent)
     manifest = (OUT / MANIFEST_NAME).read_bytes()
+    shards = [path.stat().st_size for path in OUT.glob("*.safetensors")]
 
     (site / "sitecustomize.py").write_text(_PRETEND)
     pretending = ["env", f"PYTHONPATH={site}:{Path.cwd()}", f"OMP_NUM_THREADS={MANY_CORES}"]
     cost = run_once([*pretending, *build], OUT, sampling=True)
     has_same_bytes = (OUT / MANIFEST_NAME).read_bytes() == manifest
     shutil.rmtree(OUT)
-    return ManyCores(phases, cost.mebibytes, has_same_bytes)
+    return ManyCores(phases, cost.mebibytes, has_same_bytes, max(shards) / sum(shards))
 
 
 def summary(result: ManyCores) -> str:
-    added = sum(sum(phase.serial_seconds) for phase in result.phases)
     return (
-        f"Of the 7B Llama's {result.cpu_seconds:.0f} s of CPU time, verified, {added:.0f} s are serial, or "
-        f"{result.serial_seconds:.0f} s with its two processes side by side. That gives an estimate of "
-        f"{result.seconds:.0f} s on {MANY_CORES} cores, where the usual script takes {_SCRIPT_SECONDS} s. "
+        f"Of the 7B Llama's {result.cpu_seconds:.0f} s of CPU time, verified, the longest serial chain takes "
+        f"{result.serial_seconds(result.largest_shard):.0f} s. That gives an estimate of "
+        f"{result.seconds(result.largest_shard):.0f} s on {MANY_CORES} cores, or {result.seconds(1):.0f} s if the "
+        f"release were one file, where the usual script takes {_SCRIPT_SECONDS} s. "
         f"With that machine's number of threads, the build took {result.mebibytes:,.0f} MiB."
     )
 
 
 def targets(result: ManyCores) -> Iterator[Target]:
-    yield Target("16 cores: verified time over the script's, estimated", result.seconds / _SCRIPT_SECONDS, 0.8, 0.4)
+    over_the_script = result.seconds(result.largest_shard) / _SCRIPT_SECONDS
+    yield Target("16 cores: verified time over the script's, estimated", over_the_script, 0.8, 0.4)
     yield Target("16 cores' threads: verified memory, MiB", result.mebibytes, 3000)
     yield Target("16 cores' threads: manifests that differ", int(not result.has_same_bytes), 0)

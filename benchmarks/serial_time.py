@@ -18,6 +18,7 @@ from benchmarks.measure import Command
 _SAMPLES_PER_SECOND = 25
 _FIRST_STEP_AFTER_WRITING = "Checking names and shapes"
 _SHARED_WORK = "_run_job"  # the frame in which a main thread does its share of what every core works on
+_SHARD_WORK = "write_shard"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Phase:
     cpu_seconds: float
     serial_seconds: list[float]
     """For each process: what its main thread does alone, and what all its other work spends holding the GIL."""
+    shard_seconds: list[float]
+    """For each process: what its main thread spends hashing and writing shards, which is serial within each shard."""
 
 
 def phases_of(command: Command, folder: Path) -> list[Phase]:
@@ -66,16 +69,23 @@ def _phase(clocks: _Clocks, folder: Path, has_ended: Callable[[], bool]) -> Phas
 
     in_main_thread = _samples(running, lambda stack: "MainThread" in stack)
     alone = _samples(running, _is_main_thread_alone)
+    on_shards = _samples(running, _is_main_thread_on_shard)
     holding_gil = _samples(with_gil, lambda stack: not _is_main_thread_alone(stack))
-    serial = []
+    serial, shards = [], []
     for process, seconds in (clocks.main_thread - main_thread_before).items():
-        share_alone = alone[process] / in_main_thread[process] if in_main_thread[process] else 1
+        samples = in_main_thread[process]
+        share_alone, share_on_shards = (alone[process] / samples, on_shards[process] / samples) if samples else (1, 0)
         serial.append(seconds * share_alone + holding_gil[process] / _SAMPLES_PER_SECOND)
-    return Phase((clocks.whole - whole_before).total(), serial)
+        shards.append(seconds * share_on_shards)
+    return Phase((clocks.whole - whole_before).total(), serial, shards)
 
 
 def _is_main_thread_alone(stack: str) -> bool:
-    return "MainThread" in stack and _SHARED_WORK not in stack
+    return "MainThread" in stack and _SHARED_WORK not in stack and _SHARD_WORK not in stack
+
+
+def _is_main_thread_on_shard(stack: str) -> bool:
+    return "MainThread" in stack and _SHARED_WORK not in stack and _SHARD_WORK in stack
 
 
 @contextmanager
