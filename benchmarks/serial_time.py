@@ -17,8 +17,8 @@ from benchmarks.measure import Command
 
 _SAMPLES_PER_SECOND = 25
 _FIRST_STEP_AFTER_WRITING = "Checking names and shapes"
-_SHARED_WORK = "_run_job"  # the frame in which a main thread does its share of what every core works on
-_SHARD_WORK = "write_shard"
+_JOB_FRAME = "_run_job"  # the frame in which a main thread does its share of what every core works on
+_WRITER_FRAME = "write_shard"
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,11 @@ def _phase(clocks: _Clocks, folder: Path, has_ended: Callable[[], bool]) -> Phas
 
 
 def _is_main_thread_alone(stack: str) -> bool:
-    return "MainThread" in stack and _SHARED_WORK not in stack and _SHARD_WORK not in stack
+    return "MainThread" in stack and _JOB_FRAME not in stack and _WRITER_FRAME not in stack
 
 
 def _is_main_thread_on_shard(stack: str) -> bool:
-    return "MainThread" in stack and _SHARED_WORK not in stack and _SHARD_WORK in stack
+    return "MainThread" in stack and _JOB_FRAME not in stack and _WRITER_FRAME in stack
 
 
 @contextmanager

@@ -37,7 +37,12 @@ def order_and_header(tensors: Tensors) -> tuple[list[str], bytes]:
 
 
 def shard_size(tensors: Tensors) -> int:
-    return len(order_and_header(tensors)[1]) + sum(tensor.nbytes for tensor in tensors.values())
+    _, header = order_and_header(tensors)
+    return _file_size(header, tensors)
+
+
+def _file_size(header: bytes, tensors: Tensors) -> int:
+    return len(header) + sum(tensor.nbytes for tensor in tensors.values())
 
 
 class _Block(NamedTuple):
@@ -92,7 +97,7 @@ def write_shard(path: Path, tensors: Tensors, advance: Advance) -> str:
 
     reuse_freed_memory()
     with path.open("wb") as file, closing(on_every_core(make_batch, range(len(batches)))) as made:
-        reserve_disk(file.fileno(), len(header) + sum(tensor.nbytes for tensor in tensors.values()))
+        reserve_disk(file.fileno(), _file_size(header, tensors))
         advance(file.write(header))
         for contents, is_written in made:
             for content in contents:

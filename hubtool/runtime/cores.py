@@ -61,9 +61,8 @@ def on_every_core(job: Callable[[Item], Result], items: Sequence[Item]) -> Gener
                 break
             if future.cancel():
                 ahead[place] = item, _run_here(job, item)
-        result = ahead[0][1].result()
-        del ahead[0]
-        return result
+        _, oldest = ahead.pop(0)
+        return oldest.result()
 
     try:
         for item in items:
