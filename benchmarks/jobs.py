@@ -20,6 +20,10 @@ def _script(name: str, *arguments: str | Path) -> Command:
     return [sys.executable, "-P", _HERE / f"{name}.py", *arguments, OUT]
 
 
+def usual_merge(adapter: Path, model_class: str = "AutoModelForCausalLM") -> Command:
+    return _script("usual/merge", model_class, adapter)
+
+
 def converting(*arguments: str | Path, is_first_build: bool = True) -> dict[str, Command]:
     """A first build hashes its base. A later one finds the hashes in hubtool's cache."""
     cache = ["env", f"HUBTOOL_CACHE={OUT.parent / EMPTY_CACHE}"] if is_first_build else []
@@ -29,7 +33,7 @@ def converting(*arguments: str | Path, is_first_build: bool = True) -> dict[str,
 
 def _whisper() -> dict[str, Command]:
     adapter, base = inputs.whisper()
-    script = _script("usual/merge", "WhisperForConditionalGeneration", adapter)
+    script = usual_merge(adapter, "WhisperForConditionalGeneration")
     return converting(adapter, is_first_build=False) | {"script": script, "floor": _script("floor", base)}
 
 
@@ -56,8 +60,8 @@ def _llama(size: str) -> dict[str, Command]:
     commands = converting(adapter) | {"floor": _script("floor", base)}
     if size == "5 GB":
         commands |= {f"{name} again": each for name, each in converting(adapter, is_first_build=False).items()}
-    if size != "7B" or core_count() >= MANY_CORES:  # the others need more memory than a small machine has
-        commands["script"] = _script("usual/merge", "AutoModelForCausalLM", adapter)
+    if size != "7B" or core_count() >= MANY_CORES:  # on fewer cores, `many-cores` runs the 7B's script
+        commands["script"] = usual_merge(adapter)
         if mergekit := inputs.mergekit():
             model = {"model": {"model": str(base), "lora": str(adapter)}}
             config = inputs.FOLDER / "mergekit.yml"
@@ -84,7 +88,7 @@ def _experts() -> dict[str, Command]:
     adapter, base = inputs.mixture_of_experts()
     return {
         "verified": converting(adapter)["verified"],
-        "script": _script("usual/merge", "AutoModelForCausalLM", adapter),
+        "script": usual_merge(adapter),
         "floor": _script("floor", base),
     }
 

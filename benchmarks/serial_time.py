@@ -1,4 +1,4 @@
-"""Measures how much of a verified build's CPU time only one core can spend, with py-spy."""
+"""Measures how much CPU time only one core can spend, in a verified build and in the usual script."""
 
 import re
 import signal
@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measure import Command
+from hubtool.runtime.cores import core_count
 
 _SAMPLES_PER_SECOND = 25
 _FIRST_STEP_AFTER_WRITING = "Checking names and shapes"
@@ -35,14 +36,19 @@ class Phase:
 def phases_of(command: Command, folder: Path) -> list[Phase]:
     """Runs the build. Its first phase writes the release and runs the source, and its second runs the release."""
     log = folder / "build.log"
-    with log.open("w") as output, psutil.Popen(command, stdout=output, stderr=output) as build:
-        time.sleep(0.1)  # until there is an interpreter to sample
-        clocks = _Clocks(build)
+    with _running(command, log) as clocks:
         first = _phase(clocks, folder, lambda: _FIRST_STEP_AFTER_WRITING in log.read_text())
         second = _phase(clocks, folder, lambda: False)
-    if build.returncode:
-        raise SystemExit(f"The profiled build failed:\n{log.read_text()[-2000:]}")
     return [first, second]
+
+
+def cpu_and_serial_seconds(script: Command, folder: Path) -> tuple[float, float]:
+    """Runs a torch script. Its main thread does the serial work, and as much of the rest as each other thread."""
+    with _running(script, folder / "script.log") as clocks:
+        clocks.follow_until(lambda: False)
+    whole, main_thread = clocks.whole.total(), clocks.main_thread.total()
+    each_other_thread = (whole - main_thread) / max(1, core_count() - 1)
+    return whole, max(0, main_thread - each_other_thread)
 
 
 class _Clocks:
@@ -58,14 +64,26 @@ class _Clocks:
                 self.main_thread[process.pid] = main.user_time + main.system_time
                 self.whole[process.pid] = sum(process.cpu_times()[:2])
 
+    def follow_until(self, has_ended: Callable[[], bool]) -> None:
+        while self.build.poll() is None and not has_ended():
+            self.update()
+            time.sleep(0.1)
+
+
+@contextmanager
+def _running(command: Command, log: Path) -> Iterator[_Clocks]:
+    with log.open("w") as output, psutil.Popen(command, stdout=output, stderr=output) as process:
+        time.sleep(0.1)  # until there is an interpreter to sample
+        yield _Clocks(process)
+    if process.returncode:
+        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{log.read_text()[-2000:]}")
+
 
 def _phase(clocks: _Clocks, folder: Path, has_ended: Callable[[], bool]) -> Phase:
     whole_before, main_thread_before = clocks.whole.copy(), clocks.main_thread.copy()
     running, with_gil = folder / "running.txt", folder / "gil.txt"
     with _sampling(clocks.build.pid, running), _sampling(clocks.build.pid, with_gil, "--gil"):
-        while clocks.build.poll() is None and not has_ended():
-            clocks.update()
-            time.sleep(0.1)
+        clocks.follow_until(has_ended)
 
     in_main_thread = _samples(running, lambda stack: "MainThread" in stack)
     alone = _samples(running, _is_main_thread_alone)
