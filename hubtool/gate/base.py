@@ -92,9 +92,6 @@ class Truth(ABC):
         """Returns the bytes that `run` needs, beyond the frameworks and a few blocks of weights."""
         return 0
 
-    def check_lazy_run(self) -> None:  # noqa: B027
-        """Raises if the model runs only fully in memory. Called before any work, if the whole model would not fit."""
-
     def refined(self, expected: Expected) -> Expected:
         """Returns `expected` with more accurate scales. This is slow, so it runs only for errors near the tolerance."""
         return expected

@@ -73,14 +73,14 @@ def open_gate(level: Level, truth: Truth, planned: Tensors, before: Tensors) -> 
     if level != "forward":
         return Gate(level, truth, planned, before)
     require_memory(memory_to_verify(level, truth), "Comparing this model's outputs", VERIFY_LOAD_ADVICE)
+    running = truth.worker.submit(truth.run)
+    gate = Gate(level, truth, planned, before, running)
     whole = _FRAMEWORKS_BYTES + BYTES_PER_PARAMETER_HELD * sum(tensor.size for tensor in planned.values())
-    if whole > available_memory():
-        try:
-            with step("Checking that the model runs without being held in memory"):
-                truth.worker.call(truth.check_lazy_run)
-        except FrameworkError as error:
-            raise _source_fails(error) from None
-    return Gate(level, truth, planned, before, truth.worker.submit(truth.run))
+    if whole > available_memory():  # then a model that needs all its weights at once is refused before any work
+        with step("Checking that the model runs without being held in memory"):
+            running.wait_for_first_layer()
+        gate.raise_if_source_failed()
+    return gate
 
 
 def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_gaps: bool = False) -> Proof:

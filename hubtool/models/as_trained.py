@@ -1,18 +1,16 @@
 """A transformers model as its trainer had it. Truths start from this, and read it through transformers alone."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from hubtool.gate.base import Expected, Trial, Truth
 from hubtool.gate.torch_run import fingerprints, watch_weights
 from hubtool.models import behaviour, sentences
-from hubtool.models.input_search import Inputs, run_on_some_input
+from hubtool.models.input_search import run_on_some_input
 from hubtool.models.inputs import what_inputs_cover
-from hubtool.models.running import as_state, lazily_or_whole, load, run_first_block, run_model
+from hubtool.models.running import as_state, lazily_or_whole, load
 from hubtool.models.settings import generation_changes
 from hubtool.models.side_files import has_tokenizer, sets_tokenizer, tokenizer_template
 from hubtool.models.stock import StockClass, read_config
@@ -22,8 +20,6 @@ from hubtool.runtime.errors import InputError, first_few, summary_of
 from hubtool.runtime.files import read_json, read_text
 from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Tensors
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +51,7 @@ class AsTrained:
         tokenizer = self._tokenizer(config)
         texts = behaviour.texts_for(tokenizer)
         watch_weights(model)
-        inputs, run = self._run(model, trained_tokens, run_model)
+        inputs, run = run_on_some_input(model, self.base_files | self.own_files, trained_tokens)
         run = replace(run, facts=self._facts(model, config, tokenizer, texts))
         if sentences.MODULES in self.own_files.keys() | self.base_files.keys():
             files = self.own_files if sentences.MODULES in self.own_files else self.base_files | self.own_files
@@ -64,13 +60,6 @@ class AsTrained:
         if tokenizer is None and has_tokenizer(self.own_files | self.base_files):
             checks.append("The tokenizer's files were copied, but it did not load, so it is unverified.")
         return Expected(Trial(inputs, texts, with_weights=True), run, checks=tuple(checks))
-
-    def start(self, model: Any, trained_tokens: tuple[int, ...] = ()) -> None:
-        """Runs the loaded model as far as its first block."""
-        self._run(model, trained_tokens, run_first_block)
-
-    def _run(self, model: Any, trained_tokens: tuple[int, ...], run: Callable[[Any, Inputs], T]) -> tuple[Inputs, T]:
-        return run_on_some_input(model, self.base_files | self.own_files, trained_tokens, partial(run, model))
 
     def _tokenizer(self, config: Any) -> Any:
         files, settings = self.own_files, {}
@@ -134,9 +123,6 @@ class StockTruth(Truth):
     @property
     def title(self) -> str:
         return "the checkpoint in its own class"
-
-    def check_lazy_run(self) -> None:
-        lazily_or_whole(self.model.tensors, lambda whole: self.model.start(self._load(whole)))
 
     def run(self) -> Expected:
         def observe(whole: bool) -> Expected:

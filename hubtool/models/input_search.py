@@ -3,26 +3,24 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from hubtool.checkpoints.recording import RECORDING_NAME, read_recording
+from hubtool.gate.base import Run
 from hubtool.models.inputs import inputs_for, noise
-from hubtool.models.running import NoInput
+from hubtool.models.running import NoInput, run_model
 from hubtool.runtime.errors import HubtoolError, summary_of
 from hubtool.runtime.frameworks import torch, transformers
 from hubtool.tensors.lazy import Array
 
-T = TypeVar("T")
 Inputs = dict[str, Array]
 _TEXT = "a photo of a cat"
 
 
-def run_on_some_input(
-    model: Any, files: Mapping[str, Path], trained_tokens: Sequence[int], run: Callable[[Inputs], T]
-) -> tuple[Inputs, T]:
-    """Returns the first inputs on which `run` succeeds, and its result."""
+def run_on_some_input(model: Any, files: Mapping[str, Path], trained_tokens: Sequence[int]) -> tuple[Inputs, Run]:
+    """Returns the first inputs that the model runs on, and that run."""
     from hubtool.gate.lazy_weights import NotLazy
 
     makers: list[Callable[[], Inputs]] = [lambda: inputs_for(model, trained_tokens)]
@@ -35,7 +33,7 @@ def run_on_some_input(
     for make in makers:
         try:
             inputs = make()
-            return inputs, run(inputs)
+            return inputs, run_model(model, inputs)
         except (NotLazy, HubtoolError, MemoryError):
             raise
         except Exception as error:  # a model rejects an input in any way

@@ -2,13 +2,13 @@
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 from unittest import mock
 
 from hubtool.gate.base import Run
 from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, VERIFY_LOAD_ADVICE
-from hubtool.gate.torch_run import blocks_of, sampling_blocks
+from hubtool.gate.torch_run import sampling_blocks
 from hubtool.models.inputs import is_whisper
 from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, config_for
@@ -101,17 +101,3 @@ def _allowing_short_clip(model: Any, inputs: Mapping[str, Array]) -> Iterator[No
             undo.enter_context(mock.patch.object(encoder.config, "max_source_positions", positions))
             undo.enter_context(mock.patch.object(getattr(table, "original_module", table), "num_embeddings", positions))
         yield
-
-
-class _FirstBlockDone(Exception):
-    pass
-
-
-def run_first_block(model: Any, inputs: Mapping[str, Array]) -> None:
-    def stop(*_: Any) -> None:
-        raise _FirstBlockDone
-
-    for block in blocks_of(model.base_model).values():
-        block.register_forward_hook(stop)
-    with suppress(_FirstBlockDone):
-        run_model(model, inputs)

@@ -65,6 +65,11 @@ class Pending(Future[T]):
         follow(advance, lambda: self.bytes_done, lambda seconds: bool(wait([self], seconds).done))
         return self.result()
 
+    def wait_for_first_layer(self) -> None:
+        """Returns once a layer of the model has run, or the call has ended."""
+        while not (self.layers or self.done()):
+            wait([self], _POLL_SECONDS)
+
     def watch(self, description: str, meanwhile: Iterator[object] | None = None) -> T:
         """Returns the result, showing the progress of the model's run. While it waits, it advances `meanwhile`."""
         with layers_step(description) as show:

@@ -42,13 +42,6 @@ class UnmergedTruth(Truth):
     def memory(self) -> int:
         return self.held_bytes
 
-    def check_lazy_run(self) -> None:
-        def start(whole: bool) -> None:
-            model = load_unmerged(self.trained, whole=whole).get_base_model()
-            self.trained.model.start(model, self.trained_tokens)
-
-        lazily_or_whole(self.trained.model.tensors, start)
-
     def run(self) -> Expected:
         expected, has_effect = lazily_or_whole(self.trained.model.tensors, self._run)
         if not has_effect:

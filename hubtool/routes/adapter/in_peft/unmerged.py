@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,7 @@ def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
             # peft refuses to start training some of Mamba's layers. An adapter that has them was trained already.
             mock.patch.object(peft.tuners.tuners_utils, "_check_lora_target_modules_mamba"),
             _without_looking_for_bitsandbytes(),
+            _without_random_factors(config),
             unwrapping_not_lazy(),
         ):
             model = peft.get_peft_model(base, config)
@@ -115,6 +116,16 @@ def _without_looking_for_bitsandbytes() -> AbstractContextManager[object]:
     """The base's layers are plain ones, even for QLoRA, so peft need not take the time to import that library."""
     lora = peft.tuners.lora.model
     return mock.patch.multiple(lora, create=True, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
+
+
+def _without_random_factors(config: Any) -> AbstractContextManager[object]:
+    """Drawing a large LoRA's first values takes seconds, and the saved ones replace them all.
+
+    Other methods keep some of what they draw, such as VeRA's projections.
+    """
+    if config.peft_type != "LORA":
+        return nullcontext()
+    return mock.patch.object(torch.nn.init, "kaiming_uniform_", lambda weight, *_, **__: torch.nn.init.zeros_(weight))
 
 
 def _disable_added_experts(model: Any, unsaved: list[str]) -> set[str]:
