@@ -16,6 +16,9 @@ RELEASES = {
     "made-by-0.2.0/lora": ("--source", DATA / "chat/adapter"),
     "made-by-0.2.0/gguf": ("--source", DATA / "chat/adapter"),
     "made-by-0.2.0/ctranslate2": ("--source", DATA / "whisper/adapter"),
+    "made-by-0.3.0/qlora": ("--source", DATA / "recorded-1", "--base", DATA / "chat/base"),
+    "made-by-0.3.0/original": ("--source", DATA / "recorded-1", "--base", DATA / "chat/base"),
+    "made-by-0.3.0/gguf": ("--source", DATA / "chat/adapter"),
 }
 
 
@@ -35,6 +38,14 @@ def test_recipe_and_lock_of_0_2_0_give_the_same_model(cli, tmp_path, monkeypatch
     assert hashes("again")["model.safetensors"] == hashes("full")["model.safetensors"]
     assert read_json("again/config.json")["max_position_embeddings"] == 128
     assert read_json("again/generation_config.json")["max_new_tokens"] == 8
+
+
+def test_recipe_and_lock_of_0_3_0_give_the_same_model(cli, tmp_path, monkeypatch):
+    for source in ("recorded-1", "chat"):
+        shutil.copytree(DATA / source, tmp_path / source)
+    monkeypatch.chdir(shutil.copytree(DATA / "made-by-0.3.0", tmp_path / "project"))
+    cli("convert", "qlora", "--locked", "--out", "again")
+    assert hashes("again")["model.safetensors"] == hashes("qlora")["model.safetensors"]
 
 
 def test_a_recording_of_the_first_recorder_still_gives_the_base_and_the_verdict(cli):
