@@ -10,7 +10,7 @@ import numpy as np
 
 from hubtool.runtime.cores import for_each
 from hubtool.runtime.errors import CheckFailed, first_few
-from hubtool.tensors.dtypes import FLOAT32, is_float, is_half
+from hubtool.tensors.dtypes import FLOAT32, is_bfloat16, is_float, is_half
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
 from hubtool.tensors.ops import in_float32, largest_magnitude
 
@@ -96,7 +96,7 @@ class Compared(Rows):
 
     def _estimate_that_rounds_to(self, stored: Array, start: int, stop: int) -> Array | None:
         """Returns the planned values to float32's precision, if they can be had quickly and show no fault."""
-        if stored.dtype.name != "bfloat16" or not (estimate := self.planned.origin.estimate(start, stop)):
+        if not is_bfloat16(stored.dtype) or not (estimate := self.planned.origin.estimate(start, stop)):
             return None
         # The loader runs on what is returned, so that must hold every value that a stored one is judged by.
         values, doubtful = estimate.values, _not_nearest(stored, estimate.values)
@@ -106,7 +106,7 @@ class Compared(Rows):
     def _fault(self, stored: Array, planned: Array, start: int, stop: int) -> Fault | None:
         with np.errstate(over="ignore", invalid="ignore"):
             # A cast to 8 bits or to integers makes another model, however faithful it is.
-            if stored.dtype.name == "bfloat16" and planned.dtype == FLOAT32:
+            if is_bfloat16(stored.dtype) and planned.dtype == FLOAT32:
                 if not _not_nearest(stored, planned).size:
                     return None
             elif is_float(stored.dtype) or stored.dtype == planned.dtype:

@@ -1,5 +1,6 @@
 """The element types that hubtool reads and writes."""
 
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -34,10 +35,18 @@ def named(name: str) -> DType:
     return np.dtype(name)
 
 
+# These are asked of each block, and numpy works out a type's name in Python every time.
+@cache
 def is_float(dtype: DType) -> bool:
     """Returns whether weights of this type can be computed with. The 8-bit floats need scales, so they cannot."""
     return dtype.name in ("float64", "float32", "float16", "bfloat16")
 
 
+@cache
 def is_half(dtype: DType) -> bool:
     return dtype.name in ("float16", "bfloat16")
+
+
+@cache
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.name == "bfloat16"

@@ -9,7 +9,7 @@ import numpy as np
 from hubtool.runtime.cores import cached_for_threads
 from hubtool.runtime.errors import InputError
 from hubtool.tensors.bfloat16 import estimate_to_bfloat16
-from hubtool.tensors.dtypes import FLOAT32, DType
+from hubtool.tensors.dtypes import FLOAT32, DType, is_bfloat16
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, raw_bytes
 
 
@@ -22,7 +22,7 @@ class _Cast(Rows):
     def read(self, start: int, stop: int) -> Array:
         dtype = self.dtype
         with np.errstate(over="ignore", invalid="ignore"):
-            if dtype.name == "bfloat16" and (estimate := self.tensor.origin.estimate(start, stop)):
+            if is_bfloat16(dtype) and (estimate := self.tensor.origin.estimate(start, stop)):
                 result, may_overflow = estimate_to_bfloat16(estimate), estimate.may_overflow
             else:
                 result = self.tensor.read_rows(start, stop).astype(dtype, copy=False)
