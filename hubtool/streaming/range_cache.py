@@ -76,6 +76,7 @@ class RangeCache:
         self._finished_downloads: queue.SimpleQueue[ByteRange | Exception] = queue.SimpleQueue()
         self._writer, self._model = _Reader(), _Reader()
         self._model_is_running: Callable[[], bool] | None = None  # set while a release is written
+        self._read_in_worker: set[ByteRange] = set()  # the model may start before the writer does
         self._must_check_all = False
         self._failure: Exception | None = None
         self._lock, self._stopping = threading.Lock(), threading.Event()
@@ -112,7 +113,7 @@ class RangeCache:
         needed = {part for part in self._ranges if part.tensor in tensors}
         with self._lock:
             self._model_is_running, self._writer.unread = model_is_running, needed
-            self._model.unread = set(needed) if model_is_running() else set()
+            self._model.unread = needed - self._read_in_worker if model_is_running() else set()
         try:
             yield
         finally:
@@ -174,6 +175,8 @@ class RangeCache:
             part = self._ranges[number]
             reader = self._writer if self._model_is_running and process == os.getpid() else self._model
             reader.unread.discard(part)
+            if process != os.getpid():
+                self._read_in_worker.add(part)
             if not part.is_vector and part not in reader.in_use:
                 reader.in_use.append(part)
                 has_moved = True

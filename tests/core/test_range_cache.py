@@ -3,7 +3,7 @@
 import itertools
 import random
 import re
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from types import SimpleNamespace
@@ -61,6 +61,15 @@ def test_reading_in_order_downloads_each_byte_once(source, hub, repo):
     ):
         np.testing.assert_equal(read_all(tensors_of(cache)), source.arrays)
     assert 0 < seen.peak <= cache.min_capacity < cache.size / 2 and downloaded(hub, repo) == (1, 1)
+
+
+def test_the_writer_does_not_wait_for_a_model_that_read_its_ranges_earlier(source):
+    with source.open() as cache, ProcessPoolExecutor(1, get_context("spawn")) as model, ThreadPoolExecutor(1) as writer:
+        first, second = cache.tensors["0.safetensors"], cache.tensors["1.safetensors"]
+        model.submit(read_all, first).result()
+        with cache.shared_by_writer(first | second, model_is_running=lambda: True):
+            read = writer.submit(read_all, first | second).result(timeout=60)
+    np.testing.assert_equal(read, {name: source.arrays[name] for name in first | second})
 
 
 def test_any_order_gives_the_right_rows_within_the_capacity(source):

@@ -73,6 +73,17 @@ def test_streamed_release_is_an_ordinary_one(transport, is_tied, flags, trained,
     assert remote_hashes(hub, repo) == hashes("ordinary")
 
 
+def test_a_model_larger_than_the_memory_too_is_streamed_once_its_first_layer_has_run(
+    trained, disk, repo, hub, cli, monkeypatch
+):
+    monkeypatch.setattr("hubtool.gate.prove._FRAMEWORKS_BYTES", 0)
+    monkeypatch.setenv("HUBTOOL_MEMORY", "10MB")
+    base = on_the_hub(trained[False] / "base")
+    result = cli("publish", trained[False] / "adapter", "--base", base, *SHARDS, "--to", repo, *BOUNDED)
+    assert result.err.index("without being held in memory") < result.err.index("Writing weights")
+    assert "verified" in result.out and downloaded(hub, base)[0] <= 3
+
+
 def test_verify_and_reproduce_keep_to_the_budget(trained, disk, repo, hub, cli):
     adapter, base = trained[False] / "adapter", on_the_hub(trained[False] / "base")
     cli("publish", adapter, "--base", base, "--to", repo, *SHARDS)
