@@ -30,7 +30,9 @@ from hubtool.streaming.remote_shard import ByteRange, RemoteShard
 from hubtool.tensors.lazy import LazyTensor, Tensors
 
 _SMALLEST_RANGE_BYTES, _LARGEST_RANGE_BYTES, _RANGES_IN_A_SHARD = 16_384, 64_000_000, 32
-_DOWNLOADS_AT_ONCE, _RANGES_READ_AHEAD, _RANGES_IN_USE = 3, 4, 3
+_DOWNLOADS_AT_ONCE, _RANGES_READ_AHEAD = 3, 4
+# The gate reads each block twice, and where shards are small a block spans several ranges.
+_RANGES_IN_USE = 4
 # The order within a layer is the model's own, so a reader may still want what lies this share of the cache behind it.
 _LOOK_BACK = 0.25
 _SECONDS_BETWEEN_PLANS, _SECONDS_TO_STOP, _SECONDS_TO_DELETE = 0.1, 2, 5
@@ -284,13 +286,12 @@ class RangeCache:
     def _priority(self, part: ByteRange) -> int:
         """Returns how much a range is worth keeping. Zero means that no reader is known to need it."""
         if part in self._writer.in_use or part in self._model.in_use:
-            return 4
+            return 3
         # What is outside the numbered layers, such as an embedding that is tied to the head, is read at both ends.
         if part in self._pinned or (part.downloads > 1 and not re.search(r"\.\d+\.", part.tensor)):
-            return 3
-        if part in self._writer.unread:
             return 2
-        return 1 if part in self._model.unread else 0
+        # The readers rank alike, so that what one needs next outlasts what the other needs much later.
+        return 1 if part in self._writer.unread or part in self._model.unread else 0
 
     def _download(self, part: ByteRange, *, is_awaited: bool) -> None:
         def download(path: Path) -> None:
