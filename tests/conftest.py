@@ -122,3 +122,9 @@ def with_ollama(monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{Path(__file__).parents[1] / '.tools/ollama/bin'}")
     if not shutil.which("ollama"):
         pytest.skip("Ollama is not installed")
+
+
+@pytest.fixture
+def without_ollama(monkeypatch):
+    """For a test of llama.cpp alone: hubtool would also verify in an Ollama that the machine happens to have."""
+    monkeypatch.setattr("hubtool.formats.gguf.release.OLLAMA", "no-such-program")

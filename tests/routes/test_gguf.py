@@ -66,11 +66,11 @@ def card_command(folder):
 
 
 @pytest.mark.parametrize("style", MODELS)
-def test_each_architecture_passes_by_a_wide_margin(cli, tmp_path, style):
+def test_each_architecture_passes_by_a_wide_margin(cli, tmp_path, style, without_ollama):
     model_type, config = MODELS[style]
     adapter = write_chat_model(tmp_path, model_type, style, **config)
     report = cli("convert", adapter, *GGUF, "--out", "out", "--json").json["verification"]
-    assert "llama.cpp" in report["loaders"] and report["measures"][0]["error"] < report["tolerance"] / 10
+    assert report["loaders"] == ["llama.cpp"] and report["measures"][0]["error"] < report["tolerance"] / 10
     assert only_file("out").stem.endswith({"bfloat16": "-BF16", "float16": "-F16"}.get(config.get("dtype"), "-F32"))
     assert settings_of(only_file("out"))["tokenizer.ggml.pre"] == style
     assert ("output.weight" in tensors_of(only_file("out"))) != config.get("tie_word_embeddings", False)

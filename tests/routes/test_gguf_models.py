@@ -69,11 +69,9 @@ def the_file():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_matches_transformers(name, cli, record_property):
+def test_it_matches_transformers(name, cli, record_property, without_ollama):
     adapter = made(name)
-    # Its context ends at its window of 24 tokens, so an installed Ollama would cut the chats short.
-    flags = ("--set", "ollama=false") if name == "mistral" else ()
-    report = cli("convert", adapter, *GGUF, *flags, "--json").json["verification"]
+    report = cli("convert", adapter, *GGUF, "--json").json["verification"]
     record_property("error", report["measures"][0]["error"])
     assert report["measures"][0]["error"] < report["tolerance"] / 3
     assert error_in_llama_cpp(merged(adapter), the_file()) < report["tolerance"]
