@@ -22,11 +22,12 @@ if TYPE_CHECKING:
     from hubtool.pipeline.pull import Pulled, pull
     from hubtool.pipeline.reproduce import Reproduced, reproduce
     from hubtool.pipeline.verify import Verified, verify
-    from hubtool.release.verification import Assumption, Distance, Drift, Measure, Verification
+    from hubtool.release.verification import Assumption, Check, Distance, Drift, Measure, Verification
 
 __all__ = [
     "Assumption",
     "Change",
+    "Check",
     "CheckFailed",
     "ConfigChange",
     "Converted",
@@ -71,7 +72,7 @@ _NAMES_BY_MODULE = {
     "pipeline.build": ("Needs",),
     "pipeline.verify": ("Verified", "verify"),
     "destinations.listing": ("Change",),
-    "release.verification": ("Assumption", "Distance", "Drift", "Measure", "Verification"),
+    "release.verification": ("Assumption", "Check", "Distance", "Drift", "Measure", "Verification"),
 }
 
 if not TYPE_CHECKING:

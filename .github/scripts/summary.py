@@ -14,11 +14,11 @@ def main() -> None:
         title, outcome = result["name"], f"{len(result['files'])} files, {result['size'] / 1e6:.1f} MB"
     print(f"### <code>{html.escape(title)}</code>\n")
     print(f"{outcome}, verified at the level `{report['level']}`.\n")
-    print("| Comparison | Error | Tolerance |\n|---|---|---|")
-    for measure in report["measures"]:
-        print(f"| {measure['name']} | {measure['error']:.1e} | {measure['tolerance']:g} |")
-    if report["delta_kept"] is not None:
-        print(f"\nRounding keeps {report['delta_kept']:.1%} of the adapter's change.")
+    print("| What ran | In | Metric | Value | Limit |\n|---|---|---|---|---|")
+    for check in report["results"]:
+        if check["value"] is not None:
+            what = html.escape(f"{check['subject']}: {check['name']}")
+            print(f"| {what} | {check['runtime']} | {check['metric']} | {check['value']:.1e} | {check['limit']:g} |")
     for warning in result["warnings"]:
         print(f"\n<pre>{html.escape(warning)}</pre>")
 

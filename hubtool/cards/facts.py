@@ -33,8 +33,6 @@ class CardFacts:
     """Rows of the table in hubtool's section, as plain text."""
     front_matter: str = ""
     """The metadata of the checkpoint's README as it was typed."""
-    is_merged_into_original: bool = False
-    """Whether an adapter that was trained on quantized weights is merged into the original ones."""
 
 
 def weight_rows(stored: Tensors, size: int) -> dict[str, str]:
@@ -47,10 +45,6 @@ def weight_rows(stored: Tensors, size: int) -> dict[str, str]:
         "Size": f"{_format_count(counts.total())} parameters, {format_size(size)}",
         "Type": " and ".join(name for name, _ in counts.most_common()),
     }
-
-
-def rounding_row(kept: float | None) -> dict[str, str]:
-    return {} if kept is None else {"Kept after rounding": f"{kept:.1%} of the adapter's change"}
 
 
 def _format_count(count: int) -> str:

@@ -38,6 +38,7 @@ _MATCHED = {
 
 
 def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: Verification, reproducible: bool) -> str:
+    verification = verification.unmeasured()
     metadata, body, stated = card_metadata(facts, recipe), body_of(recipe).text, recipe.card
     prose = _with_body_first(facts.prose, without_section(body))
     name = f"# {as_text(stated.title or release_name(facts, recipe))}"
@@ -60,7 +61,7 @@ def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: V
         "sources": dict(sorted(sources.items(), reverse=True)),
         "verification": verification,
         "matched": _MATCHED.get(verification.verdict),
-        "not_as_trained": facts.is_merged_into_original,
+        "is_rounded": any(check.kind == "published" for check in verification.results),
         "has_license": "license" in metadata,
         "includes_adapter": recipe.include_adapter,
         "reproducible": reproducible,

@@ -10,8 +10,9 @@ import typer
 
 import hubtool
 from hubtool.cli.flags import BASE, BUILDING, Endpoint, Force, Json, What, examples, with_options
-from hubtool.cli.output import columns, gate_rows, run, usage_rows
+from hubtool.cli.output import columns, run, usage_rows
 from hubtool.pipeline.options import Options
+from hubtool.release.report import report_rows
 from hubtool.runtime.text import format_size
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ def _describe_published(result: "Published") -> list[str]:
     facts = [
         ("commit", result.commit),
         ("tag", result.tag),
-        *gate_rows(result.verification),
+        *report_rows(result.verification),
         *usage_rows(result.load, result.commands),
     ]
     return [headline, *columns((row for row in facts if row[1]), "  ")]
@@ -147,7 +148,7 @@ def convert(
 def _describe_converted(result: "Converted") -> list[str]:
     verb = "Built" if result.built else "Up to date:"
     headline = f"{verb} {result.path} ({len(result.files)} files, {format_size(result.size)})"
-    return [headline, *columns([*gate_rows(result.verification), *usage_rows(result.load, result.commands)], "  ")]
+    return [headline, *columns([*report_rows(result.verification), *usage_rows(result.load, result.commands)], "  ")]
 
 
 @app.command(

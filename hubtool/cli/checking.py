@@ -9,8 +9,9 @@ import typer
 
 import hubtool
 from hubtool.cli.flags import BASE, Endpoint, Force, Json, Offline, ReleaseName, examples, with_options
-from hubtool.cli.output import columns, gate_rows, run, usage_rows
+from hubtool.cli.output import columns, run, usage_rows
 from hubtool.pipeline.options import Options
+from hubtool.release.report import report_rows
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.text import format_size
 
@@ -45,7 +46,7 @@ def _describe_pulled(result: "Pulled") -> list[str]:
     facts = [
         ("commit", result.commit),
         ("hashes", hashes),
-        *gate_rows(result.verification),
+        *report_rows(result.verification, with_remedies=False),
         *usage_rows(result.load, result.commands),
     ]
     headline = f"Pulled {result.path} ({len(result.files)} files, {format_size(result.size)})"
@@ -62,12 +63,8 @@ def verify(release: ReleaseName, *, options: Options, endpoint: Endpoint = None,
 def _describe_verified(result: "Verified") -> list[str]:
     report = result.verification
     rows = [("hashes", f"{result.hashes_checked} files match" if result.hashes_checked else "no manifest")]
-    rows += [
-        (measure.name, f"error {measure.error:.1e}, tolerance {measure.tolerance:g}") for measure in report.measures
-    ]
-    rows += gate_rows(report) if report.measures else [("outputs", f"not compared (--verify {report.level})")]
-    verdict = "Passed in part" if report.measures and report.level != "forward" else "Passed"
-    return [f"{verdict}: {result.release}", *columns(rows, "  ")]
+    rows += report_rows(report) if report.measures else [("outputs", f"not compared (--verify {report.level})")]
+    return [f"Passed: {result.release}", *columns(rows, "  ")]
 
 
 @app.command(epilog=examples("reproduce me/resnet50-a1", "reproduce dist/my-model --source ./checkpoint"))

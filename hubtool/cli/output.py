@@ -6,16 +6,13 @@ import json
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import typer
 
 from hubtool.cli.display import printable, say, showing_progress
 from hubtool.runtime.errors import HubtoolError, InputError, summary_of
 from hubtool.runtime.resources import memory_for
-
-if TYPE_CHECKING:
-    from hubtool.release.verification import Drift, Verification
 
 T = TypeVar("T")
 
@@ -24,13 +21,6 @@ _FIXES = {
     errno.ENOSPC: "Free some space, or use another disk; HUBTOOL_CACHE moves hubtool's own files.",
     errno.EACCES: "Check its permissions.",
     errno.EROFS: "Choose a place that can be written to.",
-}
-
-_CLAIMS = {
-    "recorded": "matches the outputs recorded in training",
-    "checkpoint": "matches the checkpoint",
-    "original": "not the trained model: it matches the adapter on the original, unquantized weights",
-    "unverified": "partly matches the checkpoint",
 }
 
 
@@ -86,36 +76,6 @@ def columns(rows: Iterable[Iterable[object]], indent: str = "") -> list[str]:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
-def gate_rows(report: "Verification") -> list[tuple[str, str]]:
-    if report.level != "forward" and not report.measures:
-        return [("verified", f"no (--verify {report.level})")]
-    claim = _CLAIMS[report.verdict]
-    if report.measures:
-        worst = max(report.measures, key=lambda measure: measure.error / measure.tolerance)
-        figures = f"largest error {worst.error:.1e}, tolerance {worst.tolerance:g}"
-        rows = [("verified", f"{claim}, in {', '.join(report.loaders)}: {figures}")]
-    else:
-        rows = [("verified", f"{claim}, as checked when it was built")]
-    if report.level != "forward":  # another tool's file, whose type lets only some of it be proven
-        rows += [("in part", check) for check in report.checks]
-    rows += [("assuming", f"{assumption.text}. {assumption.remedy}") for assumption in report.assumptions]
-    if distance := report.distance:
-        gap = _described(distance.drift) if distance.drift else f"outputs {distance.error:.1%} apart"
-        rows.append(("distance", f"from {distance.measured_against}: {gap}"))
-    if report.delta_kept is not None:
-        rows.append(("rounding", f"keeps {report.delta_kept:.1%} of the adapter's change"))
-    if len(report.drifts) > 1:
-        rows += [("drift", f"{name}: {_described(drift)}") for name, drift in report.drifts.items()]
-    elif report.drift:
-        rows.append(("drift", _described(report.drift)))
-    return rows
-
-
-def _described(drift: "Drift") -> str:
-    agreement = f"the same top token at {drift.top_token_agreement:.0%} of {drift.positions} positions"
-    return f"KL divergence {drift.kl_divergence:.2g}, and {agreement}"
 
 
 def usage_rows(load: str, commands: list[str]) -> list[tuple[str, str]]:

@@ -21,6 +21,7 @@ from hubtool.hub.refs import Refs
 from hubtool.hub.snapshot import Snapshot, list_commit
 from hubtool.hub.upload import Uploader, UploadRecord, has_lost_upload
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord, LoaderRecord
+from hubtool.release.report import report_rows
 from hubtool.release.verification import Verification
 from hubtool.runtime.cache import cache_folder, cache_key, exclusive, scratch_folder
 from hubtool.runtime.errors import HubError, InputError
@@ -286,8 +287,4 @@ class HubDestination(Destination):
 
 
 def _description(verification: Verification) -> str:
-    lines = [f"Verification: {verification.level}"]
-    lines += [f"{m.name}: error {m.error:.2e}, tolerance {m.tolerance:g}" for m in verification.measures]
-    if verification.delta_kept is not None:
-        lines.append(f"Rounding keeps {verification.delta_kept:.1%} of the adapter's change")
-    return "\n".join(lines)
+    return "\n".join(f"{label}: {line}" for label, line in report_rows(verification, with_remedies=False))

@@ -9,7 +9,7 @@ from hubtool.formats.safetensors import shard_file
 from hubtool.gate.base import Candidate
 from hubtool.gate.prove import Gate, prove
 from hubtool.recipes.schema import Recipe
-from hubtool.release.verification import Verification
+from hubtool.release.verification import Check
 from hubtool.runtime.errors import CheckFailed, InputError
 
 
@@ -31,12 +31,10 @@ class Adapter(Format):
         weights = replace(shard_file(ADAPTER_FILES[0], self.plan.stored(None)), can_drop=False)
         return [weights, *(small_file(name, content) for name, content in self.plan.files.items())]
 
-    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
+    def prove(self, gate: Gate, stored: StoredFiles) -> list[Check]:
         name = ADAPTER_FILES[0]
         try:
             tensors = stored.remote.get(name) or read_safetensors(stored.folder / name)
         except (InputError, FileNotFoundError) as error:
             raise CheckFailed(f"The release's {name} cannot be read: {error}") from None
-        return prove(
-            gate, Candidate(stored.folder, tensors), self.plan.loaders, allow_gaps=stored.is_foreign
-        ).verification
+        return prove(gate, Candidate(stored.folder, tensors), self.plan.loaders, allow_gaps=stored.is_foreign)

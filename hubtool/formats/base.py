@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from hubtool.cards.facts import CardFacts, rounding_row, weight_rows
+from hubtool.cards.facts import CardFacts, weight_rows
 from hubtool.gate.prove import Gate
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import FileRecord, LoaderRecord
-from hubtool.release.verification import Level, Verification
+from hubtool.release.verification import Check, Level
 from hubtool.routes.base import Plan
 from hubtool.runtime.progress import Advance
 from hubtool.streaming.disk_plan import SizedFile
@@ -74,7 +74,7 @@ class Format(ABC):
     extra: ClassVar[str | None] = None
     single_file_suffix: ClassVar[str | None] = None
     """The file ending, if one file is a whole model that can be passed to `verify`."""
-    most_source_reads: ClassVar[int] = 3
+    most_source_reads: ClassVar[int] = 4
     """How often a build may read each byte of the source's weights."""
 
     @staticmethod
@@ -104,7 +104,7 @@ class Format(ABC):
         return ""
 
     @abstractmethod
-    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
+    def prove(self, gate: Gate, stored: StoredFiles) -> list[Check]:
         """Verifies the files, whoever wrote them. Raises CheckFailed at any difference."""
 
     @staticmethod
@@ -130,8 +130,7 @@ class Format(ABC):
 
     def weight_rows(self, size: int) -> dict[str, str]:
         """Returns the card's table rows about the weights, whose files have `size` bytes."""
-        dtype = self.recipe.dtype
-        return weight_rows(self.plan.stored(dtype), size) | rounding_row(self.plan.share_kept(dtype))
+        return weight_rows(self.plan.stored(self.recipe.dtype), size)
 
     def loader_record(self) -> LoaderRecord:
         return self.plan.loader_record

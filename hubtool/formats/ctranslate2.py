@@ -3,19 +3,21 @@
 import math
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hubtool.cards.facts import CardFacts, rounding_row, weight_rows
+from hubtool.cards.facts import CardFacts, weight_rows
 from hubtool.checkpoints.safetensors_reader import InFile
 from hubtool.formats import derived
 from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile, small_file
-from hubtool.gate.base import Candidate
-from hubtool.gate.prove import Gate, prove
+from hubtool.gate.base import Candidate, Expected
+from hubtool.gate.prove import Gate, in_worker, prove
+from hubtool.gate.published import FineTune, judge_effect
 from hubtool.loaders.faster_whisper import LIBRARY, FasterWhisper, StockWhisper
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import FileRecord, LoaderRecord
-from hubtool.release.verification import Level, Verification
+from hubtool.release.verification import Check, Level
 from hubtool.routes.base import VERIFY_NONE_ADVICE
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.extras import require
@@ -25,8 +27,8 @@ from hubtool.runtime.progress import Advance, step
 from hubtool.runtime.resources import require_memory
 from hubtool.runtime.workers import TORCH, FrameworkError
 from hubtool.tensors.dtypes import FLOAT32, named
-from hubtool.tensors.lazy import LazyTensor, Tensors, from_array
-from hubtool.tensors.ops import cast
+from hubtool.tensors.lazy import Array, LazyTensor, Tensors
+from hubtool.tensors.ops import cast, rounding_without_bias, same_values
 
 _WEIGHTS, _CONFIG, _VOCABULARY = "model.bin", "config.json", "vocabulary.json"
 _TOKENIZER, _PREPROCESSOR = "tokenizer.json", "preprocessor_config.json"
@@ -43,7 +45,7 @@ _TYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
 class CTranslate2(Format):
     name_suffix = "-ct2"
     extra = "ctranslate2"
-    most_source_reads = 6
+    most_source_reads = 7
 
     @staticmethod
     def check_recipe(recipe: Recipe) -> None:
@@ -77,34 +79,60 @@ class CTranslate2(Format):
     def scratch_size(self) -> int:
         return self._parameters * (4 if self.level == "forward" else named(self._dtype).itemsize)
 
-    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
+    def prove(self, gate: Gate, stored: StoredFiles) -> list[Check]:
         self._refuse_unless_whisper()
         folder, side_files = stored.folder, derived.side_files(self.plan, self.scratch)
         of_plan = derived.prove_plan(gate, self.plan, side_files)
         if gate.level == "load":
-            return prove(gate, Candidate(folder, {}), [FasterWhisper(folder)]).verification
+            return prove(gate, Candidate(folder, {}), [FasterWhisper(folder)])
         float32_copy = self.scratch / "float32"
         try:
             with step("Converting in float32, to check"):
                 self._convert("float32", float32_copy)
             for name in (*_FROM_CONVERTER, _PREPROCESSOR):
                 shutil.copyfile(folder / name, float32_copy / name)
-            truth = StockWhisper(side_files, self.plan.tensors)
-            in_runtime = prove(
-                derived.runtime_gate(gate, truth, read_model(float32_copy / _WEIGHTS), {}),
-                Candidate(folder, read_model(folder / _WEIGHTS)),
-                [FasterWhisper(float32_copy)],
-                allow_gaps=stored.is_foreign,
-            )
+            exact = read_model(float32_copy / _WEIGHTS)
+            if any(tensor.rounding_key for tensor in self.plan.tensors.values()):
+                exact = {name: rounding_without_bias(tensor, name) for name, tensor in exact.items()}
+            runtime_gate = derived.runtime_gate(gate, StockWhisper(side_files, self.plan.tensors), exact, {})
+            candidate = Candidate(folder, read_model(folder / _WEIGHTS))
+            in_runtime = prove(runtime_gate, candidate, [FasterWhisper(float32_copy)], allow_gaps=stored.is_foreign)
+            if self.plan.before_merge and _is_rounded_to_nearest(candidate.tensors, exact):
+                derived.require_nearest_keeps_adapter(gate, self.plan, self._dtype, side_files)
         finally:
             shutil.rmtree(float32_copy, ignore_errors=True)
-        return derived.with_rounding_loss(derived.joined(of_plan, in_runtime.verification), self.plan, self._dtype)
+        return [*of_plan, *in_runtime, *self._run_published(candidate, runtime_gate.expected(), side_files)]
+
+    def _run_published(self, candidate: Candidate, expected: Expected, side_files: Path) -> list[Check]:
+        """Runs model.bin itself, unless it has the float32 weights that have just been run."""
+        if self._dtype == "float32":
+            return []
+        loader, planned, before_merge = FasterWhisper(candidate.folder), self.plan.tensors, self.plan.before_merge
+        with step(f"Running {_WEIGHTS} in {LIBRARY}"):
+            outputs = in_worker(loader, partial(loader.run, candidate, expected.trial)).outputs
+
+        def in_transformers(tensors: Tensors, description: str) -> dict[str, Array]:
+            return TORCH.submit(StockWhisper(side_files, tensors).run).watch(description).run.outputs
+
+        trained = {"logits": expected.run.outputs["logits"]}
+        base = in_transformers(planned | before_merge, "Running the base model") if before_merge else {}
+        check = Check(
+            kind="published",
+            text=f"The published {self._dtype} weights were run in {LIBRARY}, against those in float32.",
+            name="logits",
+            subject=f"{self._dtype} weights",
+            runtime=LIBRARY,
+            runtime_version=loader.version(),
+            against="the float32 weights in transformers",
+        )
+        fine_tune = FineTune({}, trained, base, planned, before_merge, in_transformers)
+        return judge_effect(check, fine_tune, outputs, self._dtype)
 
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
         return derived.card_of(self.plan, self.recipe, "ctranslate2.md.jinja", "ctranslate2", dtype=self._dtype)
 
     def weight_rows(self, size: int) -> dict[str, str]:
-        return weight_rows(self.plan.stored(self._dtype), size) | rounding_row(self.plan.share_kept(self._dtype))
+        return weight_rows(self.plan.stored(self._dtype), size)
 
     def loader_record(self) -> LoaderRecord:
         return LoaderRecord(library=LIBRARY, name="WhisperModel")
@@ -156,6 +184,13 @@ class CTranslate2(Format):
             raise InputError(f"CTranslate2's converter failed: {error}. Upgrade it, or leave out --format.") from None
 
 
+def _is_rounded_to_nearest(stored: Tensors, exact: Tensors) -> bool:
+    return all(
+        same_values(tensor, cast(derived.to_nearest(exact[name]), tensor.dtype, name))
+        for name, tensor in stored.items()
+    )
+
+
 def _preprocessor_in(files: derived.Files) -> dict[str, Any]:
     """Returns the feature extractor's settings from either of transformers' files. faster-whisper reads the older."""
     nested = derived.settings_in(files, "processor_config.json").get("feature_extractor")
@@ -179,8 +214,8 @@ def convert(side_files: Path, tensors: Tensors, dtype: str, folder: Path) -> Non
     config = transformers.AutoConfig.from_pretrained(side_files)
     weights = {}
     for name, tensor in tensors.items():
-        values = tensor.whole().astype(FLOAT32)
-        cast(from_array(values), named(dtype), name).whole()  # the converter would let a value overflow
+        # The converter would round to nearest, which loses a faint adapter, and would let a value overflow.
+        values = cast(tensor, named(dtype), name).whole().astype(FLOAT32)
         weights[name] = torch.from_numpy(values)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(
         None, config=config, state_dict=weights, dtype=torch.float32

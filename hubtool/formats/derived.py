@@ -5,7 +5,6 @@ and the stock loader also shows each layer, each weight and the source's setting
 """
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,16 +13,16 @@ from typing import Any
 from hubtool.cards.facts import CardFacts
 from hubtool.formats.base import PlannedFile, small_file
 from hubtool.gate.base import Candidate, Truth
-from hubtool.gate.prove import Gate, Proof, prove
-from hubtool.gate.rounding import with_rounding
+from hubtool.gate.prove import Gate, prove
+from hubtool.gate.published import in_dtype, run_rounded_weights
 from hubtool.recipes.schema import Recipe
 from hubtool.release.file_kinds import LICENSE_FILE
-from hubtool.release.verification import Verification
+from hubtool.release.verification import Check
 from hubtool.routes.base import Plan
+from hubtool.routes.table import ADAPTER_FAMILIES
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import write_file
-from hubtool.tensors.dtypes import named
-from hubtool.tensors.lazy import Tensors
+from hubtool.tensors.lazy import LazyTensor, Tensors
 
 Files = Mapping[str, bytes]
 
@@ -42,10 +41,7 @@ def license_files(plan: Plan) -> list[PlannedFile]:
 
 def card_of(plan: Plan, recipe: Recipe, template: str, library: str, **values: object) -> CardFacts:
     metadata = plan.card.metadata | {"library_name": library}
-    if recipe.source.hub and plan.family not in (
-        "adapter",
-        "lora-in-checkpoint",
-    ):  # the same model is on the Hub already
+    if recipe.source.hub and plan.family not in ADAPTER_FAMILIES:  # the same model is on the Hub already
         metadata |= {"base_model": recipe.source.hub, "base_model_relation": "quantized"}
     origin = {"base": metadata.get("base_model"), "relation": metadata.get("base_model_relation")}
     return replace(plan.card, template=template, metadata=metadata, values=origin | values)
@@ -58,10 +54,15 @@ def side_files(plan: Plan, scratch: Path) -> Path:
     return folder
 
 
-def prove_plan(gate: Gate, plan: Plan, folder: Path) -> Proof:
+def prove_plan(gate: Gate, plan: Plan, folder: Path) -> list[Check]:
     """Verifies the plan in its stock loader. `folder` holds the side files. No weights are written."""
     exact = plan.stored("float32")
-    return prove(replace(gate, planned=exact), Candidate(folder, exact, is_slow_to_read=True), plan.loaders)
+    checks = prove(replace(gate, planned=exact), Candidate(folder, exact, is_slow_to_read=True), plan.loaders)
+    return [
+        replace(check, kind="before export", text=f"Before conversion: {check.text}")
+        for check in checks
+        if check.kind == "outputs"
+    ]
 
 
 def runtime_gate(gate: Gate, truth: Truth, planned: Tensors, before: Tensors) -> Gate:
@@ -69,14 +70,11 @@ def runtime_gate(gate: Gate, truth: Truth, planned: Tensors, before: Tensors) ->
     return Gate(gate.level, truth, planned, before, running, step_name="Preparing the answers to expect")
 
 
-def joined(of_plan: Proof, in_runtime: Verification) -> Verification:
-    """Returns one record of both steps. The measures are the runtime's alone, since a record has one tolerance."""
-    first = [f"Before conversion: {sentence}" for sentence in of_plan.output_checks[:1]]
-    return replace(in_runtime, checks=first + in_runtime.checks) if in_runtime.level == "forward" else in_runtime
+def to_nearest(tensor: LazyTensor) -> LazyTensor:
+    return replace(tensor, rounding_key=None)
 
 
-def with_rounding_loss(result: Verification, plan: Plan, dtype: str) -> Verification:
-    if result.level != "forward":
-        return result
-    # With no bound on the weights, float16 is not advised.
-    return with_rounding(result, plan.tensors, plan.before_merge, named(dtype), largest_weight=math.inf)
+def require_nearest_keeps_adapter(gate: Gate, plan: Plan, dtype: str, side_files: Path) -> None:
+    """Raises if rounding the merge to nearest, as a file's maker did, loses the adapter."""
+    rounded = in_dtype({name: to_nearest(tensor) for name, tensor in plan.tensors.items()}, dtype)
+    run_rounded_weights(gate, Candidate(side_files, rounded), plan.loaders)

@@ -12,9 +12,10 @@ from hubtool.formats.base import Format, Kept, PlannedFile, StoredFiles, Written
 from hubtool.formats.safetensors_writer import shard_size, write_shard, write_shard_in_worker
 from hubtool.gate.base import Candidate
 from hubtool.gate.prove import Gate, prove
+from hubtool.gate.published import run_rounded_weights
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import FileRecord
-from hubtool.release.verification import Verification
+from hubtool.release.verification import Check
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import json_bytes, read_json
 from hubtool.runtime.progress import Advance
@@ -53,15 +54,16 @@ class Safetensors(Format):
             limit -= largest // 10 + 1
         return f"write smaller shards with --max-shard-size {as_flag(limit)}" if limit > 0 else ""
 
-    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
+    def prove(self, gate: Gate, stored: StoredFiles) -> list[Check]:
         try:
             candidate = _candidate(stored)
         except InputError as error:
             raise CheckFailed(str(error)) from None
         try:
-            return prove(gate, candidate, self.plan.loaders, allow_gaps=stored.is_foreign).verification
+            checks = prove(gate, candidate, self.plan.loaders, allow_gaps=stored.is_foreign)
         except CheckFailed as failure:
             raise CheckFailed(f"{failure}{self._config_differences(stored.folder)}") from None
+        return [*checks, *run_rounded_weights(gate, candidate, self.plan.loaders)]
 
     def _config_differences(self, folder: Path) -> str:
         if "config.json" not in self.plan.files:

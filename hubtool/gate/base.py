@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from hubtool.checkpoints.recording import IGNORE_RECORDING
 from hubtool.runtime.errors import InputError
+from hubtool.runtime.extras import installed_version
 from hubtool.runtime.workers import TENSORFLOW, TORCH, Worker
 from hubtool.tensors.lazy import Array, Tensors
 
@@ -112,6 +113,10 @@ class Loader(ABC):
     def title(self) -> str:
         """The start of the card's sentence "... against the truth"."""
         return self.library
+
+    def version(self) -> str | None:
+        """Returns the library's version. Runs in the parent."""
+        return installed_version(self.library)
 
     def applies_to(self, candidate: Candidate) -> bool:
         """Whether this loader can load the candidate. For example, timm cannot load shards. Runs in the parent."""

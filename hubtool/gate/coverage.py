@@ -1,12 +1,12 @@
-"""How much of the source the gate compared: the gaps, and the sentences that a card may claim."""
+"""How much of the source the gate compared: the gaps, and the checks that a card may claim."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hubtool.gate.base import Expected, Loader, Run
+from hubtool.gate.base import Expected, Run
 from hubtool.gate.stored import Compared, counterparts, with_fault
+from hubtool.release.verification import Check
 from hubtool.runtime.errors import first_few
-from hubtool.tensors.dtypes import is_half
 from hubtool.tensors.lazy import Tensors
 
 
@@ -14,7 +14,6 @@ from hubtool.tensors.lazy import Tensors
 class ComparedParts:
     """The parts of the truth's run that one loader also gave. Only names are kept, so the arrays can be freed."""
 
-    loader_title: str
     outputs: list[str]
     facts: list[str]
     lacking_facts: list[str]
@@ -23,10 +22,9 @@ class ComparedParts:
     weights: bool
 
 
-def compared_parts(loader: Loader, run: Run, expected: Expected) -> ComparedParts:
+def compared_parts(run: Run, expected: Expected) -> ComparedParts:
     looked_for = [name for name in expected.run.facts if name in run.facts]
     return ComparedParts(
-        loader_title=loader.title,
         outputs=[name for name in expected.run.outputs if name in run.outputs],
         facts=[name for name in looked_for if run.facts[name] is not None],
         lacking_facts=[name for name in looked_for if run.facts[name] is None],
@@ -64,28 +62,16 @@ class Coverage:
         if names := with_fault(self.compared, "rounded twice"):
             yield f"The adapter's change was rounded to 16 bits before it was added, in {first_few(names, 2)}."
 
-    def output_checks(self, truth_title: str) -> list[str]:
-        return [
-            f"{parts.loader_title} against {truth_title}: {', '.join(f'`{name}`' for name in parts.outputs)}."
-            for parts in self.by_loader
-        ]
-
-    def fact_checks(self) -> list[str]:
-        facts = self._facts_compared()
-        return [f"These are the source's too: {', '.join(facts)}."] if facts else []
-
-    def sentences(self, truth_title: str) -> list[str]:
-        checks = [*self.output_checks(truth_title), *self.expected.checks]
-        if any(parts.layers for parts in self.by_loader):
-            checks.append("Each adapted layer was also run alone, and judged by the adapter's own effect on it.")
+    def checks(self) -> Iterator[Check]:
+        """Yields the checks that compared something other than outputs, and notes on what was covered."""
+        for note in self.expected.checks:
+            yield Check(kind="scope", text=note)
         if self.compared and not self._tensors_not_compared():
-            checks.append("Every tensor was compared, whether or not the inputs reached it.")
-        checks += self.fact_checks()
-        if any(is_half(each.stored.dtype) for each in self.compared.values()):
-            checks.append(
-                "The comparison ran in float32, and each stored 16-bit weight is that float32 weight, rounded."
-            )
-        return checks
+            yield Check(kind="tensors", text="Every tensor was compared, whether or not the inputs reached it.")
+        if any(each.is_rounded for each in self.compared.values()):
+            yield Check(kind="tensors", text="Each stored 16-bit weight is the float32 weight, rounded.")
+        if facts := self._facts_compared():
+            yield Check(kind="settings", text=f"Identical to the checkpoint: {', '.join(facts)}.")
 
     def _facts_compared(self) -> list[str]:
         return [name for name in self.expected.run.facts if any(name in parts.facts for parts in self.by_loader)]

@@ -1,4 +1,4 @@
-"""Runs the gate: compares each loader of a candidate with the truth on the same inputs, and returns one record."""
+"""Runs the gate: compares each loader of a candidate with the truth on the same inputs, and returns the checks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,17 +9,17 @@ from hubtool.gate import stored
 from hubtool.gate.base import Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.gate.compare import LAYERS_ALONE, faults_in, measures_of
 from hubtool.gate.coverage import Coverage, compared_parts
-from hubtool.gate.rounding import with_rounding
-from hubtool.release.verification import Level, Measure, Verification
+from hubtool.release.verification import RELATIVE_ERROR, Check, Level, Measure
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.progress import log, step
 from hubtool.runtime.resources import available_memory, require_memory
 from hubtool.runtime.workers import FrameworkError, Pending
-from hubtool.tensors.lazy import Tensors, main_dtype
+from hubtool.tensors.lazy import Tensors
 
 T = TypeVar("T")
 
 VERIFY_LOAD_ADVICE = "Or pass --verify load, which checks names and shapes without running the model."
+IN_FLOAT32 = "float32 weights"
 BYTES_PER_PARAMETER_HELD = 5  # in float32, with room to work
 _FRAMEWORKS_BYTES = 1_300_000_000
 _NEAR_THE_TOLERANCE = 0.1
@@ -54,15 +54,6 @@ class Gate:
             self.expected()
 
 
-@dataclass(frozen=True)
-class Proof:
-    """The gate's record, with its sentences on outputs and on facts listed apart for formats that join records."""
-
-    verification: Verification
-    output_checks: list[str] = field(default_factory=list)
-    fact_checks: list[str] = field(default_factory=list)
-
-
 def memory_to_verify(level: Level, truth: Truth) -> int:
     if level == "none":
         return 0
@@ -83,7 +74,7 @@ def open_gate(level: Level, truth: Truth, planned: Tensors, before: Tensors) -> 
     return gate
 
 
-def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_gaps: bool = False) -> Proof:
+def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_gaps: bool = False) -> list[Check]:
     """Raises CheckFailed if a loader differs from the truth or, unless `allow_gaps`, lacks a part of the source."""
     loaders = [loader for loader in loaders if loader.applies_to(candidate)]
     if not loaders:
@@ -97,19 +88,20 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
     libraries = list(dict.fromkeys(loader.library for loader in loaders))
     with step(f"Checking names and shapes in {', '.join(libraries)}"):
         for loader in loaders:
-            _in_worker(loader, partial(loader.check_names, candidate))
+            in_worker(loader, partial(loader.check_names, candidate))
     if gate.level == "load":
-        return Proof(Verification("load"))
+        return []
 
     expected = gate.expected()
-    measures, faults, by_loader = [], [], []
+    checks: list[Check] = []
+    faults, by_loader = [], []
     for loader in loaders:
-        run, seen = _in_worker(loader, partial(_run, loader, candidate, as_read, expected.trial), meanwhile)
+        run, seen = in_worker(loader, partial(_run, loader, candidate, as_read, expected.trial), meanwhile)
         for name, found in seen.items():
             compared[name].findings = found
         expected, own_measures = _measured(gate.truth, expected, loader.library, run)
-        measures += own_measures
-        by_loader.append(compared_parts(loader, run, expected))
+        by_loader.append(compared_parts(run, expected))
+        checks += _output_checks(loader, gate.truth, own_measures, by_loader[-1].outputs)
         if faults := list(faults_in(own_measures, expected, run)):
             break
     _compare_tensors(compared)
@@ -120,17 +112,26 @@ def prove(gate: Gate, candidate: Candidate, loaders: Sequence[Loader], *, allow_
         if not allow_gaps:
             raise CheckFailed(f"Verification failed. {gap}")
         log.warning(gap)
+    return [*checks, *coverage.checks()]
 
-    largest = max((value for each in compared.values() for value in each.findings.largest), default=0.0)
-    verification = Verification(
-        "forward",
-        tolerance=gate.truth.tolerance,
-        checks=coverage.sentences(gate.truth.title),
-        loaders=libraries,
-        measures=measures,
-    )
-    verification = with_rounding(verification, gate.planned, gate.before_merge, main_dtype(candidate.tensors), largest)
-    return Proof(verification, coverage.output_checks(gate.truth.title), coverage.fact_checks())
+
+def _output_checks(loader: Loader, truth: Truth, measures: list[Measure], outputs: list[str]) -> Iterator[Check]:
+    of_model = f"{loader.title} against {truth.title}, in float32: {', '.join(f'`{name}`' for name in outputs)}."
+    of_layers = "Each adapted layer was also run alone, and judged by the adapter's own effect on it."
+    version = loader.version()
+    for measure in measures:
+        yield Check(
+            kind="outputs",
+            text=of_layers if measure.name == LAYERS_ALONE else of_model,
+            name=measure.name,
+            subject=IN_FLOAT32,
+            runtime=loader.library,
+            runtime_version=version,
+            against=truth.title,
+            metric=RELATIVE_ERROR,
+            value=measure.error,
+            limit=measure.tolerance,
+        )
 
 
 def _comparing(gate: Gate, compared: list[stored.Compared]) -> Iterator[None]:
@@ -147,7 +148,7 @@ def _source_fails(error: FrameworkError) -> InputError:
     return InputError(f"The source does not run in its own framework: {error}. {VERIFY_LOAD_ADVICE}")
 
 
-def _in_worker(loader: Loader, task: Callable[[], T], meanwhile: Iterator[object] | None = None) -> T:
+def in_worker(loader: Loader, task: Callable[[], T], meanwhile: Iterator[object] | None = None) -> T:
     """Returns the result of a task in the loader's worker. With work to do `meanwhile`, its progress is shown."""
     if loader.worker is None:
         return task()

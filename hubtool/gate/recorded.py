@@ -72,30 +72,30 @@ def relative_errors(wanted: Outputs, actual: Outputs, inputs: Outputs) -> dict[s
     errors = dict.fromkeys(wanted, math.inf)
     for name, values in wanted.items():
         if name in actual and actual[name].shape == values.shape:
-            first, second = (_comparable(name, side, inputs) for side in (values, actual[name]))
+            first, second = (comparable(name, side, inputs) for side in (values, actual[name]))
             errors[name] = error_of(first, second, norm(first))
     return errors
 
 
 def drift_between(trained: Outputs, release: Outputs, inputs: Outputs) -> Drift | None:
     """Returns how far the next-token predictions are apart, or None if the outputs are not such predictions."""
-    if "logits" not in trained or not _predicts_tokens("logits", trained["logits"]):
+    if "logits" not in trained or not predicts_tokens("logits", trained["logits"]):
         return None
     if "logits" not in release or release["logits"].shape != trained["logits"].shape:
         return None
-    rows = [_comparable("logits", side["logits"], inputs).astype(np.float64) for side in (trained, release)]
+    rows = [comparable("logits", side["logits"], inputs).astype(np.float64) for side in (trained, release)]
     p, q = (row - np.logaddexp.reduce(row, axis=-1, keepdims=True) for row in rows)
     agreement = np.mean(p.argmax(axis=-1) == q.argmax(axis=-1))
     return Drift(max(0.0, float((np.exp(p) * (p - q)).sum(axis=-1).mean())), float(agreement), len(p))
 
 
-def _predicts_tokens(name: str, values: Array) -> bool:
+def predicts_tokens(name: str, values: Array) -> bool:
     return name == "logits" and values.ndim == 3 and values.shape[-1] >= _FEWEST_TOKENS
 
 
-def _comparable(name: str, values: Array, inputs: Outputs) -> Array:
+def comparable(name: str, values: Array, inputs: Outputs) -> Array:
     """Returns the values without padding, which kernels fill differently, and logits without their shared offset."""
-    is_logits = _predicts_tokens(name, values)
+    is_logits = predicts_tokens(name, values)
     mask = inputs.get("decoder_attention_mask" if "decoder_input_ids" in inputs else "attention_mask")
     if values.ndim == 3:
         is_of_each_token = mask is not None and mask.shape == values.shape[:2]

@@ -1,6 +1,5 @@
 """Compares each stored tensor with the planned one, in bounded memory. This covers weights that no input uses."""
 
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,16 +9,16 @@ import numpy as np
 
 from hubtool.runtime.cores import for_each
 from hubtool.runtime.errors import CheckFailed, first_few
-from hubtool.tensors.dtypes import FLOAT32, is_bfloat16, is_float, is_half
+from hubtool.tensors.dtypes import FLOAT32, DType, is_float, is_half
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
-from hubtool.tensors.ops import in_float32, largest_magnitude
+from hubtool.tensors.ops import all_finite, rounded_rows
 
 _FLOAT32_NOISE = 2.0**-20
-_HALF_A_BFLOAT16_STEP = 1 << 15  # in float32's steps
+_STANDARD_ERRORS_ALLOWED = 6
 # Relative to a block's largest value: room for another tool's float32 arithmetic, and for nothing else.
 _TOLERANCE = 1e-5
 
-Fault = Literal["differs", "not rounded", "rounded twice"]
+Fault = Literal["not finite", "differs", "not rounded", "rounded twice"]
 
 
 def with_current_norm_names(name: str) -> str:
@@ -48,7 +47,6 @@ class Findings:
     """The results so far of comparing one tensor. Several threads add to it, so it holds only sets."""
 
     spans: set[tuple[int, int]] = field(default_factory=set)
-    largest: set[float] = field(default_factory=set)
     faults: set[Fault] = field(default_factory=set)
 
 
@@ -56,8 +54,8 @@ class Findings:
 class Compared(Rows):
     """Reads the planned values, and compares the stored ones with them as it does.
 
-    No tolerance on 16-bit outputs tells a right merge from a wrong one. So a loader runs on the values from before
-    rounding, and each stored value must equal the planned value, rounded.
+    Rounding to 16 bits would hide a faint fault in the outputs. So a loader first runs on the values from before
+    rounding, and each stored value must equal the planned value, rounded. `published` then runs the stored ones.
     """
 
     stored: LazyTensor
@@ -77,14 +75,11 @@ class Compared(Rows):
         if (start, stop) in self.findings.spans:
             return self.planned.read_rows(start, stop)
         stored = self.stored.read_rows(start, stop)
-        if is_float(stored.dtype):
-            largest = largest_magnitude(stored)
-            self.findings.largest.add(largest if math.isfinite(largest) else math.inf)
-        planned = self._estimate_that_rounds_to(stored, start, stop)
-        if planned is None:
-            planned = stored if self.planned is self.stored else self.planned.read_rows(start, stop)
-            if fault := self._fault(stored, planned, start, stop):
-                self.findings.faults.add(fault)
+        if is_float(stored.dtype) and not all_finite(stored):
+            self.findings.faults.add("not finite")
+        planned = stored if self.planned is self.stored else self.planned.read_rows(start, stop)
+        if fault := self._fault(stored, planned, start, stop):
+            self.findings.faults.add(fault)
         self.findings.spans.add((start, stop))
         return planned
 
@@ -94,49 +89,51 @@ class Compared(Rows):
         for_each(lambda span: self.read(*span), unread)
         return self.findings
 
-    def _estimate_that_rounds_to(self, stored: Array, start: int, stop: int) -> Array | None:
-        """Returns the planned values to float32's precision, if they can be had quickly and show no fault."""
-        if not is_bfloat16(stored.dtype) or not (estimate := self.planned.origin.estimate(start, stop)):
-            return None
-        # The loader runs on what is returned, so that must hold every value that a stored one is judged by.
-        values, doubtful = estimate.values, _not_nearest(stored, estimate.values)
-        values.put(doubtful, estimate.exact_at(doubtful))
-        return None if _not_nearest(stored.take(doubtful), values.take(doubtful)).size else values
+    def starts_as_hubtool_rounds(self) -> bool:
+        span = self.stored.spans()[0]
+        return self._is_as_hubtool_rounds(self.stored.read_rows(*span), self.planned.read_rows(*span), 0)
+
+    def _is_as_hubtool_rounds(self, stored: Array, planned: Array, start: int) -> bool:
+        rounded = rounded_rows(self.planned, planned, start, stored.dtype)
+        return np.array_equal(stored.view(np.uint8), rounded.view(np.uint8))
 
     def _fault(self, stored: Array, planned: Array, start: int, stop: int) -> Fault | None:
+        # A cast to 8 bits or to integers makes another model, however faithful it is.
+        is_fair_type = is_float(stored.dtype) or stored.dtype == planned.dtype
+        if is_fair_type and self._is_as_hubtool_rounds(stored, planned, start):
+            return None
         with np.errstate(over="ignore", invalid="ignore"):
-            # A cast to 8 bits or to integers makes another model, however faithful it is.
-            if is_bfloat16(stored.dtype) and planned.dtype == FLOAT32:
-                if not _not_nearest(stored, planned).size:
-                    return None
-            elif is_float(stored.dtype) or stored.dtype == planned.dtype:
-                as_stored = planned.astype(stored.dtype, copy=False)
-                if np.array_equal(stored.view(np.uint8), as_stored.view(np.uint8)):
-                    return None
             got, wanted = stored.astype(np.float64), planned.astype(np.float64)
-            gap = np.abs(got - wanted)
+            gap, largest = np.abs(got - wanted), np.abs(wanted).max()
             if not is_half(stored.dtype):
-                return None if gap.max() <= _TOLERANCE * np.abs(wanted).max() else "differs"
-            import ml_dtypes
-
-            info = ml_dtypes.finfo(stored.dtype)  # type: ignore[no-untyped-call]
-            step = np.where(got != 0, np.ldexp(float(info.eps), np.frexp(got)[1] - 1), 0.0)
-            gap -= np.maximum(step, float(info.smallest_subnormal)) / 2 + _FLOAT32_NOISE * np.abs(wanted).max()
-            if (gap <= 0).all():
+                return None if gap.max() <= _TOLERANCE * largest else "differs"
+            gap -= _FLOAT32_NOISE * largest
+            beyond_nearest = gap - _step_at(got, stored.dtype) / 2
+            if (beyond_nearest <= 0).all():
+                return None
+            change = wanted - self.before.read_rows(start, stop).astype(FLOAT32) if self.before else np.zeros(1)
+            step = _step_at(wanted, stored.dtype)
+            if self.planned.rounding_key and (gap <= step).all() and _is_unbiased(got - wanted, step, change):
                 return None
             # Other tools round an adapter's change to 16 bits, and then add it.
-            change = np.abs(wanted - self.before.read_rows(start, stop).astype(FLOAT32)).max() if self.before else 0
-            return "rounded twice" if (gap <= float(info.eps) * change).all() else "not rounded"
+            is_rounded_twice = (beyond_nearest <= _step_at(np.ones(1), stored.dtype) * np.abs(change).max()).all()
+            return "rounded twice" if is_rounded_twice else "not rounded"
 
 
-def _not_nearest(stored: Array, planned: Array) -> Array:
-    """Returns the positions at which bfloat16 is over half a step from float32. It shares no code with rounding."""
-    if np.isnan(planned.max(initial=0)):
-        return np.arange(planned.size)
-    steps = in_float32(stored).view(np.uint32)
-    steps -= planned.view(np.uint32)
-    steps += _HALF_A_BFLOAT16_STEP
-    return np.flatnonzero(steps > 2 * _HALF_A_BFLOAT16_STEP)
+def _step_at(values: Array, dtype: DType) -> Array:
+    """Returns the distance between neighbouring numbers of a 16-bit type, at each value."""
+    import ml_dtypes
+
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    step = np.where(values != 0, np.ldexp(float(info.eps), np.frexp(values)[1] - 1), 0.0)
+    return np.asarray(np.maximum(step, float(info.smallest_subnormal)))
+
+
+def _is_unbiased(error: Array, step: Array, change: Array) -> bool:
+    """Whether rounding at random could give these errors. A wrong merge's errors follow the adapter's change."""
+    variance = np.abs(error) * np.maximum(step - np.abs(error), 0)
+    standard_error = np.sqrt((variance * change**2).sum())
+    return bool(abs((error * change).sum()) <= _STANDARD_ERRORS_ALLOWED * standard_error)
 
 
 def paired(stored: Tensors, planned: Tensors, before: Tensors) -> dict[str, Compared]:
@@ -153,7 +150,7 @@ def with_fault(compared: Mapping[str, Compared], fault: Fault) -> list[str]:
 
 
 def refuse_not_finite(compared: Mapping[str, Compared]) -> None:
-    if broken := [name for name, each in compared.items() if math.inf in each.findings.largest]:
+    if broken := with_fault(compared, "not finite"):
         raise not_finite(broken)
 
 

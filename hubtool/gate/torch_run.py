@@ -12,6 +12,7 @@ from hubtool.gate.compare import sample
 from hubtool.gate.weight_values import probe_for, sketch
 from hubtool.runtime.frameworks import torch
 from hubtool.runtime.progress import layers_step
+from hubtool.runtime.turns import end_turn
 from hubtool.tensors.lazy import Array
 
 _PROBED_TOKENS = 1024
@@ -37,6 +38,7 @@ def sampling_blocks(model: Any) -> Iterator[dict[str, Array]]:
         if torch.is_tensor(first) and first.ndim and first.numel():
             samples[name] = sample(first[0].float().numpy())
             show(len(samples), len(blocks))
+        end_turn()
 
     with ExitStack() as hooks, layers_step("Running the model") as show, torch.no_grad():
         for name, module in blocks.items():

@@ -70,8 +70,8 @@ class StockWhisper(Truth):
 
 @dataclass(frozen=True)
 class FasterWhisper(Loader):
-    in_float32: Path
-    """A float32 copy of the release."""
+    folder_to_run: Path
+    """The release, or a float32 copy of it. Either is computed in float32."""
 
     @property
     def library(self) -> str:
@@ -81,7 +81,7 @@ class FasterWhisper(Loader):
         _open(candidate.folder)
 
     def run(self, candidate: Candidate, trial: Trial) -> Run:
-        whisper, features = _open(self.in_float32), trial.inputs["features"]
+        whisper, features = _open(self.folder_to_run), trial.inputs["features"]
         tokenizer = whisper.hf_tokenizer
         heard = whisper.feature_extractor(trial.inputs["sound"])[:, : features.shape[-1] - _EDGE_FRAMES]
         facts = {

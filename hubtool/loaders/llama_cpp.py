@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hubtool.gate.base import TOLERANCE, Candidate, Expected, Loader, Run, Trial, Truth
-from hubtool.loaders.llama_programs import LIBRARY
+from hubtool.loaders.llama_programs import LIBRARY, version_of_server
 from hubtool.loaders.llama_server import Refused, Server, serving
 from hubtool.loaders.llama_tokenizer import TEMPLATE_VARIABLES, TRIMMED_CHATS, SourceTokenizer
 from hubtool.loaders.ollama import Prompting
@@ -114,6 +114,9 @@ class LlamaCpp(Loader):
     @property
     def library(self) -> str:
         return LIBRARY
+
+    def version(self) -> str:
+        return version_of_server()
 
     def check_names(self, candidate: Candidate) -> None:
         with serving(self.published):  # it starts only if the tensors fill the architecture, with none left over

@@ -8,12 +8,12 @@ from hubtool.destinations.base import CommitResult, Destination, ScratchDestinat
 from hubtool.destinations.listing import FileListing, Release, is_release_folder, list_folder, with_reasons
 from hubtool.formats.base import Format, PlannedFile
 from hubtool.gate.prove import memory_to_verify, open_gate
-from hubtool.gate.rounding import sampled_bytes
 from hubtool.pipeline.describe import describe, draft_card
 from hubtool.pipeline.further_files import further_files
+from hubtool.pipeline.inherit import plan_of
 from hubtool.pipeline.job import Job, fetch, paths_of, pins_of, require_tools
 from hubtool.pipeline.sizes import refuse_to_drop_sizes, with_published_sizes
-from hubtool.pipeline.verdict import recording_of, with_verdict
+from hubtool.pipeline.verdict import recording_of, summarized
 from hubtool.pipeline.writing import write_files
 from hubtool.release.manifest import CARD_NAME, LoaderRecord, Manifest
 from hubtool.release.verification import Verification
@@ -74,7 +74,7 @@ def build(
         return result
 
     recording = recording_of(route)  # a broken one is refused before any work
-    plan = route.plan()
+    plan = plan_of(route)
     _log_left_out(route, plan)
 
     format = job.format(plan, job.recipe, level, job.fetcher.scratch)
@@ -92,7 +92,7 @@ def build(
         scratch=format.scratch_size(),
         advise_smaller_files=format.advise_smaller_files,
     )
-    verdict_passes = 2 if recording or plan.card.is_merged_into_original else 0
+    verdict_passes = 2 if recording or plan.is_merged_into_original else 0
     needs = _estimate_needs(downloads, disk, format, files if destination.repo else [], verdict_passes)
     if destination.dry_run and disk.dropped:
         changes = destination.listing.changes_by_name({file.name: file.size for file in files})
@@ -101,15 +101,14 @@ def build(
 
     destination.confirm({file.name: file.size for file in files} | {CARD_NAME: len(card.text.encode())})
 
-    downloads.size_caches(disk, read_again=sampled_bytes(plan.before_merge))
+    downloads.size_caches(disk)
     gate = open_gate(level, plan.truth, plan.tensors, plan.before_merge)  # the original model now runs in a worker
     with destination.begin(disk) as folder:
         _require_scratch(format, disk, folder)
         with downloads.shared_by_writer(_sources_read_by(files), gate.is_running):
             written, stored = write_files(files, folder, disk, destination, gate)
-        verification = copied_record or (Verification("none") if level == "none" else format.prove(gate, stored))
-        if not copied_record:
-            verification = with_verdict(verification, route, plan, gate, recording, job.fetcher.scratch)
+        checks = [] if level == "none" else format.prove(gate, stored)
+        verification = copied_record or summarized(checks, route, plan, gate, recording, job.fetcher.scratch)
         downloads.check_remaining()
         release = describe(job, route, format, folder, written, verification)
         if not copied_record:

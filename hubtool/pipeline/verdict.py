@@ -7,42 +7,57 @@ from pathlib import Path
 
 from hubtool.checkpoints.recording import IGNORE_RECORDING, RECORDING_NAME, Recording, read_recording
 from hubtool.gate.base import Candidate
-from hubtool.gate.prove import Gate
+from hubtool.gate.prove import IN_FLOAT32, Gate
 from hubtool.gate.recorded import Comparison, Replay, compare_with_recording, drift_between, relative_errors
 from hubtool.models.behaviour import prose_in_place_of
-from hubtool.release.verification import Distance, Verification
+from hubtool.release.verification import RELATIVE_ERROR, Check, Distance, Verification, summarize
 from hubtool.routes.base import Plan, Route
 from hubtool.runtime.errors import CheckFailed
 from hubtool.runtime.files import write_file
 from hubtool.runtime.progress import log
 from hubtool.runtime.workers import TORCH
 
-_RECORDED_CHECK = "Its float32 values give the outputs that the live model gave in training, on the recorded inputs."
 
-
-def with_verdict(
-    result: Verification, route: Route, plan: Plan, gate: Gate, recording: Recording | None, scratch: Path
+def summarized(
+    checks: list[Check], route: Route, plan: Plan, gate: Gate, recording: Recording | None, scratch: Path
 ) -> Verification:
-    """Returns the record with its verdict. Raises CheckFailed if the plan does not give the recorded outputs.
+    """Returns the record of the checks. Raises CheckFailed if the plan does not give the recorded outputs.
 
     The gate has shown that the files hold the plan's values, so running the plan serves for every format.
     """
-    if result.level != "forward":
-        return result
-    if plan.card.is_merged_into_original:
-        distance = _distance(route, plan, gate, recording, scratch)
-        return replace(result, verdict="original", assumptions=list(plan.caveats), distance=distance)
-    unsettled = replace(result, assumptions=[*plan.assumptions, *plan.caveats])
-    if recording is None:
-        return unsettled
+    is_run = gate.level == "forward"
+    if is_run and recording and not plan.is_merged_into_original:
+        checks = [*checks, _recording_check(route, plan, recording, scratch)]
+    is_settled = any(check.kind == "recording" and check.outcome == "passed" for check in checks)
+    assumptions = [*([] if is_settled else plan.assumptions), *plan.caveats]
+    result = summarize(gate.level, checks, assumptions, is_merged_into_original=plan.is_merged_into_original)
+    if is_run and plan.is_merged_into_original and plan.before_merge:
+        return replace(result, distance=_distance(route, plan, gate, recording, scratch))
+    return result
+
+
+def _recording_check(route: Route, plan: Plan, recording: Recording, scratch: Path) -> Check:
     found = compare_with_recording(recording, _replay(plan, scratch), plan.allowance, "Running the recorded inputs")
-    if found.matches:
-        checks, measures = [_RECORDED_CHECK, *result.checks], [*result.measures, found.measure]
-        return replace(result, verdict="recorded", assumptions=list(plan.caveats), checks=checks, measures=measures)
-    if not found.is_explained:
+    if not found.matches and not found.is_explained:
         raise CheckFailed(f"Verification failed. {_seen(found)} {_likely_cause(route, recording, scratch)}")
+    loader = plan.loaders[0]
+    check = Check(
+        kind="recording",
+        text=f"In {loader.library}, the float32 weights give the outputs that the live model gave in training.",
+        name=found.measure.name,
+        subject=IN_FLOAT32,
+        runtime=loader.library,
+        runtime_version=loader.version(),
+        against="the outputs recorded in training",
+        metric=RELATIVE_ERROR,
+        value=found.measure.error,
+        limit=found.measure.tolerance,
+    )
+    if found.matches:
+        return check
     log.warning(f"{_seen(found)} Rounding or quantizing may explain that, so it passes, but claims no match with them.")
-    return unsettled
+    text = "The outputs recorded in training are rounded too coarsely to confirm or rule out this model."
+    return replace(check, text=text, outcome="inconclusive")
 
 
 def recording_of(route: Route) -> Recording | None:

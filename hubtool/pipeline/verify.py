@@ -8,16 +8,17 @@ from hubtool.destinations.listing import raise_faults
 from hubtool.formats.base import StoredFiles
 from hubtool.formats.table import FORMATS
 from hubtool.gate.prove import open_gate
-from hubtool.gate.rounding import sampled_bytes
+from hubtool.pipeline.inherit import plan_of
 from hubtool.pipeline.job import fetch, recipe_for, require_tools, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.releases import OpenedRelease, find_release
-from hubtool.pipeline.verdict import recording_of, with_verdict
+from hubtool.pipeline.verdict import recording_of, summarized
 from hubtool.recipes.catalog import with_overrides
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher
 from hubtool.release.manifest import MANIFEST_NAME, Manifest
-from hubtool.release.verification import Verification
+from hubtool.release.report import published_line
+from hubtool.release.verification import Check, Verification
 from hubtool.routes.image.catalog import architecture_in
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.files import read_json
@@ -74,17 +75,26 @@ def _prove(recipe: Recipe, stored: StoredFiles, options: Options, fetcher: Fetch
     job = resolve(recipe, options, fetcher, writes_release=False)
     require_tools(job)
     route = fetch(job)
-    plan = route.plan()
+    plan = plan_of(route)
     downloads = fetcher.downloads
-    downloads.size_caches(
-        plan_disk(downloads.sizes(), [], downloads.limit), read_again=sampled_bytes(plan.before_merge)
-    )
+    downloads.size_caches(plan_disk(downloads.sizes(), [], downloads.limit))
     gate = open_gate(options.verify, plan.truth, plan.tensors, plan.before_merge)
-    verification = job.format(plan, job.recipe, options.verify, fetcher.scratch).prove(gate, stored)
-    recording = recording_of(route) if verification.level == "forward" else None
-    verification = with_verdict(verification, route, plan, gate, recording, fetcher.scratch)
+    checks = job.format(plan, job.recipe, options.verify, fetcher.scratch).prove(gate, stored)
+    _refuse_inconclusive(checks)
+    recording = recording_of(route) if options.verify == "forward" else None
+    verification = summarized(checks, route, plan, gate, recording, fetcher.scratch)
     downloads.check_remaining()
     return verification
+
+
+def _refuse_inconclusive(checks: list[Check]) -> None:
+    doubts = [check.text for check in checks if check.outcome == "inconclusive"]
+    if doubts:
+        measured = [
+            published_line(check) for check in checks if check.kind == "published" and check.outcome == "passed"
+        ]
+        advice = "No fault was found. For a definite answer, verify an F32 file of the same conversion."
+        raise CheckFailed("\n".join([f"Inconclusive. {' '.join(doubts)}", *measured, advice]))
 
 
 def recipe_of(manifest: Manifest, options: Options) -> Recipe:

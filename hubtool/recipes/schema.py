@@ -22,6 +22,7 @@ from hubtool.runtime.errors import InputError, did_you_mean
 from hubtool.runtime.text import parse_size
 
 FORMAT = 1
+MANIFEST_NAME = "hubtool.json"
 _DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 

@@ -13,7 +13,7 @@ from hubtool.checkpoints.recording import RECORDING_NAME, Notes, notes_in
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.checkpoints.weights import open_weights
 from hubtool.hub.names import file_name, hash_in_name, public_url
-from hubtool.recipes.schema import Source
+from hubtool.recipes.schema import MANIFEST_NAME, Source
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import Stamp, stamps_of
 from hubtool.runtime.hashing import Hashing
@@ -40,6 +40,8 @@ class FetchedSource:
     """The tensors of each file that stays on the Hub."""
     left_out: list[str]
     """The source's other files."""
+    manifest_path: Path | None = None
+    """The source's own manifest, if it is a release of hubtool's."""
 
     @property
     def record(self) -> Source:
@@ -165,6 +167,9 @@ class OpenedSource:
         source, revision = self.source, self.source.revision
         if self.has_recording:
             names = {**names, RECORDING_NAME: RECORDING_NAME}
+        is_release = self.role == "source" and MANIFEST_NAME in self.tree.names
+        if is_release and (MANIFEST_NAME in source.files or not source.files):  # pins before 0.4.0 lack it
+            names = {**names, MANIFEST_NAME: MANIFEST_NAME}
         if links := list(filter(self.links_outside, names.values())):
             raise InputError(
                 f"{first_few(links)} in {self.tree.label} is a link out of the folder, which could publish any file on "
@@ -196,9 +201,9 @@ class OpenedSource:
         url = public_url(source.url) if source.url else None
         by_label = {label: remote[name] for label, name in names.items() if name in remote}
         left_out = sorted(set(self.tree.names) - set(names.values()))
-        return FetchedSource(
-            Source(url=url, hub=source.hub, revision=revision), paths, hashes, stamps, by_label, left_out
-        )
+        origin = Source(url=url, hub=source.hub, revision=revision)
+        manifest_path = fetch_one(self.tree, MANIFEST_NAME) if is_release else None
+        return FetchedSource(origin, paths, hashes, stamps, by_label, left_out, manifest_path)
 
     def _match_pins(self, hashes: dict[str, str]) -> None:
         faults = pin_faults(self.source.files, hashes)

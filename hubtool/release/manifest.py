@@ -7,16 +7,17 @@ from typing import Annotated, Any, Final, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from hubtool.recipes.lockfile import Pins
+from hubtool.recipes.schema import MANIFEST_NAME as MANIFEST_NAME
 from hubtool.recipes.schema import Recipe, Sha256, Source, first_problem, parse_recipe
 from hubtool.release.file_kinds import holds_weights
 from hubtool.release.verification import Verification
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import json_bytes, read_json, sha256_of, stays_inside
 
-MANIFEST_NAME = "hubtool.json"
 CARD_NAME = "README.md"
 FORMAT: Final = 1
 MAX_MANIFEST_BYTES = 20_000_000
+_NEVER_STORED: Final[dict[str, Any]] = {"measures": True, "drifts": True, "results": {"__all__": {"is_optional"}}}
 
 
 class LaterFormat(InputError):
@@ -88,7 +89,7 @@ class Manifest(_Record):
     files: Annotated[dict[Annotated[str, AfterValidator(_validate_file_name)], FileRecord], Field(min_length=1)]
 
     def to_bytes(self) -> bytes:
-        values = self.model_dump(mode="json", exclude_none=True, exclude={"verification": {"measures", "drifts"}})
+        values = self.model_dump(mode="json", exclude_none=True, exclude={"verification": _NEVER_STORED})
         values["sources"] = {role: s.model_dump(mode="json", exclude_defaults=True) for role, s in self.sources.items()}
         return json_bytes(values)
 
@@ -107,6 +108,9 @@ class Manifest(_Record):
             for pins in (self.sources, sources)
         )
         return ours == theirs
+
+    def holds_weights_among(self, hashes: Collection[str]) -> bool:
+        return any(record.sha256 in hashes for name, record in self.files.items() if holds_weights(name))
 
     def to_recipe(self) -> Recipe:
         """Returns the recipe, pinned to the sources used. Local paths are dropped, as a manifest is untrusted."""

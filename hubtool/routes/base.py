@@ -9,7 +9,6 @@ from typing import ClassVar
 from hubtool.cards.facts import CardFacts
 from hubtool.checkpoints.tree import Tree
 from hubtool.gate.base import Loader, Truth
-from hubtool.gate.rounding import rounding_of
 from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revision
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe, Source
@@ -18,7 +17,7 @@ from hubtool.release.manifest import LoaderRecord
 from hubtool.release.verification import Assumption, Level
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors.dtypes import DType, is_float, named
-from hubtool.tensors.lazy import LazyTensor, main_dtype
+from hubtool.tensors.lazy import LazyTensor
 from hubtool.tensors.ops import cast
 
 VERIFY_NONE_ADVICE = "Or pass --verify none, and the release will say that it is unverified."
@@ -63,6 +62,8 @@ class Plan:
     """Guesses about how the model ran. Matching recorded outputs settles them."""
     caveats: tuple[Assumption, ...] = ()
     """Assumptions that recorded outputs cannot settle."""
+    is_merged_into_original: bool = False
+    """Whether an adapter that was trained on quantized weights is merged into the original ones."""
     allowance: float = 0.0
     """How far the outputs may be from recorded ones, where the base cannot be rebuilt exactly."""
 
@@ -79,11 +80,6 @@ class Plan:
             name: cast(tensor, named(dtype) if dtype and is_float(tensor.dtype) else self.dtypes[name], name)
             for name, tensor in self.tensors.items()
         }
-
-    def share_kept(self, dtype: str | None) -> float | None:
-        """Returns the share of an adapter's change that `dtype` keeps. It is the same on every machine."""
-        rounding = rounding_of(self.tensors, self.before_merge, main_dtype(self.stored(dtype)))
-        return rounding.kept if rounding else None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from hubtool.routes.tensorflow.route import TensorFlowRoute
 from hubtool.runtime.errors import InputError, did_you_mean, first_few
 
 ROUTES: tuple[type[Route], ...] = (LoraInCheckpointRoute, AdapterRoute, TensorFlowRoute, ImageRoute, FullRoute)
+ADAPTER_FAMILIES = (*AdapterRoute.families, *LoraInCheckpointRoute.families)
 
 
 def stated_route(recipe: Recipe) -> type[Route] | None:

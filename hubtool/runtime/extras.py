@@ -26,6 +26,15 @@ def missing(modules: Iterable[str]) -> list[str]:
     return [module for module in modules if find_spec(module) is None]
 
 
+def installed_version(package: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def require(extra: str, modules: tuple[str, ...], purpose: str, alternative: str = "") -> None:
     if absent := missing(modules):
         raise InputError(

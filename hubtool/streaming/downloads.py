@@ -1,7 +1,7 @@
 """Decides which of a source's files are downloaded whole, and which stay on the Hub behind a range cache."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -64,15 +64,11 @@ class Downloads(ExitStack):
             min_cache=sum(cache.min_capacity for cache in self._caches),
         )
 
-    def size_caches(self, disk: DiskPlan, read_again: Mapping[str, int]) -> None:
-        """Gives each range cache its share of the disk plan.
-
-        `read_again` has the tensors whose first bytes are read again at the end, and how many bytes of each.
-        """
+    def size_caches(self, disk: DiskPlan) -> None:
+        """Gives each range cache its share of the disk plan."""
         sizes = self.sizes()
         for cache in self._caches:
             cache.resize(cache.min_capacity + (disk.cache_size - sizes.min_cache) * cache.size // sizes.remote)
-            cache.pin_first_bytes(read_again)
 
     def check_remaining(self) -> None:
         """Checks the hashes of the remote shards that nobody has read."""

@@ -15,7 +15,7 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -74,7 +74,6 @@ class RangeCache:
         self._held: set[ByteRange] = set()  # on the disk, or on the way
         self._downloading: dict[ByteRange, threading.Thread] = {}
         self._readable: set[ByteRange] = set()
-        self._pinned: set[ByteRange] = set()
         self._finished_downloads: queue.SimpleQueue[ByteRange | Exception] = queue.SimpleQueue()
         self._writer, self._model = _Reader(), _Reader()
         self._model_is_running: Callable[[], bool] | None = None  # set while a release is written
@@ -101,13 +100,6 @@ class RangeCache:
     def resize(self, capacity: int) -> None:
         with self._lock:
             self._capacity = capacity
-
-    def pin_first_bytes(self, sizes: Mapping[str, int]) -> None:
-        """Keeps the first `sizes[name]` bytes of each tensor on the disk, once they are downloaded."""
-        with self._lock:
-            for part in self._ranges:
-                if part.start - part.shard.entries[part.tensor].offset < sizes.get(part.tensor, 0):
-                    self._pinned.add(part)
 
     @contextmanager
     def shared_by_writer(self, tensors: Collection[str], model_is_running: Callable[[], bool]) -> Iterator[None]:
@@ -136,13 +128,13 @@ class RangeCache:
                     raise self._failure
 
     def _split(self, shard: RemoteShard, range_bytes: int) -> dict[str, LazyTensor]:
-        """Cuts each tensor into ranges. The first is small, so that `pin_first_bytes` costs little."""
-        tensors, first_bytes = {}, range_bytes // 8
+        """Cuts each tensor into ranges."""
+        tensors = {}
         for name, entry in sorted(shard.entries.items(), key=lambda item: item[1].offset):
-            boundaries = (0, *range(first_bytes, entry.size, range_bytes), entry.size) if entry.size else (0,)
+            boundaries = (*range(0, entry.size, range_bytes), entry.size)
             rows = CachedRows(self._folder, len(self._ranges), boundaries, entry.dtype, entry.width)
             tensors[name] = entry.tensor(name, rows)
-            is_vector = len(entry.shape) < 2 and entry.size <= first_bytes
+            is_vector = len(entry.shape) < 2 and entry.size <= range_bytes // 8
             for start, stop in itertools.pairwise(boundaries):
                 part = ByteRange(shard, len(self._ranges), name, entry.offset + start, entry.offset + stop, is_vector)
                 shard.ranges.append(part)
@@ -288,7 +280,7 @@ class RangeCache:
         if part in self._writer.in_use or part in self._model.in_use:
             return 3
         # What is outside the numbered layers, such as an embedding that is tied to the head, is read at both ends.
-        if part in self._pinned or (part.downloads > 1 and not re.search(r"\.\d+\.", part.tensor)):
+        if part.downloads > 1 and not re.search(r"\.\d+\.", part.tensor):
             return 2
         # The readers rank alike, so that what one needs next outlasts what the other needs much later.
         return 1 if part in self._writer.unread or part in self._model.unread else 0

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,19 +20,6 @@ Shape = tuple[int, ...]
 BLOCK_ELEMENTS = 1 << 19
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """A float32 block that was computed in a quicker way, so its last bits may differ between machines."""
-
-    values: Array
-    error: float
-    """How far the values were at most from the exact ones, before each was rounded to float32."""
-    exact_at: Callable[[Array], Array]
-    """Takes positions in the flattened block, and returns what `Rows.read` has there."""
-    may_overflow: bool = True
-    """False if no finite value can be too large for bfloat16."""
-
-
 class Rows(ABC):
     """Where a tensor's values come from: a place in a file, or an operation on other lazy tensors.
 
@@ -43,10 +30,6 @@ class Rows(ABC):
     def read(self, start: int, stop: int) -> Array:
         """Returns rows `start` to `stop` as a C-ordered [rows, width] matrix. A scalar is one row of one value."""
 
-    def estimate(self, start: int, stop: int) -> Estimate | None:
-        """Returns nearly these rows, if there is a quicker way to that than `read`."""
-        return None
-
 
 @dataclass(frozen=True)
 class LazyTensor:
@@ -55,6 +38,8 @@ class LazyTensor:
     origin: Rows
     sources: frozenset[str] = frozenset()
     """The checkpoint's tensors that this one is computed from."""
+    rounding_key: str | None = None
+    """Set if an adapter changed the values. They then round to 16 bits without bias, with this name as the seed."""
 
     @property
     def size(self) -> int:

@@ -8,9 +8,9 @@ import numpy as np
 
 from hubtool.runtime.cores import cached_for_threads
 from hubtool.runtime.errors import InputError
-from hubtool.tensors.bfloat16 import estimate_to_bfloat16
-from hubtool.tensors.dtypes import FLOAT32, DType, is_bfloat16
+from hubtool.tensors.dtypes import FLOAT32, DType, is_half
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, raw_bytes
+from hubtool.tensors.rounding import round_without_bias
 
 
 @dataclass(frozen=True)
@@ -20,21 +20,29 @@ class _Cast(Rows):
     name: str
 
     def read(self, start: int, stop: int) -> Array:
-        dtype = self.dtype
-        with np.errstate(over="ignore", invalid="ignore"):
-            if is_bfloat16(dtype) and (estimate := self.tensor.origin.estimate(start, stop)):
-                result, may_overflow = estimate_to_bfloat16(estimate), estimate.may_overflow
-            else:
-                result = self.tensor.read_rows(start, stop).astype(dtype, copy=False)
-                may_overflow = dtype.itemsize <= self.tensor.dtype.itemsize
-            if may_overflow and not all_finite(result):
-                block = self.tensor.read_rows(start, stop)
-                if (overflowed := np.isinf(result) & np.isfinite(block)).any():
-                    raise InputError(
-                        f"{self.name} holds {float(block[overflowed][0]):.6g}, which overflows {dtype.name}. "
-                        "Use --dtype float32" + (", or bfloat16." if dtype.name == "float16" else ".")
-                    )
+        dtype, block = self.dtype, self.tensor.read_rows(start, stop)
+        result = rounded_rows(self.tensor, block, start, dtype)
+        if dtype.itemsize <= block.itemsize and not all_finite(result):
+            overflowed = np.isinf(result) & np.isfinite(block)
+            if overflowed.any():
+                raise InputError(
+                    f"{self.name} holds {float(block[overflowed][0]):.6g}, which overflows {dtype.name}. "
+                    "Use --dtype float32" + (", or bfloat16." if dtype.name == "float16" else ".")
+                )
         return result
+
+
+def rounded_rows(tensor: LazyTensor, block: Array, start: int, dtype: DType) -> Array:
+    """Rounds the tensor's rows from `start`: without bias if an adapter changed them, and otherwise to nearest."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if tensor.rounding_key and is_half(dtype) and block.dtype != dtype:
+            return round_without_bias(in_float32(block), dtype, tensor.rounding_key, start * tensor.width)
+        return block.astype(dtype, copy=False)
+
+
+def rounding_without_bias(tensor: LazyTensor, name: str) -> LazyTensor:
+    """Marks a tensor that an adapter changed, so that any later rounding to 16 bits keeps the change."""
+    return replace(tensor, rounding_key=name)
 
 
 def cast(tensor: LazyTensor, dtype: DType, name: str) -> LazyTensor:
@@ -122,7 +130,8 @@ def joined_rows(parts: Sequence[LazyTensor]) -> LazyTensor:
         (sum(part.rows for part in parts), *parts[0].shape[1:]),
         frozenset().union(*(part.sources for part in parts)),
     )
-    return LazyTensor(shape, dtype, _Joined(tuple(parts), dtype), sources)
+    rounding_key = next((part.rounding_key for part in parts if part.rounding_key), None)
+    return LazyTensor(shape, dtype, _Joined(tuple(parts), dtype), sources, rounding_key)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ import pytest
 from hubtool.gate.base import Candidate, Expected, Loader, Run, Trial, Truth
 from hubtool.gate.compare import error_of, norm
 from hubtool.gate.prove import open_gate, prove
+from hubtool.release.verification import summarize
 from hubtool.runtime.errors import CheckFailed
 from hubtool.tensors.dtypes import named
 from hubtool.tensors.lazy import from_array
@@ -42,9 +43,9 @@ class Giving(Loader):
 
 def judged(source, given, stored=TENSORS, *, is_slow_to_read=False, allow_gaps=False):
     gate = open_gate("forward", Stated(source), TENSORS, {})
-    return prove(
-        gate, Candidate(Path(), stored, is_slow_to_read=is_slow_to_read), [Giving(given)], allow_gaps=allow_gaps
-    ).verification
+    candidate = Candidate(Path(), stored, is_slow_to_read=is_slow_to_read)
+    checks = prove(gate, candidate, [Giving(given)], allow_gaps=allow_gaps)
+    return summarize("forward", checks, [], is_merged_into_original=False)
 
 
 def test_a_run_with_all_that_the_truths_has_passes():

@@ -90,14 +90,6 @@ def test_a_cache_that_fits_everything_evicts_nothing(source, hub, repo):
     assert downloaded(hub, repo) == (1, 1)
 
 
-def test_kept_rows_are_not_downloaded_again(source, hub):
-    with source.open() as cache:
-        cache.pin_first_bytes({"layers.0.a": 1024})
-        read_all(tensors := tensors_of(cache))
-        hub.add_fault("GET", "/resolve/", status=403, count=1000)
-        assert np.array_equal(tensors["layers.0.a"].read_rows(0, 1), source.arrays["layers.0.a"][:1])
-
-
 def test_writer_and_model_share_their_downloads(source, hub, repo):
     with source.open() as cache, ProcessPoolExecutor(1, get_context("spawn")) as worker:
         model = worker.submit(read_all, tensors := tensors_of(cache))

@@ -1,10 +1,13 @@
 """Golden hashes change only on purpose, and then together with hubtool's version."""
 
+import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from hubtool.checkpoints.weights import read_folder
 from tests.support.hubs import upload_folder
 from tests.support.machines import built_everywhere
 from tests.support.plain import DATA, UNVERIFIED, edit_json, editing_tensors, hashes, read_json, write_adapter
@@ -15,7 +18,7 @@ GOLDEN = {
     "bfloat16": (
         {"use_rslora": True},
         ("--dtype", "bfloat16"),
-        "69ae38abb45b564514c14f65135e8b35f3ae0eb236761ec57cbace93a0a60b6d",
+        "93736e43c5f593dcf7313a77821b338cf0b25fb158b0254a59b4b8989e333b47",
     ),
 }
 
@@ -75,9 +78,12 @@ def test_files_of_format_1_still_open(cli, tmp_path, monkeypatch):
     cli("pull", "release", "--out", "pulled")
     cli("publish", "release", "--to", "./published")
     assert hashes("pulled") == hashes("published") == stored
-    assert (
-        cli("convert", "tuned", "--locked", *UNVERIFIED, "--json").json["files"]["model.safetensors"]
-        == stored["model.safetensors"]
+    cli("convert", "tuned", "--locked", *UNVERIFIED, "--out", "again")
+    old, new = (read_folder(Path(folder)) for folder in ("release", "again"))
+    assert old.keys() == new.keys()
+    for name in old:  # a merge no longer rounds to nearest, so a value may be its neighbour
+        assert np.abs(old[name].whole().view(np.int16) - new[name].whole().view(np.int16)).max() <= 1
+    rebuilt = cli("reproduce", "release", "--source", "adapter", "--json", code=1).json
+    assert rebuilt["made_by"] != rebuilt["rebuilt_by"] and all(
+        re.search("[qv]_proj", name) for name in rebuilt["tensors"]
     )
-    rebuilt = cli("reproduce", "release", "--source", "adapter", "--json", code=None).json
-    assert rebuilt["identical"] or (rebuilt["made_by"] != rebuilt["rebuilt_by"] and not rebuilt["tensors"])

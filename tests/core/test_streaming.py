@@ -130,8 +130,8 @@ def test_passing_faults_all_along_the_stream(fault, transport, stream, repo, hub
 @pytest.mark.parametrize(
     ("transport", "call", "options", "code"),
     [
-        ("lfs", DOWNLOAD, {"action": "corrupt", "skip": 65}, 1),
-        ("xet", DOWNLOAD, {"action": "drop", "skip": 65}, 3),
+        ("lfs", DOWNLOAD, {"action": "corrupt", "skip": 45}, 1),
+        ("xet", DOWNLOAD, {"action": "drop", "skip": 45}, 3),
         ("lfs", ("POST", "/objects/batch"), {"status": 403, "skip": 3}, 3),
         ("xet", ("POST", "/v1/xorbs/"), {"status": 503, "skip": 3}, 3),
         ("xet", ("POST", "/commit/"), {"status": 503}, 3),

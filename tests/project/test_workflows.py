@@ -124,7 +124,9 @@ def test_tag_is_released_and_then_reproduced(runner, hub, repo):
     assert commits(hub, repo, TAG) == commits(hub, repo) == 1 and ".notes" in remote_hashes(hub, repo)
     assert release.attested == [Path(HfApi().hf_hub_download(repo, "hubtool.json")).read_bytes()]
     assert f'repo = "{repo}"' in Path(HfApi().hf_hub_download(repo, "README.md")).read_text(encoding="utf-8")
-    assert re.search(r"\| transformers logits \| \d\.\de-\d+ \| 0.001 \|", release.summary)
+    assert re.search(
+        r"transformers logits \| transformers \| relative error \| \d\.\de-\d+ \| 0.001 \|", release.summary
+    )
     assert f"{hub.url}/{repo}" in release.summary and hub.token not in release.summary
 
     (weekly := runner()).run_workflow("reproduce.yml")

@@ -9,6 +9,7 @@ import pytest
 import transformers as T
 
 from tests.real.margins import assert_wide_margin
+from tests.support.faint_adapters import kl_from, merge_with_peft, train_lora
 from tests.support.hubs import commits, public_model, remote_hashes, upload_folder
 from tests.support.peft_cases import adalora, lora, make_case
 from tests.support.plain import edit_json, hashes, run_snippets
@@ -78,3 +79,11 @@ def test_gate_accepts_in_float32_and_in_16_bits(name, load_as, config, half, cli
     if load_as is not WHISPER:
         assert case.error_of("out") < 1e-4
         assert "pipe" in run_snippets("out/README.md", "out")[0]
+
+
+def test_a_gently_trained_smollm2_is_published_and_pefts_merge_of_it_is_not(cli):
+    base = public_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    live = train_lora(base, "adapter", steps=16, learning_rate=2e-5)
+    cli("convert", "adapter", "--out", "out")
+    assert kl_from(live, "out") < 0.02 * kl_from(live, base)
+    assert "hold only" in cli("verify", merge_with_peft(base, "adapter", "merged"), "--source", "adapter", code=1).err

@@ -3,6 +3,8 @@
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.support.gguf_files import needs_llama_cpp
 from tests.support.plain import DATA, hashes, read_json
@@ -45,7 +47,10 @@ def test_recipe_and_lock_of_0_3_0_give_the_same_model(cli, tmp_path, monkeypatch
         shutil.copytree(DATA / source, tmp_path / source)
     monkeypatch.chdir(shutil.copytree(DATA / "made-by-0.3.0", tmp_path / "project"))
     cli("convert", "qlora", "--locked", "--out", "again")
-    assert hashes("again")["model.safetensors"] == hashes("qlora")["model.safetensors"]
+    old, new = (load_file(f"{folder}/model.safetensors") for folder in ("qlora", "again"))
+    assert old.keys() == new.keys()
+    for name in old:  # a merge no longer rounds to nearest, so a value may be its neighbour
+        assert (old[name].view(torch.int16) - new[name].view(torch.int16)).abs().max() <= 1
 
 
 def test_a_recording_of_the_first_recorder_still_gives_the_base_and_the_verdict(cli):

@@ -64,6 +64,10 @@ def right(tmp_path_factory):
         "lora": (make_case(root / "a", "whisper", targets).adapter, {}),
         "lora bfloat16": (root / "a" / "adapter", {"dtype": "bfloat16"}),
         "faint lora": (make_case(root / "b", "whisper", targets, strength=1e-4).adapter, {}),
+        "faint in 16 bits": (
+            make_case(root / "i", "llama", lora("up_proj", "down_proj"), dtype=torch.bfloat16, strength=5e-4).adapter,
+            {},
+        ),
         "tied": (make_case(root / "c", "llama-tied", lora("q_proj", "lm_head")).adapter, {}),
         "added tokens": (
             make_case(root / "d", "llama", lora(modules_to_save=["embed_tokens", "lm_head"]), resize=68).adapter,
@@ -111,8 +115,8 @@ def scaling_delta(pattern, factor):
         base = load_file(source.parent / "base" / "model.safetensors")
         with editing_tensors(folder / "model.safetensors") as tensors:
             for name in filter(re.compile(pattern).search, base):
-                delta = tensors[name].astype(np.float32) - base[name]
-                tensors[name] = (base[name] + factor * delta).astype(tensors[name].dtype)
+                delta = tensors[name].astype(np.float32) - base[name].astype(np.float32)
+                tensors[name] = (base[name].astype(np.float32) + factor * delta).astype(tensors[name].dtype)
 
     return plant
 
@@ -133,6 +137,11 @@ def in_last_row(change):
 
 def shifting_the_vocabulary(folder, source):
     (folder / "vocab.txt").write_bytes((folder / "vocab.txt").read_bytes().replace(b"[unused1]\n", b""))
+
+
+def rounding_to_nearest(folder, source):
+    base = T.AutoModelForCausalLM.from_pretrained(source.parent / "base", dtype=torch.float32)
+    peft.PeftModel.from_pretrained(base, source).merge_and_unload().bfloat16().save_pretrained(folder)
 
 
 ATTENTION = "encoder.block.1.layer.0.SelfAttention"
@@ -176,6 +185,8 @@ FAULTS = {
     "16-bit delta 10% off": ("lora bfloat16", scaling_delta("fc1.weight", 1.1), "fc1.weight"),
     "faint module skipped": ("faint lora", scaling_delta(r"decoder.layers.0.self_attn.k_proj", 0), "self_attn.k_proj"),
     "faint delta 10% off": ("faint lora", scaling_delta("", 1.1), "layers differ"),
+    "rounded to nearest": ("faint in 16 bits", rounding_to_nearest, "Verification failed"),
+    "faint module skipped in 16 bits": ("faint in 16 bits", scaling_delta(r"layers.0.mlp.down_proj", 0), "down_proj"),
     "untouched tensor changed": ("lora", changing("model.decoder.layers.0.fc2.weight", lambda w: w * 1.01), "fc2"),
     "head tied again": ("tied", removing("lm_head.weight", tie_word_embeddings=True), "lm_head"),
     "added token lost": (
@@ -291,22 +302,6 @@ def test_a_fault_in_a_merge_rule_fails_in_16_bits_too(adapter, cli, monkeypatch)
         methods.METHODS, "LORA", replace(rule, update=lambda *a: replace(u := rule.update(*a), scale=u.scale * 1.1))
     )
     assert "q_proj" in cli("convert", adapter, "--dtype", "bfloat16", code=1).err
-
-
-def test_lost_delta_is_reported(right, cli):
-    result = cli("convert", right["faint lora"][0], "--dtype", "bfloat16", "--json")
-    assert result.json["verification"]["delta_lost"] > 0.1 and "--dtype float32" in result.err
-    assert "--dtype float32" not in cli("convert", right["lora"][0], "--dtype", "bfloat16").err
-
-
-def test_float16_is_advised_only_where_it_fits(cli):
-    case = make_case("case", "llama", lora(), dtype=torch.bfloat16, strength=3e-3)
-    coarse = cli("convert", case.adapter, "--json")
-    fine = cli("convert", case.adapter, "--dtype", "float16", "--json").json["verification"]
-    assert f"--dtype float16 keeps {fine['delta_kept']:.1%}" in coarse.err
-    assert fine["delta_lost"] < coarse.json["verification"]["delta_lost"] / 4
-    changing("lm_head.weight", in_last_row(lambda row: row * 1e6))(case.base, None)
-    assert "--dtype float16" not in cli("convert", case.adapter).err
 
 
 def test_verify_checks_hashes_then_the_source(right, cli):

@@ -95,7 +95,7 @@ def test_publish_pull_verify_and_reproduce(cli, lora, hub, repo):
     cli("pull", repo, "--out", "pulled")
     card = Path("pulled/README.md").read_text("utf-8")
     assert (
-        "quantized from a verified file" in card
+        "before quantizing, its outputs match" in card
         and f"llama-cli -hf {repo}:Q8_0 " in card
         and "library_name: gguf" in card
     )

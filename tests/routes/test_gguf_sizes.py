@@ -88,6 +88,12 @@ def test_a_damaged_output_of_llama_quantize_is_caught(kind, cli, monkeypatch):
     assert "blk.3" in cli("convert", *GGUF, "--quantize", kind, code=1).err
 
 
+def test_a_type_too_coarse_for_the_model_stops_the_build_and_a_finer_one_passes(cli):
+    assert "type with more bits" in cli("convert", *GGUF, "--quantize", "tq2_0", "--out", "out", code=1).err
+    assert not Path("out").exists()
+    cli("convert", *GGUF, "--quantize", "q4_0", "--out", "out")
+
+
 def test_a_split_model_loads_and_is_not_offered_to_ollama(cli):
     cli("convert", *GGUF, "--quantize", "q8_0,q4_k_m", "--max-shard-size", "600KB", "--out", "out")
     parts = sorted(Path("out").glob("*-Q4_K_M-*.gguf"))

@@ -80,29 +80,39 @@ def test_a_weight_that_no_input_reaches_fails(cli, adapter, right):
 
 def test_any_type_is_proven_if_quantizing_again_gives_its_bytes(cli, adapter, right):
     report = cli("verify", quantized(right, "Q5_0"), "--source", adapter, "--json").json["verification"]
-    assert report["level"] == "forward" and "to the byte" in report["checks"][-1]
+    assert report["level"] == "forward" and "to the byte" in " ".join(report["checks"])
     assert report["drift"]["kl_divergence"] > 0
 
 
-def test_a_file_quantized_twice_passes_in_part_and_says_so(cli, adapter, right):
-    said = cli("verify", quantized(quantized(right, "Q8_0"), "Q4_0"), "--source", adapter).out
-    assert said.startswith("Passed in part") and "header is proven" in said and "token ids" in said
+def test_a_file_quantized_twice_is_inconclusive(cli, adapter, right):
+    said = cli("verify", quantized(quantized(right, "Q8_0"), "Q4_0"), "--source", adapter, code=1).err
+    assert "Inconclusive" in said and "cannot repeat" in said and "KL divergence" in said
+    cli("verify", right, "--source", adapter)  # the F32 file that it advises
+
+
+@pytest.mark.parametrize(("layers", "cause"), [(3, "block_count"), (2, "Verification failed")])
+def test_a_quantized_file_of_an_unrelated_model_fails(cli, right, tmp_path, layers, cause):
+    other = write_chat_model(tmp_path, "llama", "smollm", num_hidden_layers=layers, intermediate_size=128)
+    assert cause in cli("verify", quantized(right, "Q4_0"), "--source", other, code=1).err
 
 
 def test_other_architectures_are_judged_by_their_logits(cli, right, tmp_path):
     lora = write_chat_model(tmp_path / "granite", "granite", "smollm", logits_scaling=2.0, attention_multiplier=0.2)
     granite = write_granite("granite.gguf", merged(lora), right)
     report = cli("verify", granite, "--source", lora, "--json").json["verification"]
-    assert report["level"] == "forward" and "logits alone" in report["checks"][-1]
-    said = cli("verify", quantized(granite, "Q8_0"), "--source", lora).out
-    assert said.startswith("Passed in part") and "are not proven" in said and "KL divergence" in said
-    cli("verify", quantized(rewritten(granite, "wrong.gguf", tensors=unpermuted), "F16"), "--source", lora, code=1)
+    assert report["level"] == "forward" and "logits alone" in " ".join(report["checks"])
+    said = cli("verify", quantized(granite, "Q8_0"), "--source", lora, code=1).err
+    assert "Inconclusive" in said and "KL divergence" in said
+    wrong = rewritten(granite, "wrong.gguf", tensors=unpermuted)
+    assert "Verification failed" in cli("verify", quantized(wrong, "F16"), "--source", lora, code=1).err
+    shifted = rewritten(granite, "wrong.gguf", tensors=lambda name, values: np.roll(values, name == "output.weight", 0))
+    assert "than its type explains" in cli("verify", quantized(shifted, "Q4_0"), "--source", lora, code=1).err
 
 
 def test_16_bit_arithmetic_inside_llama_cpp_is_no_fault_of_the_file(cli, right, tmp_path):
     lora = write_chat_model(tmp_path / "gpt2", "gpt2", "smollm")
-    said = cli("verify", write_gpt2("gpt2.gguf", merged(lora), right), "--source", lora).out
-    assert said.startswith("Passed in part")
+    said = cli("verify", write_gpt2("gpt2.gguf", merged(lora), right), "--source", lora, code=1).err
+    assert "Inconclusive" in said and "No fault was found" in said
 
 
 def test_reader_agrees_with_the_library(right):
@@ -128,7 +138,7 @@ def test_divergence_is_that_of_torch():
 
     exact, rough = torch.randn(2, 50, generator=torch.Generator().manual_seed(0)).log_softmax(1)
     wanted = torch.nn.functional.kl_div(rough, exact, log_target=True, reduction="sum").item()
-    assert divergence(*(dict(enumerate(side.tolist())) for side in (exact, rough))) == pytest.approx(wanted, rel=1e-3)
+    assert divergence(exact.numpy(), dict(enumerate(rough.tolist()))) == pytest.approx(wanted, rel=1e-3)
 
 
 @pytest.mark.parametrize("length", [0, 3, 200, -100])

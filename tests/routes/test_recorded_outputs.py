@@ -40,7 +40,7 @@ def test_notes_supply_such_settings(cli, tmp_path):
     manifest = json.loads(Path("out/hubtool.json").read_text())
     assert NAME in manifest["sources"]["source"]["files"] and not list(Path("out").rglob(NAME))
     assert "match those recorded in training" in Path("out/README.md").read_text()
-    assert "recorded logits" in cli("verify", "out", "--source", "adapter").out
+    assert "against the outputs recorded in training" in cli("verify", "out", "--source", "adapter").out
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

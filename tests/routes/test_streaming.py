@@ -81,7 +81,7 @@ def test_a_model_larger_than_the_memory_too_is_streamed_once_its_first_layer_has
     base = on_the_hub(trained[False] / "base")
     result = cli("publish", trained[False] / "adapter", "--base", base, *SHARDS, "--to", repo, *BOUNDED)
     assert result.err.index("without being held in memory") < result.err.index("Writing weights")
-    assert "verified" in result.out and downloaded(hub, base)[0] <= 3
+    assert "verified" in result.out and downloaded(hub, base)[0] <= 4
 
 
 def test_verify_and_reproduce_keep_to_the_budget(trained, disk, repo, hub, cli):
@@ -93,7 +93,7 @@ def test_verify_and_reproduce_keep_to_the_budget(trained, disk, repo, hub, cli):
         with watching_disk(disk) as seen:
             cli(command, repo, "--source", adapter, *BOUNDED)
         assert MAX_DISK / 2 < seen.peak <= MAX_DISK and bytes_under(disk) < 100_000
-        assert 1 <= downloaded(hub, base)[0] <= 3 and downloaded(hub, repo)[0] <= 3
+        assert 1 <= downloaded(hub, base)[0] <= 4 and downloaded(hub, repo)[0] <= 3
 
 
 def test_full_checkpoint_on_the_hub_is_streamed(trained, disk, repo, hub, cli):

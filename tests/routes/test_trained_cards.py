@@ -12,7 +12,6 @@ import torch
 import transformers as T
 from huggingface_hub import ModelCard
 from PIL import Image
-from safetensors.torch import load_file
 
 from tests.support import trained_runs
 from tests.support.peft_cases import BASES
@@ -116,19 +115,6 @@ def test_sentence_transformers(card_of, tmp_path):
     card_of(output, *UNVERIFIED)
     [ran] = run_snippets("out/README.md", "out")
     np.testing.assert_allclose(ran["query"], ran["model"].encode(f"user {ran['sentences'][0]}"), atol=1e-6)
-
-
-def test_share_kept_after_rounding(trainer_output, card_of):
-    card_of(trainer_output, *UNVERIFIED)
-    exact, base = (load_file(folder / "model.safetensors") for folder in (Path("out"), trainer_output.parent / "base"))
-    text = card_of(trainer_output, "--dtype", "bfloat16", *UNVERIFIED).text
-    rounded = load_file("out/model.safetensors")
-    changed = [name for name in exact if re.search(r"(query|value)\.weight", name)]
-    stored, change = (torch.cat([side[name] - base[name] for name in changed]).flatten() for side in (rounded, exact))
-    assert (
-        f"| Kept after rounding | {min(1, stored @ change / (change @ change)):.1%} of" in text
-        and "| Type | bfloat16 |" in text
-    )
 
 
 def _bert(model_class, **settings):

@@ -1,63 +1,116 @@
-"""Measures how far a rounded or quantized file's predictions are from the exact ones. It never fails the gate."""
+"""Runs each published file in llama.cpp, and measures how far its predictions are from the exact model's."""
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from hubtool.gate.effect import MOST_NOISE, effect_in
 from hubtool.gate.recorded import Replay
 from hubtool.loaders.llama_cpp import Prompt
+from hubtool.loaders.llama_programs import LIBRARY, version_of_server
 from hubtool.loaders.llama_server import serving
 from hubtool.models.behaviour import PROSE
-from hubtool.release.verification import Drift
+from hubtool.release.verification import KL_DIVERGENCE, Check, Drift
+from hubtool.runtime.errors import CheckFailed
 from hubtool.runtime.progress import step
 from hubtool.tensors.lazy import Array
 
 _POSITIONS, _TOP_TOKENS = 48, 256
 _MIN_POOLED_PROBABILITY = 1e-4  # the server's probabilities add up to one only this closely
+# By the bits per weight of a file's coarsest tensor: the largest KL divergence that its type explains. docs/gguf.md has
+# the measurements.
+_LIMIT_BY_BITS = {16: 0.02, 8: 0.08, 5: 0.3, 4: 0.5, 3: 1.2, 0: 2.5}
 
 Predictions = dict[Prompt, dict[int, float]]
+"""For each prompt, the log-probabilities of the likeliest next tokens."""
 
 
 def on_prose(model: Path) -> Predictions:
     """Returns a file's predictions on a paragraph. llama.cpp loads it only if its tensors fill its architecture."""
-    with step(f"Reading a paragraph with {model.name}"), serving(model) as server:
+    with step(f"Running {model.name} in llama.cpp"), serving(model) as server:
         ids = server.tokenize(PROSE)[: min(_POSITIONS, server.context_length - 2)]
         return {tuple(ids[:end]): server.likeliest(ids[:end], _TOP_TOKENS) for end in range(1, len(ids) + 1)}
 
 
-def of_source(model: Replay, prompts: Collection[Prompt]) -> Predictions:
-    """Returns the exact predictions for prompts that each continue the last."""
-    ids = np.array([max(prompts, key=len)])
-    logits = model.outputs({"input_ids": ids}, "Reading the paragraph with the original model")["logits"][0]
-    return from_logits({prompt: logits[len(prompt) - 1] for prompt in prompts})
+@dataclass(frozen=True)
+class ExactPredictions:
+    log_probabilities: Mapping[Prompt, Array]
+    """For each prompt, those of every token."""
+    of_base: Mapping[Prompt, Array] | None
+
+    def check(self, file: str, predictions: Predictions, bits_per_weight: float, *, is_split: bool) -> Check:
+        """Returns the file's result. Raises if it is further from the exact model than its type explains."""
+        agreeing = [
+            max(top, key=top.__getitem__) == self.log_probabilities[p].argmax() for p, top in predictions.items()
+        ]
+        kl = mean_divergence(self.log_probabilities, predictions)
+        drift = Drift(kl, float(np.mean(agreeing)), len(predictions), self._effect_kept(predictions))
+        of_type = next(limit for least_bits, limit in _LIMIT_BY_BITS.items() if bits_per_weight >= least_bits)
+        # For a model that is unsure of every token, even a uniform guess is within the type's limit.
+        uniform = {
+            prompt: dict.fromkeys(top, -math.log(len(self.log_probabilities[prompt])))
+            for prompt, top in predictions.items()
+        }
+        limit = min(of_type, mean_divergence(self.log_probabilities, uniform))
+        if not kl <= limit:
+            raise CheckFailed(
+                f"Verification failed. {file} is further from the trained model than its type explains: the KL "
+                f"divergence is {kl:.2g}, over the limit of {limit:.2g}. If it is the right model, publish it in a "
+                "type with more bits."
+            )
+        return Check(
+            kind="published",
+            text=f"`{file}` was run in {LIBRARY}, and is as close to the float32 model as its type allows.",
+            name="next-token predictions",
+            subject=file,
+            runtime=LIBRARY,
+            runtime_version=version_of_server(),
+            against="the float32 weights in transformers",
+            metric=KL_DIVERGENCE,
+            value=kl,
+            limit=limit,
+            drift=drift,
+            is_optional=is_split,  # a streamed build never has all its parts on the disk
+        )
+
+    def _effect_kept(self, predictions: Predictions) -> float | None:
+        if self.of_base is None:
+            return None
+        rows = []
+        for prompt, top in predictions.items():
+            exact, base = self.log_probabilities[prompt], self.of_base[prompt]
+            tokens = [token if token < len(exact) else 0 for token in top]
+            rows.append([list(top.values()), exact[tokens], base[tokens]])
+        sides = np.array(rows).swapaxes(0, 1)
+        rough, exact, base = sides - sides.mean(axis=-1, keepdims=True)
+        effect = effect_in(rough, exact, base)
+        return effect.kept if effect and effect.noise <= MOST_NOISE else None
 
 
-def from_logits(rows: Mapping[Prompt, Array]) -> Predictions:
-    predictions = {}
-    for prompt, logits in list(rows.items())[:_POSITIONS]:
-        values = logits - np.logaddexp.reduce(logits.astype(np.float64))
-        predictions[prompt] = {int(token): float(values[token]) for token in np.argsort(-values)[:_TOP_TOKENS]}
-    return predictions
+def exact_predictions(model: Replay, base: Replay | None, prompts: Collection[Prompt]) -> ExactPredictions:
+    """Runs the float32 model, and any base model, on prompts that each continue the last."""
+    exact = _log_probabilities(model, prompts, "Running the float32 model on the same text")
+    of_base = _log_probabilities(base, prompts, "Running the base model on the same text") if base else None
+    return ExactPredictions(exact, of_base)
 
 
-def drift_of(model: Path, exact: Predictions) -> Drift:
-    with step("Measuring what the file's type loses"), serving(model) as server:
-        known = [prompt for prompt in exact if max(prompt) < server.vocab_size]
-        return drift_between(exact, {prompt: server.likeliest(prompt, _TOP_TOKENS) for prompt in known})
+def _log_probabilities(model: Replay, prompts: Collection[Prompt], description: str) -> dict[Prompt, Array]:
+    logits = model.outputs({"input_ids": np.array([max(prompts, key=len)])}, description)["logits"][0]
+    rows = {prompt: logits[len(prompt) - 1].astype(np.float64) for prompt in prompts}
+    return {prompt: row - np.logaddexp.reduce(row) for prompt, row in rows.items()}
 
 
-def drift_between(exact: Predictions, rough: Predictions) -> Drift:
-    pairs = [(exact[prompt], rough[prompt]) for prompt in rough]
-    agreeing = sum(max(p, key=p.__getitem__) == max(q, key=q.__getitem__) for p, q in pairs)
-    return Drift(math.fsum(divergence(p, q) for p, q in pairs) / len(pairs), agreeing / len(pairs), len(pairs))
+def mean_divergence(exact: Mapping[Prompt, Array], rough: Predictions) -> float:
+    return math.fsum(divergence(exact[prompt], top) for prompt, top in rough.items()) / len(rough)
 
 
-def divergence(exact: Mapping[int, float], rough: Mapping[int, float]) -> float:
-    """Returns the KL divergence in nats of two sets of log-probabilities. It pools unshared tokens, so errs low."""
-    shared = sorted(exact.keys() & rough.keys())
-    p, q = (np.exp([side[token] for token in shared]).clip(1e-30) for side in (exact, rough))
+def divergence(exact: Array, rough: Mapping[int, float]) -> float:
+    """Returns the KL divergence in nats. The tokens that `rough` lacks count as one, so it errs low."""
+    tokens = [token for token in rough if token < len(exact)]
+    p, q = (np.exp([side[token] for token in tokens]).clip(1e-30) for side in (exact, rough))
     p, q = (np.append(side, max(1 - side.sum(), _MIN_POOLED_PROBABILITY)) for side in (p, q))
     p, q = p / p.sum(), q / q.sum()
-    return float(p @ np.log(p / q))
+    return float(np.maximum(p @ np.log(p / q), 0))

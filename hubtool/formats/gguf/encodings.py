@@ -10,7 +10,7 @@ import numpy as np
 from hubtool.formats.gguf.sizes import stays_float32
 from hubtool.tensors.dtypes import FLOAT32, DType, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
-from hubtool.tensors.ops import cast
+from hubtool.tensors.ops import cast, rounded_rows
 
 Encoding: TypeAlias = gguf.GGMLQuantizationType
 BYTE: DType = np.dtype(np.uint8)
@@ -54,10 +54,10 @@ def encoded(floats: Stored, encoding: Encoding, name: str) -> Stored:
     return Stored(floats.shape, encoding, LazyTensor(shape, dtype, _Quantized(exact, encoding), exact.sources))
 
 
-def encoded_rows(values: Array, encoding: Encoding) -> Array:
-    """Returns rows of float32 values as the file holds them."""
+def encoded_rows(tensor: LazyTensor, values: Array, start: int, encoding: Encoding) -> Array:
+    """Returns the tensor's float32 rows from `start` as the file holds them."""
     if encoding in FLOATS:
-        return values.astype(named(FLOATS[encoding]), copy=False)
+        return rounded_rows(tensor, values, start, named(FLOATS[encoding]))
     # As one long row, since the library works through a matrix 16 rows at a time, holding the interpreter's lock.
     return np.reshape(gguf.quantize(values.reshape(1, -1), encoding), (len(values), -1))
 
@@ -77,7 +77,7 @@ class _Quantized(Rows):
     encoding: Encoding
 
     def read(self, start: int, stop: int) -> Array:
-        return encoded_rows(self.tensor.read_rows(start, stop), self.encoding)
+        return encoded_rows(self.tensor, self.tensor.read_rows(start, stop), start, self.encoding)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from hubtool.loaders.llama_programs import LIBRARY, QUANTIZER, SERVER, require_p
 from hubtool.recipes.schema import Recipe
 from hubtool.release.file_kinds import is_read_by_runtime
 from hubtool.release.manifest import LoaderRecord
-from hubtool.release.verification import Level, Verification
+from hubtool.release.verification import Check, Level
 from hubtool.routes.base import VERIFY_NONE_ADVICE
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.extras import require
@@ -33,7 +33,7 @@ class Gguf(Format):
     name_suffix = "-GGUF"
     extra = "gguf"
     single_file_suffix = ".gguf"
-    most_source_reads = 6
+    most_source_reads = 7
 
     @staticmethod
     def check_recipe(recipe: Recipe) -> None:
@@ -96,7 +96,7 @@ class Gguf(Format):
             f"split it, which Ollama cannot load, with --max-shard-size {as_flag(largest * 0.9)}" if largest > 0 else ""
         )
 
-    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
+    def prove(self, gate: Gate, stored: StoredFiles) -> list[Check]:
         from hubtool.formats.gguf.proof import Case, prove_files, read_size
 
         if stored.file:
@@ -106,8 +106,7 @@ class Gguf(Format):
             raise CheckFailed(
                 f"llama.cpp may load {first_few(others)}, which was included unverified. Build the release without it."
             )
-        result = self._release.prove(gate, stored)
-        return result if self.recipe.quantize else derived.with_rounding_loss(result, self.plan, self._dtype)
+        return self._release.prove(gate, stored)
 
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
         from hubtool.formats.gguf.model import decoder_in, model_differences
@@ -144,7 +143,6 @@ class Gguf(Format):
     def weight_rows(self, size: int) -> dict[str, str]:
         if not self.recipe.quantize:
             return super().weight_rows(size)
-        # Quantizing loses far more than rounding, by an amount that depends on the machine.
         return weight_rows(self.plan.stored(None), size) | {"Type": ", ".join(self.sizes())}
 
     def loader_record(self) -> LoaderRecord:

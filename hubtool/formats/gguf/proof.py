@@ -25,11 +25,13 @@ from hubtool.formats.gguf.rope import rope_tensors
 from hubtool.formats.gguf.small_copy import logits_of_small_copy, small_copy, with_tokenizer_of
 from hubtool.formats.gguf.vocabulary import STOP_KEYS, vocabulary_in
 from hubtool.gate.base import TOLERANCE, Candidate
-from hubtool.gate.prove import Gate, Proof, prove
+from hubtool.gate.prove import Gate, prove
+from hubtool.gate.published import LEAST_CHANGE_KEPT
 from hubtool.gate.recorded import Replay
-from hubtool.loaders.llama_cpp import LlamaCpp, NextTokens, Prompt, logits_at_sampled_positions, logits_by_prefix
+from hubtool.loaders.llama_cpp import LlamaCpp, NextTokens, Prompt, logits_at_sampled_positions
 from hubtool.models.behaviour import STOP_TOKENS
-from hubtool.release.verification import Verification
+from hubtool.models.settings import text_part
+from hubtool.release.verification import Check
 from hubtool.routes.base import Plan
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.progress import step
@@ -39,9 +41,13 @@ from hubtool.tensors.lazy import Array, Shape, Tensors
 
 # llama.cpp looks GELU up in a table of 16-bit values. docs/gguf.md has the errors of right and wrong files.
 _GELU_TOLERANCE = 2e-3
-# By the bits of a file's coarsest tensor: an error in the logits that rounding does not explain. Under 8 bits, no error
-# tells right from wrong.
+# By the bits of a file's coarsest tensor: an error in the logits that rounding does not explain. Under 8 bits, only the
+# file's drift tells right from wrong.
 _TOLERANCE_BY_BITS = {32: 5e-3, 16: 0.05, 8: 0.25, 0: 1.0}
+# The keys under which configs state what a header's key does.
+_CONFIG_KEYS = {"block_count": ("num_hidden_layers", "n_layer"), "embedding_length": ("hidden_size", "n_embd")}
+_FLOATS_TO_QUANTIZE_FROM = (Encoding.F16, Encoding.BF16, Encoding.F32)
+_HALVES = (Encoding.F16, Encoding.BF16)
 _DIFFERS_BY_TYPE = (FILE_TYPE, gguf.Keys.General.QUANTIZATION_VERSION)
 
 
@@ -55,10 +61,15 @@ class Size:
     """The first part, or None if it was sent and deleted."""
     predictions: drift.Predictions | None = None
     """Taken before it was deleted."""
+    is_split: bool = False
 
     @property
     def encodings(self) -> set[Encoding]:
         return {tensor.encoding for tensor in self.contents.tensors.values()}
+
+    @property
+    def fewest_bits(self) -> float:
+        return min(map(bits_per_weight, self.encodings))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +96,7 @@ def read_size(paths: Sequence[Path]) -> Size:
     contents = joined_parts([read_part(path) for path in paths])
     if not contents.tensors or not contents.setting(gguf.Keys.Tokenizer.LIST):
         raise InputError(f"{paths[0]} lacks weights or a tokenizer, as an adapter does. Pass a model's file.")
-    return Size(paths[0].name, contents, paths[0])
+    return Size(paths[0].name, contents, paths[0], is_split=len(paths) > 1)
 
 
 def read_part(path: Path) -> Contents:
@@ -95,19 +106,21 @@ def read_part(path: Path) -> Contents:
         raise CheckFailed(str(error)) from None
 
 
-def prove_files(case: Case) -> Verification:
-    """If a file's type allows only a partial proof, the level is `load` and the checks say why."""
+def prove_files(case: Case) -> list[Check]:
+    """Returns the checks. One is inconclusive if the file's type hides what it would have to show."""
     of_plan = derived.prove_plan(case.gate, case.plan, case.side_files)
     if case.gate.level != "forward":
         loaders = [LlamaCpp(size.path, size.path) for size in case.sizes if size.path]
-        return prove(case.gate, Candidate(case.scratch, {}), loaders).verification if loaders else of_plan.verification
+        return prove(case.gate, Candidate(case.scratch, {}), loaders) if loaders else []
     if exact := _planned_tensors(case):
-        return derived.joined(of_plan, _with_drifts(_prove_by_tensors(case, exact), case))
-    if case.is_ours:
+        in_runtime = _prove_by_tensors(case, exact)
+    elif case.is_ours:
         raise CheckFailed(
             f"Verification failed. The tensors of {case.main.name} are not the source's, by name or shape."
         )
-    return derived.joined(of_plan, _prove_by_logits(case))
+    else:
+        in_runtime = _prove_by_logits(case)
+    return [*of_plan, *in_runtime, *_run_each_file(case)]
 
 
 def _planned_tensors(case: Case) -> dict[str, Stored]:
@@ -131,10 +144,14 @@ def _squeezed(shape: Shape) -> Shape:
     return _squeezed(shape[1:]) if len(shape) > 1 and shape[0] == 1 else shape
 
 
-def _prove_by_tensors(case: Case, exact: Mapping[str, Stored]) -> Verification:
+def _prove_by_tensors(case: Case, exact: Mapping[str, Stored]) -> list[Check]:
     decoder, stored = decoder_in(case.plan.files), case.main.contents.tensors
     _require_same_settings(case, decoder)
-    differing = _differing_tensors(case, exact)
+    changed = in_gguf(text_tensors(case.plan.before_merge), decoder)
+    before = {name: each.content for name, each in changed.items() if name in exact and each.shape == exact[name].shape}
+    differing, _ = _differing_tensors(case, exact, _FLOATS_TO_QUANTIZE_FROM)
+    if differing and before and not case.quantized_from:
+        differing = _differing_if_rounded_to_nearest(case, exact, before, differing)
     if differing and case.is_ours and case.plan.reproducible:
         raise CheckFailed(
             f"Verification failed. These are not the float32 tensors, rounded or quantized: {first_few(differing)}."
@@ -148,28 +165,48 @@ def _prove_by_tensors(case: Case, exact: Mapping[str, Stored]) -> Verification:
     floats = {name: stored[name].content for name in differing if stored[name].encoding in FLOATS}
     quantized = {name: stored[name] for name in differing if name not in floats}
     planned = {name: exact[name].content for name in differing}
-    changed = in_gguf(text_tensors(case.plan.before_merge), decoder) if differing else {}
-    before = {name: each.content for name, each in changed.items() if each.shape == exact[name].shape}
 
     logits = TORCH.submit(logits_of_small_copy, text_tensors(case.plan.tensors), decoder)
     with _written(case, "float32", small_copy(case.main.contents, exact, decoder)) as copy:
         truth = next_tokens(case, logits.result(), _GELU_TOLERANCE if decoder.architecture.uses_gelu else TOLERANCE)
-        proof = _run_in_llama_cpp(case, truth, copy, floats, {name: planned[name] for name in floats}, before)
+        checks = _run_in_llama_cpp(case, truth, copy, floats, {name: planned[name] for name in floats}, before)
+    checks = [_of_small_copy(check) if check.kind == "outputs" else check for check in checks]
+    checks.append(Check(kind="scope", text="Every layer is converted in the same way as those of the small copy."))
     if quantized:
         weights.require_near(quantized, planned, before)
-        return _partly_proven(
-            proof.verification,
-            proof,
-            f"The header is proven in float32. {len(quantized)} of {len(stored)} tensors are only near the source's: "
-            "they were quantized in a way that hubtool cannot repeat, and a small fault could hide in that.",
+        doubt = (
+            f"{len(quantized)} of {len(stored)} tensors are close to the source's, but were quantized in a way that "
+            "hubtool cannot repeat, which could hide a small fault."
         )
-    checks = ["llama.cpp ran one layer of each kind in float32, and every other layer is converted in the same way."]
-    if not differing:
-        checks.append("Each published tensor is the source's, rounded or quantized, to the byte.")
+        return [*checks, Check(kind="tensors", text=doubt, outcome="inconclusive")]
     if case.quantized_from:
-        checks[-1] = "Each tensor is the source's to the byte, in the published files or in llama-quantize's input."
-        checks.append("Each block of llama-quantize's output is as near its input as its type allows.")
-    return replace(proof.verification, checks=[*proof.verification.checks, *checks])
+        claims = [
+            "Each tensor is the source's to the byte, in the published files or in llama-quantize's input.",
+            "Each block of llama-quantize's output is as near its input as its type allows.",
+        ]
+    else:
+        claims = [] if differing else ["Each published tensor is the source's, rounded or quantized, to the byte."]
+    return [*checks, *(Check(kind="tensors", text=claim) for claim in claims)]
+
+
+def _of_small_copy(check: Check) -> Check:
+    text = "llama.cpp against transformers, on a small float32 copy with one layer of each kind: `logits`."
+    return replace(check, text=text, subject="a small float32 copy", against="the same layers in transformers")
+
+
+def _differing_if_rounded_to_nearest(
+    case: Case, exact: Mapping[str, Stored], before: Tensors, differing: list[str]
+) -> list[str]:
+    """Compares again as other tools and earlier versions round a merge. Raises if that has lost the adapter."""
+    floats = {name: each.content for name, each in exact.items()}
+    to_nearest = {name: replace(each, content=derived.to_nearest(each.content)) for name, each in exact.items()}
+    still_differing, halves = _differing_tensors(case, to_nearest, _HALVES)
+    if still_differing:  # another tool's arithmetic differs in the last bits, so only the share that it kept tells
+        in_halves = {name: each for name, each in case.main.contents.tensors.items() if each.encoding in _HALVES}
+        halves = halves if weights.share_kept(in_halves, floats, before) < LEAST_CHANGE_KEPT else set()
+    for encoding in sorted(halves):
+        derived.require_nearest_keeps_adapter(case.gate, case.plan, FLOATS[encoding], case.side_files)
+    return differing if still_differing else []
 
 
 def _require_same_settings(case: Case, decoder: Decoder) -> None:
@@ -189,22 +226,31 @@ def _require_same_settings(case: Case, decoder: Decoder) -> None:
             raise CheckFailed(f"Verification failed. The {key} of {case.main.name} is {found}, not {value}.")
 
 
-def _differing_tensors(case: Case, exact: Mapping[str, Stored]) -> list[str]:
+def _differing_tensors(
+    case: Case, exact: Mapping[str, Stored], quantized_from: Sequence[Encoding]
+) -> tuple[list[str], set[Encoding]]:
+    """Returns the tensors that differ, and the 16-bit types that the files are in or were quantized from."""
     direct = [size.contents for size in case.sizes if not weights.needs_quantizer(size.contents)]
     others = [size.contents for size in case.sizes if weights.needs_quantizer(size.contents)]
     if case.quantized_from:
-        direct.append(read_part(case.quantized_from))
+        direct, others = [*direct, read_part(case.quantized_from)], []
     differing = [name for names in weights.differing_tensors(direct, exact) for name in names]
     if case.quantized_from:
         case.quantized_from.unlink()  # before the small copy is written
-        return differing
-    return differing + [name for contents in others for name in _differing_from_quantizing(case, contents, exact)]
+    types = {max(contents.tensors.values(), key=lambda each: each.content.size).encoding for contents in direct}
+    for contents in others:
+        names, encoding = _differing_from_quantizing(case, contents, exact, quantized_from)
+        differing += names
+        types |= set() if names else {encoding}
+    return differing, types.intersection(_HALVES)
 
 
-def _differing_from_quantizing(case: Case, contents: Contents, exact: Mapping[str, Stored]) -> list[str]:
-    """Quantizes again from each type of float that the file may have come from, until one gives its bytes."""
+def _differing_from_quantizing(
+    case: Case, contents: Contents, exact: Mapping[str, Stored], encodings: Sequence[Encoding]
+) -> tuple[list[str], Encoding]:
+    """Quantizes again from each type of float until one gives the file's bytes. Returns the last that it tried."""
     differing = list(contents.tensors)
-    for encoding in (Encoding.F16, Encoding.BF16, Encoding.F32):
+    for encoding in encodings:
         try:
             with _written(case, "to-quantize", in_encoding(Contents(contents.metadata, exact), encoding)) as floats:
                 differing = weights.differing_from_quantizing(contents, floats, case.scratch)
@@ -214,47 +260,65 @@ def _differing_from_quantizing(case: Case, contents: Contents, exact: Mapping[st
             break
         if not differing:
             break
-    return differing
+    return differing, encoding
 
 
-def _with_drifts(result: Verification, case: Case) -> Verification:
-    """Returns the record with each size's drift. Loading a file for that also shows that llama.cpp takes it."""
-    predictions = {
-        size.name: drift.on_prose(size.path) if size.path else size.predictions
-        for size in case.sizes
-        if size.encodings != {Encoding.F32} or size is not case.main
-    }
-    if not (rough := {name: found for name, found in predictions.items() if found}):
-        return result
-    source = Replay(case.plan.loaders[0], Candidate(case.side_files, case.plan.tensors))
-    exact = drift.of_source(source, next(iter(rough.values())))
-    drifts = {name: drift.drift_between(exact, found) for name, found in rough.items()}
-    return replace(result, drift=drifts.get(case.main.name), drifts=drifts)
+def _run_each_file(case: Case) -> list[Check]:
+    predictions = {size.name: drift.on_prose(size.path) if size.path else size.predictions for size in case.sizes}
+    prompts = next(filter(None, predictions.values()), None)
+    model = Replay(case.plan.loaders[0], Candidate(case.side_files, case.plan.tensors))
+    base = Replay(model.loader, Candidate(case.side_files, case.plan.tensors | case.plan.before_merge))
+    exact = drift.exact_predictions(model, base if case.plan.before_merge else None, prompts) if prompts else None
+    checks = []
+    for size in case.sizes:
+        found = predictions[size.name]
+        if exact and found:
+            checks.append(exact.check(size.name, found, size.fewest_bits, is_split=size.is_split))
+        else:
+            text = f"{size.name} was not run, as its parts were never on the disk together. `hubtool verify` runs it."
+            checks.append(Check(kind="published", text=text, outcome="inconclusive", is_optional=True))
+    return checks
 
 
-def _prove_by_logits(case: Case) -> Verification:
+def _prove_by_logits(case: Case) -> list[Check]:
     size = case.main
     assert size.path, "only hubtool's own files are sent and deleted"
-    bits = min(map(bits_per_weight, size.encodings))
-    tolerance = next(error for least, error in _TOLERANCE_BY_BITS.items() if bits >= least)
+    _require_same_sizes(case)
+    tolerance = next(error for least, error in _TOLERANCE_BY_BITS.items() if size.fewest_bits >= least)
     truth = next_tokens(case, logits_at_sampled_positions(case.gate.expected(), _vocab_size(case)), tolerance)
     if size.encodings != {Encoding.F32} and size.encodings <= FLOATS.keys():  # widening loses nothing
         with _written(case, "float32", in_encoding(size.contents, Encoding.F32)) as copy:
-            proof = _run_in_llama_cpp(case, truth, copy, {}, {}, {})
+            checks = _run_in_llama_cpp(case, truth, copy, {}, {}, {})
     else:
-        proof = _run_in_llama_cpp(case, truth, size.path, {}, {}, {})
-    result = proof.verification
-    if all(measure.error <= TOLERANCE for measure in result.measures):
-        measures = [replace(measure, tolerance=TOLERANCE) for measure in result.measures]
-        check = "hubtool does not know this layout, so the tensors were judged by the logits alone."
-        return replace(result, tolerance=TOLERANCE, measures=measures, checks=[*result.checks, check])
-    predictions = drift.from_logits(logits_by_prefix(case.gate.expected())[0])
-    return _partly_proven(
-        replace(result, drift=drift.drift_of(size.path, predictions)),
-        proof,
-        "The weights and the architecture's settings are not proven: hubtool does not know this layout, and "
-        "llama.cpp's logits are not the source's to float32's precision. Rounding can cause that, or a small fault.",
+        checks = _run_in_llama_cpp(case, truth, size.path, {}, {}, {})
+    of_logits = [check for check in checks if check.kind == "outputs"]
+    others = [check for check in checks if check.kind != "outputs"]
+    if all(check.value is not None and check.value <= TOLERANCE for check in of_logits):
+        note = Check(
+            kind="scope", text="hubtool does not know this layout, so the tensors were judged by the logits alone."
+        )
+        return [*(replace(check, subject=size.name, limit=TOLERANCE) for check in of_logits), *others, note]
+    doubt = (
+        "hubtool does not know this architecture's tensors, and llama.cpp's logits are close to the source's but not "
+        "equal in float32. Rounding can cause that, and so can a small fault."
     )
+    return [*others, Check(kind="outputs", text=doubt, outcome="inconclusive")]
+
+
+def _require_same_sizes(case: Case) -> None:
+    """Raises if the header has another number of layers or another width than the source's config."""
+    contents, config = case.main.contents, text_part(derived.settings_in(case.plan.files, "config.json"))
+    prefix = contents.setting(ARCHITECTURE)
+    for key, config_keys in _CONFIG_KEYS.items():
+        found = contents.setting(f"{prefix}.{key}")
+        wanted = next((config[name] for name in config_keys if name in config), None)
+        if isinstance(found, int) and key == "block_count":  # layers that predict further tokens are stored as blocks
+            found -= cast(int, contents.setting(f"{prefix}.nextn_predict_layers") or 0)
+        if None not in (found, wanted) and found != wanted:
+            raise CheckFailed(
+                f"Verification failed. The {key} of {case.main.name} is {found}, and the source's is {wanted}, so it "
+                "is another model. Check --source."
+            )
 
 
 @contextmanager
@@ -289,7 +353,7 @@ def next_tokens(case: Case, logits: Mapping[Prompt, Array], tolerance: float = T
 
 def _run_in_llama_cpp(
     case: Case, truth: NextTokens, in_float32: Path, stored: Tensors, planned: Tensors, before: Tensors
-) -> Proof:
+) -> list[Check]:
     gate = derived.runtime_gate(case.gate, truth, planned, {name: before[name] for name in before if name in planned})
     with ExitStack() as stack:
         published = case.main.path or stack.enter_context(
@@ -297,8 +361,3 @@ def _run_in_llama_cpp(
         )
         with step("Running the converted model in llama.cpp"):
             return prove(gate, Candidate(case.scratch, stored), [LlamaCpp(published, in_float32)], allow_gaps=True)
-
-
-def _partly_proven(result: Verification, proof: Proof, limit: str) -> Verification:
-    """Returns a record that claims only the facts, such as token ids, and says what is not proven."""
-    return replace(result, level="load", checks=[*proof.fact_checks, limit])

@@ -32,7 +32,7 @@ from hubtool.loaders.llama_tokenizer import TRIMMED_CHATS
 from hubtool.loaders.ollama import LEAVE_OUT_OLLAMA, OLLAMA, require_prompting
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import FileRecord
-from hubtool.release.verification import Level, Verification
+from hubtool.release.verification import Check, Level
 from hubtool.routes.base import Plan
 from hubtool.runtime.errors import CheckFailed, first_few
 from hubtool.runtime.progress import Advance, log, step
@@ -108,7 +108,7 @@ class GgufRelease:
         ]
         return max(to_check, self._bytes(self._kind_to_quantize) + 2 * max(whole, default=0))
 
-    def prove(self, gate: Gate, stored: StoredFiles) -> Verification:
+    def prove(self, gate: Gate, stored: StoredFiles) -> list[Check]:
         copy = self._to_quantize if self._to_quantize.exists() else None
         sizes = [self._stored_size(kind, stored) for kind in self.kinds]
         case = Case(
@@ -119,12 +119,12 @@ class GgufRelease:
             is_ours=not stored.is_foreign,
             quantized_from=copy,
         )
-        result = prove_files(case)
-        if result.level != "forward" or not self.ollama or not (stored.folder / "Modelfile").is_file():
-            return result
-        return self._proven_for_ollama(result, self.ollama, case, stored.folder)
+        checks = prove_files(case)
+        if gate.level != "forward" or not self.ollama or not (stored.folder / "Modelfile").is_file():
+            return checks
+        return [*checks, *self._check_in_ollama(self.ollama, case, stored.folder)]
 
-    def _proven_for_ollama(self, result: Verification, setup: OllamaSetup, case: Case, folder: Path) -> Verification:
+    def _check_in_ollama(self, setup: OllamaSetup, case: Case, folder: Path) -> list[Check]:
         wanted = TORCH.call(next_tokens(case, {}).for_ollama)
         if setup.chat:
             for name, prompt in wanted.prompts.items():
@@ -135,9 +135,19 @@ class GgufRelease:
                     )
         if not shutil.which(OLLAMA):
             log.info("Ollama is not installed, so its files were compared with the chat template, and not run")
-            return result
+            return []
         require_prompting(wanted, folder, case.main.name, self.scratch)
-        return replace(result, loaders=[*result.loaders, OLLAMA])
+        text = f"Ollama gives {case.main.name} the same prompts, token counts and stop tokens as transformers."
+        return [
+            Check(
+                kind="prompts",
+                text=text,
+                subject=case.main.name,
+                runtime=OLLAMA,
+                against="transformers",
+                is_optional=True,
+            )
+        ]
 
     def _stored_size(self, kind: str, stored: StoredFiles) -> Size:
         names = self.names(kind)

@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,11 +11,12 @@ import numpy as np
 
 from hubtool.formats.gguf.encodings import Encoding, Stored, bits_per_weight, decoded, encoded_rows
 from hubtool.formats.gguf.file import FILE_TYPE, Contents, read_gguf
+from hubtool.gate.effect import change_kept_in_weights
 from hubtool.loaders.llama_programs import QUANTIZER, started
 from hubtool.runtime.cores import core_count, on_every_core
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.progress import Advance, follow, step
-from hubtool.tensors.lazy import LazyTensor, Tensors, raw_bytes
+from hubtool.tensors.lazy import Tensors, raw_bytes
 from hubtool.tensors.ops import in_float32, same_values
 
 # The gguf package writes these as llama-quantize does.
@@ -35,12 +36,12 @@ def differing_tensors(files: Sequence[Contents], exact: Mapping[str, Stored]) ->
     differing: list[list[str]] = [[] for _ in files]
 
     def compare(name: str, span: tuple[int, int]) -> list[bool]:
-        values, stored = exact[name].content.read_rows(*span), [file.tensors[name] for file in files]
+        tensor, stored = exact[name].content, [file.tensors[name] for file in files]
+        values = tensor.read_rows(*span)
         with np.errstate(over="ignore", invalid="ignore"):
-            return [
-                np.array_equal(raw_bytes(each.content.read_rows(*span)), raw_bytes(encoded_rows(values, each.encoding)))
-                for each in stored
-            ]
+            wanted = [encoded_rows(tensor, values, span[0], each.encoding) for each in stored]
+        found = [each.content.read_rows(*span) for each in stored]
+        return [np.array_equal(raw_bytes(one), raw_bytes(other)) for one, other in zip(found, wanted, strict=True)]
 
     names = list(files[0].tensors) if files else []
     with step("Comparing the files' tensors with the source's", sum(file.nbytes for file in files)) as advance:
@@ -105,34 +106,24 @@ def _far_tensors(quantized: Mapping[str, Stored], exact: Tensors) -> list[str]:
 
 
 def _too_far(names: list[str]) -> CheckFailed:
-    return CheckFailed(f"Verification failed. Quantizing cannot have moved these so far: {first_few(names)}.")
+    return CheckFailed(
+        f"Verification failed. These tensors differ by more than quantization can explain: {first_few(names)}."
+    )
 
 
 def require_near(quantized: dict[str, Stored], exact: Tensors, before: Tensors) -> None:
     """Raises unless the tensors are near `exact`: the only check for a quantization that cannot be repeated."""
-    values = {name: decoded(stored, name) for name, stored in quantized.items()}
     if far := _far_tensors(quantized, exact):
         raise _too_far(far)
-    kept = _share_kept((values[name], exact[name], before[name]) for name in values.keys() & before.keys())
-    if kept < _MIN_SHARE_KEPT:
+    if share_kept(quantized, exact, before) < _MIN_SHARE_KEPT:
         raise CheckFailed(
             "Verification failed. The file has under half of the adapter's change: it was left out, or lost in "
-            "rounding. Convert from a merge in float32."
+            "rounding. Publish it again from the adapter, with hubtool."
         )
 
 
-def _share_kept(triples: Iterable[tuple[LazyTensor, LazyTensor, LazyTensor]]) -> float:
-    """Returns the share of the adapter's change that the file has, by projection, in which noise averages out."""
-    along = length = noise = 0.0
-    for tensors in triples:
-        for blocks in zip(*(tensor.blocks() for tensor in tensors), strict=True):
-            got, wanted, base = (block.astype(np.float64).ravel() for block in blocks)
-            change = wanted - base
-            along += float((got - base) @ change)
-            length += float(change @ change)
-            noise += float(np.square((got - wanted) * change).sum())
-    # Four standard errors in the file's favour, for a change that is faint beside the noise.
-    return float((along + 4 * noise**0.5) / length) if length else 1.0
+def share_kept(stored: Mapping[str, Stored], exact: Tensors, before: Tensors) -> float:
+    return change_kept_in_weights({name: decoded(each, name) for name, each in stored.items()}, exact, before)
 
 
 def quantize(source: Path, target: Path, kind: str, advance: Advance = lambda count: None) -> str:

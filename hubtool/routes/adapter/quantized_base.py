@@ -98,5 +98,5 @@ def with_assumptions(plan: Plan, quantization: BaseQuantization, base: TrainedBa
         assumptions=() if quantization.is_known else (_UNQUANTIZED,),
         caveats=(caveat,) if caveat else (),
         allowance=allowance,
-        card=replace(plan.card, is_merged_into_original=quantization.merges_into_original),
+        is_merged_into_original=quantization.merges_into_original,
     )

@@ -26,6 +26,7 @@ from hubtool.runtime.progress import log, step
 from hubtool.runtime.resources import require_memory
 from hubtool.runtime.workers import TORCH
 from hubtool.tensors.lazy import LazyTensor
+from hubtool.tensors.ops import rounding_without_bias, same_values
 
 FRAMEWORKS = ("torch", "transformers", "peft")
 
@@ -94,10 +95,12 @@ def merge_lazily(request: Request, sources: Sources) -> MergedModel:
         for disk_name, tensor in experts.merge_experts(name, parts, config, layout, base).items():
             stored = stored_name.get(name, disk_name)
             tensors[stored], before[stored] = tensor, base[disk_name]
+    base_sources = {source for tensor in base.values() for source in tensor.sources}
+    changed = [name for name, tensor in tensors.items() if not tensor.sources <= base_sources]
     side_keys = [key for file in sources.side_weights.values() for tensor in file.values() for key in tensor.sources]
     return MergedModel(
         layout=layout,
-        tensors=tensors,
+        tensors=tensors | {name: rounding_without_bias(tensors[name], name) for name in changed},
         before_merge=before,
         source_tensors=[*base, *sources.raw_adapter, *side_keys],
         skipped=adapter.skipped | side.skipped | skipped_in_merge(tensors, layout, adapter),
@@ -121,13 +124,20 @@ def merge_in_peft(request: Request, sources: Sources, reason: str) -> MergedMode
     with step("Merging with peft"):
         config_changes, is_untied = TORCH.call(merge_in_memory, trained, folder)
     tensors = read_folder(folder)
-    pairs = counterparts(tensors, base)
+    originals = {name: base[old] for name, old in counterparts(tensors, base).items()}
+    changed = [
+        name for name, tensor in tensors.items() if not (name in originals and same_values(tensor, originals[name]))
+    ]
+    before = {
+        name: originals[name] for name in changed if name in originals and originals[name].shape == tensors[name].shape
+    }
+    tensors |= {name: rounding_without_bias(tensors[name], name) for name in changed}
     unused = {name: base[name] for name in layout.unused_on_disk}
     is_new_class = layout.is_new_to(sources.base_config)
     return MergedModel(
         layout=layout,
         tensors=tensors if is_new_class else unused | tensors,
-        before_merge={name: base[old] for name, old in pairs.items() if base[old].shape == tensors[name].shape},
+        before_merge=before,
         source_tensors=list(unused),
         skipped=side.skipped | dict.fromkeys(unused if is_new_class else (), "not a part of the adapter's class"),
         trained=trained,

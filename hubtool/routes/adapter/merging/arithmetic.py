@@ -9,7 +9,7 @@ from hubtool.routes.adapter.merging.methods import Update
 from hubtool.runtime.cores import cached_for_threads
 from hubtool.tensors.dtypes import FLOAT32, FLOAT64
 from hubtool.tensors.exact import sum_of_squares
-from hubtool.tensors.lazy import Array, Estimate, LazyTensor, Rows
+from hubtool.tensors.lazy import Array, LazyTensor, Rows
 from hubtool.tensors.low_rank import LowRank
 
 
@@ -44,11 +44,6 @@ class _Merged(Rows):
             else:
                 block *= (magnitude[start:stop] / np.sqrt(sum_of_squares(block, 1)))[:, None]
         return np.asarray(block.astype(FLOAT32) + 0.0)  # a zero has no sign, as in `added_to`
-
-    def estimate(self, start: int, stop: int) -> Estimate | None:
-        if self.update.magnitude or self.weight.dtype == FLOAT64:
-            return None
-        return _change_to(self).estimate_added_to(self.weight.read_rows(start, stop), start)
 
 
 @cached_for_threads(per_file=2)

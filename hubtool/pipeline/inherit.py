@@ -1,0 +1,53 @@
+"""Carries over what an earlier release says of itself, when that release is the source of another build."""
+
+from dataclasses import replace
+
+from hubtool.release.manifest import Manifest, read_manifest
+from hubtool.release.verification import Assumption
+from hubtool.routes.base import Plan, Route
+from hubtool.routes.table import ADAPTER_FAMILIES
+from hubtool.tensors.dtypes import is_half
+from hubtool.tensors.ops import rounding_without_bias
+
+_REMEDY = "The source is a release that assumes this. Build from the files that training saved to settle it."
+_UNVERIFIED = Assumption(
+    "the release that this one was made from, which was not verified, is the trained model",
+    "Build from the files that training saved, or check that release with `hubtool verify`.",
+)
+_ROUNDED_TO_NEAREST = Assumption(
+    "rounding kept the adapter in the release that this one was made from, which an earlier hubtool did not check",
+    "Build from the adapter, or check that release with `hubtool verify`.",
+)
+
+
+def plan_of(route: Route) -> Plan:
+    """Returns the route's plan, with the doubts of the release that is its source, if it is one."""
+    plan, earlier = route.plan(), _source_release(route)
+    if earlier is None or earlier.release_format == "adapter":  # an adapter is published as training saved it
+        return plan
+    record = earlier.verification
+    inherited = [Assumption(assumption.text, _REMEDY) for assumption in record.assumptions]
+    is_merge = earlier.family in ADAPTER_FAMILIES or bool(earlier.inferred.get("merged_adapter"))
+    if record.level != "forward":
+        inherited.append(_UNVERIFIED)
+    elif is_merge and not record.results and any(is_half(tensor.dtype) for tensor in plan.tensors.values()):
+        inherited.append(_ROUNDED_TO_NEAREST)
+    if is_merge:  # a merge in float32 would lose its adapter if it were now rounded to nearest
+        tensors = {name: rounding_without_bias(tensor, name) for name, tensor in plan.tensors.items()}
+        plan = replace(plan, tensors=tensors, inferred=plan.inferred | {"merged_adapter": True})
+    own = {assumption.text for assumption in (*plan.assumptions, *plan.caveats)}
+    was_merged_into_original = record.is_merged_into_original or earlier.recipe.get("merge_into") == "original"
+    return replace(
+        plan,
+        caveats=(*plan.caveats, *(assumption for assumption in inherited if assumption.text not in own)),
+        is_merged_into_original=plan.is_merged_into_original or was_merged_into_original,
+    )
+
+
+def _source_release(route: Route) -> Manifest | None:
+    """Returns the manifest beside the source's weights, unless further training has replaced those weights."""
+    source = route.fetched["source"]
+    if source.manifest_path is None:
+        return None
+    manifest = read_manifest(source.manifest_path)
+    return manifest if manifest.holds_weights_among(source.record.files.values()) else None
