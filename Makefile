@@ -6,7 +6,7 @@ QUICK_TESTS := tests/core tests/project/test_docs.py -m "not slow"
 # Or glibc gives each freed tensor back to the system, and the next one costs page faults.
 KEEP_FREED_MEMORY := MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=33554432 THP_MEM_ALLOC_ENABLE=1
 
-.PHONY: demo check test test-architectures lint bench docs
+.PHONY: demo check test test-architectures lint bench bench-rounding docs
 .PRECIOUS: .venv/.has-%
 
 demo: .venv/.has-vision
@@ -33,6 +33,9 @@ lint: .venv/.has-dev
 
 bench: .venv/.has-dev
 	$(BIN)/python -m benchmarks $(JOBS)
+
+bench-rounding: .venv/.has-dev
+	$(BIN)/python -m benchmarks.rounding
 
 docs: .venv/.has-dev
 	$(BIN)/python -m docs.commands
