@@ -1,6 +1,7 @@
 """Inputs of real size. They are made once, and kept."""
 
 import math
+import re
 import shutil
 import sys
 import zlib
@@ -15,8 +16,10 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import hubtool
-from hubtool.tensors.lazy import LazyTensor, Rows
-from tests.support.plain import write_json, write_weights
+from hubtool.checkpoints.weights import read_folder
+from hubtool.tensors import ops
+from hubtool.tensors.lazy import LazyTensor, Rows, from_array
+from tests.support.plain import read_json, write_json, write_weights
 from tests.support.tf_files import pegasus_stand_in
 
 FOLDER = Path(".bench").absolute()
@@ -101,6 +104,31 @@ def llama(size: str) -> tuple[Path, Path]:
     name, targets = f"llama-{size.replace(' ', '')}", [module.rpartition(".")[2] for module in projections]
     base = _kept(f"{name}-base", write_base)
     return _kept(name, lambda folder: _write_lora(folder, base, str(base), targets, task_type="CAUSAL_LM")), base
+
+
+def llama_in_fp8() -> tuple[Path, Path]:
+    """An adapter on every projection, and its base: the 5 GB Llama with twice the layers, which FP8 halves again."""
+    adapter, original = llama("5 GB")
+    more_layers = 2 * LLAMAS["5 GB"][2]
+
+    def write_base(folder: Path) -> None:
+        tensors = {}
+        for name, tensor in read_folder(original).items():
+            layer = re.search(r"layers\.(\d+)\.", name)
+            later = name.replace(layer[0], f"layers.{int(layer[1]) + more_layers // 2}.") if layer else name
+            for each in {name, later}:
+                tensors[each] = tensor
+                if name.endswith("proj.weight"):
+                    tensors[each] = ops.cast(ops.scaled(tensor, 4096), np.dtype(ml_dtypes.float8_e4m3fn), name)
+                    grid = [size // 128 for size in tensor.shape]
+                    tensors[f"{each}_scale_inv"] = from_array(np.full(grid, 1 / 4000, np.float32))
+        write_weights(folder, tensors, 4 * 10**9, int)
+        in_fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+        config = read_json(original / "config.json") | {"num_hidden_layers": more_layers}
+        write_json(folder / "config.json", **config, quantization_config=in_fp8)
+
+    base, targets = _kept("fp8-base", write_base), read_json(adapter / "adapter_config.json")["target_modules"]
+    return _kept("fp8", lambda folder: _write_lora(folder, base, str(base), targets, task_type="CAUSAL_LM")), base
 
 
 def mixture_of_experts() -> tuple[Path, Path]:

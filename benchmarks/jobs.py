@@ -84,6 +84,11 @@ def _qlora() -> dict[str, Command]:
     return commands | {"script": _script("usual/qlora", adapter), "floor": _script("floor", base)}
 
 
+def _fp8() -> dict[str, Command]:
+    adapter, base = inputs.llama_in_fp8()
+    return converting(adapter) | {"script": _script("usual/fp8", adapter), "floor": _script("floor", base)}
+
+
 def _experts() -> dict[str, Command]:
     adapter, base = inputs.mixture_of_experts()
     return {
@@ -129,6 +134,7 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "llama-0.5": ("Llama of 0.5 GB, rank-32 LoRA", partial(_llama, "0.5 GB")),
     "llama-5": ("Llama of 5 GB, rank-32 LoRA", partial(_llama, "5 GB")),
     "qlora-5": ("Llama of 5 GB, rank-32 LoRA, merged into nf4", _qlora),
+    "fp8-5": ("Llama of 5 GB in FP8 (9.1 GB merged), rank-32 LoRA", _fp8),
     "llama-7b": ("Llama of 7B (13.5 GB), rank-32 LoRA", partial(_llama, "7B")),
     "experts": ("Mixture of experts of 5 GB, rank-8 LoRA on each", _experts),
     **{kind: (f"Llama of about 1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},

@@ -58,7 +58,9 @@ def targets(results: Results) -> Iterator[Target]:
     for job, limit in (("whisper", 250), ("t5", 750), ("llama-0.5", 300), ("llama-5", 300), ("llama-7b", 300)):
         if job in results:
             yield Target(f"{job}: memory, MiB", results[job]["hubtool"].mebibytes, limit)
-    verified = [job for job in ("whisper", "t5", "llama-5", "qlora-5", "llama-7b", "experts") if job in results]
+    verified = [
+        job for job in ("whisper", "t5", "llama-5", "qlora-5", "fp8-5", "llama-7b", "experts") if job in results
+    ]
     for job in verified:
         limit = 2000 if core_count() < MANY_CORES else 3000
         yield Target(f"{job}: verified memory, MiB", results[job]["verified"].mebibytes, limit, 1200)

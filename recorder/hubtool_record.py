@@ -213,21 +213,37 @@ def _notes(model: Any, compute_dtype: str) -> dict[str, Any]:
 
 def _quantization(model: Any, config: Mapping[str, Any]) -> dict[str, Any] | None:
     """Returns how the weights are quantized, from the layers themselves."""
-    weights = {
-        name.replace("._fsdp_wrapped_module", "").replace("._checkpoint_wrapped_module", ""): module.weight
+    layers = {
+        _without_wrapper_names(name)
         for name, module in model.named_modules()
         if type(module).__module__.startswith("bitsandbytes.") and hasattr(module, "in_features")
     }
-    if not weights:
+    parameters = _quantized_parameters(model)
+    if not layers and not parameters:
         method = (config.get("quantization_config") or {}).get("quant_method")
         return {"kind": getattr(method, "value", method)} if method else None
-    layers = sorted(name.removesuffix(".base_layer") for name in weights)
-    states = [getattr(module, "quant_state", None) for module in (*model.modules(), *weights.values())]
+    names = {"layers": sorted(layers), "parameters": parameters}
+    states = [getattr(holder, "quant_state", None) for holder in (*model.modules(), *model.parameters())]
     state = next((state for state in states if state is not None), None)
     if state is None:
-        return {"kind": "int8", "layers": layers}
+        return {"kind": "int8", **names}
     kind = state.quant_type + ("-double" if state.nested else "")
-    return {"kind": kind, "layers": layers, "dtype": _type_name(state.dtype), "block_size": state.blocksize}
+    return {"kind": kind, **names, "dtype": _type_name(state.dtype), "block_size": state.blocksize}
+
+
+def _quantized_parameters(model: Any) -> list[str]:
+    """Returns the 4-bit weights that belong to no Linear layer, such as the fused experts that Unsloth quantizes."""
+    names = [name for name, weight in model.named_parameters() if hasattr(weight, "quant_state")]
+    names = [name for name in names if not name.endswith(".weight")]
+    for name, module in model.named_modules():
+        if type(module).__name__ == "Bnb4bitParametrization":  # it is at MODULE.parametrizations.PARAMETER.INDEX
+            names.append(name.rpartition(".")[0].replace(".parametrizations.", "."))
+    return sorted({_without_wrapper_names(name) for name in names})
+
+
+def _without_wrapper_names(name: str) -> str:
+    wrappers = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer")
+    return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
 def _save(path: Path, tensors: Mapping[str, Any], notes: Mapping[str, Any]) -> None:

@@ -20,7 +20,7 @@ from hubtool.cards.markdown import (
 from hubtool.cards.metadata import rewritten, words
 from hubtool.cards.results import model_index, results_section
 from hubtool.recipes.lockfile import Pins
-from hubtool.recipes.schema import Recipe
+from hubtool.recipes.schema import Recipe, Source
 from hubtool.release.verification import Verification
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.version import __version__
@@ -58,7 +58,7 @@ def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: V
         "page": page,
         "repo": recipe.repo,
         "card": stated,
-        "sources": dict(sorted(sources.items(), reverse=True)),
+        "sources": _by_title(sources),
         "verification": verification,
         "matched": _MATCHED.get(verification.verdict),
         "is_rounded": any(check.kind == "published" for check in verification.results),
@@ -72,6 +72,15 @@ def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: V
         text = paragraphs(_author_text(body[: place.start()]), section[0], _author_text(body[place.end() :]))
     typed = [each for each in (body_of(recipe).front_matter, facts.front_matter) if each]
     return str(Card(metadata, text, rewritten(typed[0], metadata, typed[1:]) if typed else ""))
+
+
+def _by_title(sources: Pins) -> dict[str, Source]:
+    """Returns the sources from the latest to the earliest, by what the card calls them."""
+    titled = {"source": sources["source"]} if "source" in sources else {}
+    *adapters, base = sources["base"].with_its_bases() if "base" in sources else [None]
+    titles = [f"earlier adapter {number}" for number in range(len(adapters), 0, -1)]
+    titled |= {title: adapter for title, adapter in zip(titles, adapters, strict=True) if adapter}
+    return titled | {"base": base} if base else titled
 
 
 def _with_body_first(readme: Prose, body: str) -> Prose:

@@ -18,7 +18,7 @@ _WEIGHTS = r"\.(safetensors|bin|pt|pth|pkl)"
 HARMLESS = {
     "training state": (
         rf"(optimizer|optim|scheduler|lr_scheduler|scaler|sampler|rng_state|random_states?|dl_state_dict|training_args"
-        rf"|trainer_state|extra_state|amp)([_-]\w+)?{_WEIGHTS}|optimizer\.pt_rank.*|latest"
+        rf"|trainer_state|extra_state|amp)([_-]\w+)?{_WEIGHTS}|data(_\d+)?\.pt|optimizer\.pt_rank.*|latest"
     ),
     "the trainer's own copy, to resume from": (
         r"(global_step\d+|optimizer_\d+|pytorch_model_fsdp_\d+)/.*|pytorch_model_fsdp(_\d+)?\.bin"

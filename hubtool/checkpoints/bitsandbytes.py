@@ -14,7 +14,7 @@ from hubtool.tensors.quantization import Stored4Bit, Stored8Bit
 _STATE = re.compile(r"(?P<weight>.+)\.quant_state\.bitsandbytes__(nf4|fp4)")
 _PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 # Beside an 8-bit matrix. It names a layout for old GPUs, and 0 is plain rows.
-LAYOUT_MARK = ".weight_format"
+_LAYOUT_MARK = ".weight_format"
 
 
 def stored_matrices(tensors: Tensors, label: str) -> dict[str, Stored4Bit | Stored8Bit]:
@@ -26,7 +26,7 @@ def stored_matrices(tensors: Tensors, label: str) -> dict[str, Stored4Bit | Stor
                 found[state["weight"]] = _four_bit(state["weight"], name, tensors)
             elif name.endswith(".SCB"):
                 module = name.removesuffix(".SCB")
-                codes, layout = tensors[f"{module}.weight"], tensors.get(module + LAYOUT_MARK)
+                codes, layout = tensors[f"{module}.weight"], tensors.get(module + _LAYOUT_MARK)
                 if codes.dtype != np.int8 or tensor.shape != (codes.rows,) or (layout and layout.whole().any()):
                     raise ValueError("its codes are not rows of bytes, with a scale for each")
                 found[f"{module}.weight"] = Stored8Bit(codes, tensor)

@@ -29,6 +29,10 @@ class NotedQuantization(BaseModel):
 
     kind: str
     layers: list[str] | None = None
+    parameters: list[str] | None = None
+    """Quantized weights that belong to no Linear layer, such as fused experts. Older recorders did not look."""
+    skipped_layers: list[str] | None = None
+    """`llm_int8_skip_modules`, from a file that does not list the `layers`."""
     dtype: FloatName | None = None
     """The type that the weights were loaded as, before they were quantized."""
     block_size: PositiveInt | None = None

@@ -42,6 +42,12 @@ class Unwrapped:
     is_averaged: bool | None
 
 
+def without_repeated_prefix(name: str) -> str:
+    """Mends the names that transformers 5.5 saved for Qwen3.5, which repeat `language_model.`."""
+    once = re.sub(r"^model\.(language_model\.)+", "model.language_model.", name)
+    return re.sub(r"^model\.language_model\.visual\.", "model.visual.", once)
+
+
 def trainers_rule_for(name: str) -> str | None:
     return next((rule for rule, pattern in _TRAINERS_OWN.items() if pattern.fullmatch(name)), None)
 
@@ -52,7 +58,7 @@ def unwrap(checkpoint: Checkpoint, *, ema: bool | None, ignore: Sequence[str]) -
     is_averaged = checkpoint.is_averaged
     naming = Naming(checkpoint.tensors, {})
     naming = naming.without({name: IGNORED for name in naming.tensors if is_ignored(name, ignore)})
-    plain = {_ANYWHERE.sub("", name): tensor for name, tensor in naming.tensors.items()}
+    plain = {without_repeated_prefix(_ANYWHERE.sub("", name)): tensor for name, tensor in naming.tensors.items()}
     namings = [Naming(plain, naming.skipped)]
     while True:
         naming = namings[-1]

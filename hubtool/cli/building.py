@@ -58,7 +58,7 @@ def publish(
         bool,
         typer.Option("--dry-run", help="Send nothing: list what would change, and the disk and memory that it takes."),
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask before making a public repo.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Ask nothing, not even before making a public repo.")] = False,
     force: Force = False,
     endpoint: Endpoint = None,
     as_json: Json = False,
@@ -142,6 +142,7 @@ def convert(
         _starting_torch(options, lambda: hubtool.convert(what, out, options=options, force=force)),
         _describe_converted,
         as_json,
+        may_ask=True,
     )
 
 
@@ -185,6 +186,7 @@ def merge_lora(
         ),
         _describe_converted,
         as_json,
+        may_ask=True,
     )
 
 

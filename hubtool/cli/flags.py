@@ -53,7 +53,10 @@ _BUILD_FLAGS = {
         str | None, None, "Where the checkpoint is on this machine: a folder, file or archive.", metavar="PATH"
     ),
     "base": _flag(
-        str | None, None, "The model that training started from: a folder or a Hub id.", metavar="PATH_OR_ID"
+        list[str] | None,
+        None,
+        "The model or adapter that training started from: a folder or a Hub id. Repeat it for an adapter's own base.",
+        metavar="PATH_OR_ID",
     ),
     "base_quantization": _flag(
         str | None,

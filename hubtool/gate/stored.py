@@ -38,6 +38,15 @@ def counterparts(stored: Iterable[str], planned: Iterable[str]) -> dict[str, str
     return pairs
 
 
+def is_clipping_bound(name: str) -> bool:
+    """Whether the tensor is a limit on a layer's input or output, as in Gemma 4. Infinity there means no limit."""
+    return name.endswith((".input_min", ".input_max", ".output_min", ".output_max"))
+
+
+def has_sound_values(block: Array, *, may_be_infinite: bool) -> bool:
+    return all_finite(block) or (may_be_infinite and not np.isnan(block.astype(FLOAT32)).any())
+
+
 def not_finite(names: list[str]) -> CheckFailed:
     return CheckFailed(f"There is NaN or infinity in {first_few(names)}. If training diverged, use an earlier step.")
 
@@ -62,6 +71,7 @@ class Compared(Rows):
     planned: LazyTensor
     before: LazyTensor | None
     """The base's version, if an adapter changed it."""
+    may_be_infinite: bool = False
     findings: Findings = field(default_factory=Findings)
 
     @property
@@ -75,7 +85,7 @@ class Compared(Rows):
         if (start, stop) in self.findings.spans:
             return self.planned.read_rows(start, stop)
         stored = self.stored.read_rows(start, stop)
-        if is_float(stored.dtype) and not all_finite(stored):
+        if is_float(stored.dtype) and not has_sound_values(stored, may_be_infinite=self.may_be_infinite):
             self.findings.faults.add("not finite")
         planned = stored if self.planned is self.stored else self.planned.read_rows(start, stop)
         if fault := self._fault(stored, planned, start, stop):
@@ -138,10 +148,10 @@ def _is_unbiased(error: Array, step: Array, change: Array) -> bool:
 
 def paired(stored: Tensors, planned: Tensors, before: Tensors) -> dict[str, Compared]:
     """Pairs stored tensors with planned ones, or else with themselves: only the loaded model can check those."""
-    compared = {name: Compared(tensor, tensor, None) for name, tensor in stored.items()}
+    compared = {name: Compared(tensor, tensor, None, is_clipping_bound(name)) for name, tensor in stored.items()}
     for name, ours in counterparts(stored, planned).items():
         if stored[name].shape == planned[ours].shape:
-            compared[name] = Compared(stored[name], planned[ours], before.get(ours))
+            compared[name] = Compared(stored[name], planned[ours], before.get(ours), is_clipping_bound(name))
     return compared
 
 

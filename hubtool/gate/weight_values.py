@@ -95,7 +95,8 @@ class Values:
 
     def fingerprint(self) -> Array:
         if len(self.shape) < 2:
-            return self.whole().astype(np.float64)
+            largest = np.finfo(np.float32).max  # a clipping bound may be infinite, and two such must compare as equal
+            return np.asarray(self.whole().clip(-largest, largest), np.float64)
         self.watch()
         assert self._fingerprint is not None and self._rows_done is not None
         unread = [span for span in self.spans() if not self._rows_done[slice(*span)].all()]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hubtool.checkpoints.recording import NotedQuantization
 from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, read_config
 from hubtool.runtime.cores import cached_for_threads
@@ -34,12 +35,26 @@ def through_bitsandbytes(weight: Quantized) -> LazyTensor:
 
 
 def layers_to_quantize(
-    folder: Path, stock: StockClass, config: dict[str, Any], stored: list[str], noted: list[str] | None
+    folder: Path,
+    stock: StockClass,
+    config: dict[str, Any],
+    stored: list[str],
+    noted: NotedQuantization | None,
+    experts: str,
 ) -> list[str]:
-    """Returns the stored names of the `noted` layers' weights, or else of those that transformers would quantize."""
+    """Returns the stored names of the `noted` weights, or else of those that transformers would quantize.
+
+    `experts` is the recipe's `quantized_experts`, which adds to them.
+    """
     meta_model = MetaModel(read_config(folder, stock, config), stock)
-    layers = meta_model.quantizable_layers() if noted is None else noted
-    weights = {meta_model.name_on_load(f"{layer}.weight")[0] for layer in layers}
+    noted = noted or NotedQuantization(kind="")
+    layers = noted.layers or meta_model.quantizable_layers(noted.skipped_layers)
+    names = [*(f"{layer}.weight" for layer in layers), *(noted.parameters or ())]
+    stacks = [name for name, shape in meta_model.shapes.items() if len(shape) == 3 and ".experts." in name]
+    routers = [f"{name.rpartition('.experts.')[0]}.{router}.weight" for name in stacks for router in ("gate", "router")]
+    of_experts = {"none": [], "experts": stacks, "experts-and-routers": stacks + routers}[experts]
+    names += meta_model.without_skipped(of_experts, noted.skipped_layers or [])
+    weights = {meta_model.name_on_load(name)[0] for name in names}
     return [name for name in stored if meta_model.name_on_load(name)[0] in weights]
 
 

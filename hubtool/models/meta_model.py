@@ -85,14 +85,20 @@ class MetaModel:
             groups.setdefault(id(tensor), []).append(name)
         return [names for names in groups.values() if len(names) > 1]
 
-    def quantizable_layers(self) -> list[str]:
-        """Returns the layers that transformers hands to bitsandbytes by default."""
+    def quantizable_layers(self, skipped: list[str] | None) -> list[str]:
+        """Returns the layers that transformers hands to bitsandbytes, given `llm_int8_skip_modules`."""
         from transformers.quantizers.base import HfQuantizer
+
+        kept = HfQuantizer.get_modules_to_not_convert(self.model, skipped, list(self.model._keep_in_fp32_modules or ()))
+        layers = [name for name, module in self.model.named_modules() if type(module) is torch.nn.Linear]
+        return self.without_skipped(layers, kept)
+
+    @staticmethod
+    def without_skipped(names: list[str], skipped: list[str]) -> list[str]:
+        """Returns the layers or weights that no pattern of `llm_int8_skip_modules` matches."""
         from transformers.quantizers.quantizers_utils import should_convert_module
 
-        kept = HfQuantizer.get_modules_to_not_convert(self.model, None, list(self.model._keep_in_fp32_modules or ()))
-        layers = [name for name, module in self.model.named_modules() if type(module) is torch.nn.Linear]
-        return [name for name in layers if should_convert_module(name, kept)]
+        return [name for name in names if should_convert_module(name.removesuffix(".weight"), skipped)]
 
     def optional(self) -> set[str]:
         """Returns the tensors that the class can load without."""

@@ -17,7 +17,7 @@ from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log
 
 _CHECKPOINT = re.compile(r"(checkpoint|epoch|step|global_step)[_-]?\d+|(last|best|final)[_-]checkpoint")
-_OF_VERL = "huggingface/"
+_OF_VERL, _ACTOR = "huggingface/", "actor/"
 _OF_TRAINER = ("training_args.bin", "trainer_state.json")
 _MAIN_FILES = (*ADAPTER_FILES, *MODEL_FILES, "adapter_config.json")
 _TOKENIZER = ("tokenizer.json", *VOCABULARIES, "special_tokens_map.json", "added_tokens.json", "merges.txt")
@@ -39,6 +39,16 @@ class _TreeWithRunFiles(LocalTree):
 
     def fetch(self, names: Iterable[str]) -> dict[str, Path]:
         return {name: self._above.get(name, self.root / name) for name in names}
+
+
+def trained_part(source: OpenedSource) -> OpenedSource:
+    """Returns the policy's folder in place of that of verl's step, which also holds the critic and the data's state."""
+    tree = source.tree
+    if not isinstance(tree, LocalTree) or tree.chosen:
+        return source
+    has_ranks = any(RANK_FILE.fullmatch(name.removeprefix(_ACTOR)) for name in tree.names if name.startswith(_ACTOR))
+    is_step = has_ranks and not any(map(is_loaded_as_weights, tree.names))
+    return replace(source, tree=LocalTree(tree.root / _ACTOR, tree.label)) if is_step else source
 
 
 def with_run_files(source: OpenedSource, ignore: Sequence[str]) -> OpenedSource:

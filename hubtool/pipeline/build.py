@@ -92,7 +92,7 @@ def build(
         scratch=format.scratch_size(),
         advise_smaller_files=format.advise_smaller_files,
     )
-    verdict_passes = 2 if recording or plan.is_merged_into_original else 0
+    verdict_passes = (2 if recording or plan.is_merged_into_original else 0) + 3 * plan.count_of_earlier
     needs = _estimate_needs(downloads, disk, format, files if destination.repo else [], verdict_passes)
     if destination.dry_run and disk.dropped:
         changes = destination.listing.changes_by_name({file.name: file.size for file in files})

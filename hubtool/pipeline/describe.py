@@ -35,7 +35,7 @@ def draft_card(job: Job, route: Route, format: Format, names: Mapping[str, int],
     # must tell whether an earlier release is of the same source.
     needs_hashes = old or destination.has_converted_release()
     sources = {
-        role: taken.record if needs_hashes or taken.origin.url or taken.is_recent else taken.origin
+        role: taken.record if needs_hashes or taken.origin.url or taken.is_recent or taken.base else taken.origin
         for role, taken in route.fetched.items()
     }
     verification = old.verification if old else Verification("none")

@@ -89,7 +89,7 @@ def _recipe_text(job: Job, folder: Path) -> str:
         f"# A hubtool recipe for {route.description}.\n" + _toml_with_hints(values, hints),
         "[source]  # `hubtool lock` pins it\n" + tomlkit.dumps(_source_table(job.recipe.source, folder)),
     ]
-    if base := _base(job.options, job.recipe.base):
+    if base := _base(job.options.bases, job.recipe.base):
         sections.append(tomlkit.dumps({"base": _source_table(base, folder)}))
     sections += [_table(key, table) for key, table in tables.items()]
     sections.append("[card]  # the prose of the model card\n" + _toml_with_hints(card, _CARD_HINTS))
@@ -118,18 +118,21 @@ def _table(key: str, table: object) -> str:
         ) from None
 
 
-def _base(options: Options, stated: Source) -> Source | None:
-    if not options.base:
-        return stated if stated.place else None
-    if hub_id := as_hub_id(options.base):
-        return Source(hub=hub_id[0], revision=hub_id[1])
-    return Source(path=Path(options.base).expanduser().absolute())
+def _base(typed: tuple[str, ...], stated: Source | None) -> Source | None:
+    if not typed:
+        return stated if stated and stated.place else None
+    its_base = _base(typed[1:], stated and stated.base)
+    if hub_id := as_hub_id(typed[0]):
+        return Source(hub=hub_id[0], revision=hub_id[1], base=its_base)
+    return Source(path=Path(typed[0]).expanduser().absolute(), base=its_base)
 
 
 def _source_table(source: Source, folder: Path) -> dict[str, Any]:
     values = source.model_dump(mode="json", exclude_defaults=True)
     if source.path:
         values["path"] = _relative_path(folder, source.path)
+    if source.base:
+        values["base"] = _source_table(source.base, folder)
     return values
 
 

@@ -10,6 +10,7 @@ from hubtool.destinations.listing import is_release_folder
 from hubtool.formats.base import Format
 from hubtool.formats.table import FORMATS
 from hubtool.hub.names import as_hub_id, exists_here, file_name, is_name
+from hubtool.models.run_folder import trained_part
 from hubtool.pipeline.options import Options, overrides_in
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.include import with_included_pinned
@@ -118,12 +119,11 @@ def pins_of(route: Route) -> Pins:
 
 
 def paths_of(route: Route) -> list[Path]:
-    return [path for taken in route.fetched.values() for path in taken.paths.values()]
+    return [path for taken in route.fetched.values() for path in taken.all_paths()]
 
 
 def _request(recipe: Recipe, options: Options, fetcher: Fetcher) -> Request:
-    base = str(options.base) if options.base else None
-    return Request(recipe, fetcher, options.verify, base, options.trust_remote_code)
+    return Request(recipe, fetcher, options.verify, options.bases, options.trust_remote_code)
 
 
 def _open_source(recipe: Recipe, options: Options, fetcher: Fetcher) -> OpenedSource:
@@ -132,7 +132,7 @@ def _open_source(recipe: Recipe, options: Options, fetcher: Fetcher) -> OpenedSo
         route.require_extras("none")
         source = route.implied_source(recipe) or source
     opened = fetcher.open("source", source, Path(options.source) if options.source else None)
-    return opened.with_recording(recipe.ignore)
+    return trained_part(opened).with_recording(recipe.ignore)
 
 
 def _name_of(recipe: Recipe, opened: OpenedSource) -> tuple[str, bool]:

@@ -13,7 +13,7 @@ class Options:
     """One field for each shared flag of the command line."""
 
     source: str | Path | None = None
-    base: str | Path | None = None
+    base: str | Path | Sequence[str | Path] | None = None
     set: Mapping[str, object] = field(default_factory=dict)
     dtype: str | None = None
     max_shard_size: str | int | None = None
@@ -30,6 +30,11 @@ class Options:
     def __post_init__(self) -> None:
         if self.verify not in ("forward", "load", "none"):
             raise InputError(f"verify is {self.verify!r}. Use forward, load or none.")
+
+    @property
+    def bases(self) -> tuple[str, ...]:
+        given = [self.base] if isinstance(self.base, str | Path) else self.base or ()
+        return tuple(str(base) for base in given if base)
 
 
 DEFAULTS = Options()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hubtool.checkpoints.recording import IGNORE_RECORDING, RECORDING_NAME, Recording, read_recording
 from hubtool.gate.base import Candidate
-from hubtool.gate.prove import IN_FLOAT32, Gate
+from hubtool.gate.prove import IN_FLOAT32, Gate, open_gate, prove
 from hubtool.gate.recorded import Comparison, Replay, compare_with_recording, drift_between, relative_errors
 from hubtool.models.behaviour import prose_in_place_of
 from hubtool.release.verification import RELATIVE_ERROR, Check, Distance, Verification, summarize
@@ -16,6 +16,8 @@ from hubtool.runtime.errors import CheckFailed
 from hubtool.runtime.files import write_file
 from hubtool.runtime.progress import log
 from hubtool.runtime.workers import TORCH
+
+_EARLIER = "the earlier adapter in peft"
 
 
 def summarized(
@@ -26,6 +28,8 @@ def summarized(
     The gate has shown that the files hold the plan's values, so running the plan serves for every format.
     """
     is_run = gate.level == "forward"
+    if is_run and plan.earlier:
+        checks = [*_checks_of_earlier(plan.earlier, scratch), *checks]
     if is_run and recording and not plan.is_merged_into_original:
         checks = [*checks, _recording_check(route, plan, recording, scratch)]
     is_settled = any(check.kind == "recording" and check.outcome == "passed" for check in checks)
@@ -34,6 +38,16 @@ def summarized(
     if is_run and plan.is_merged_into_original and plan.before_merge:
         return replace(result, distance=_distance(route, plan, gate, recording, scratch))
     return result
+
+
+def _checks_of_earlier(earlier: Plan, scratch: Path) -> list[Check]:
+    """Checks the merge of each adapter below the last, which the last one's truth takes on trust."""
+    below = _checks_of_earlier(earlier.earlier, scratch) if earlier.earlier else []
+    gate = open_gate("forward", earlier.truth, earlier.tensors, earlier.before_merge)
+    checks = prove(gate, _replay(earlier, scratch).candidate, earlier.loaders)
+    text = "Each earlier adapter's merge was compared with that adapter, unmerged, in the same way."
+    own = [check for check in checks if check.kind == "outputs"]
+    return [*below, *(replace(c, text=text, name=f"earlier adapter: {c.name}", against=_EARLIER) for c in own)]
 
 
 def _recording_check(route: Route, plan: Plan, recording: Recording, scratch: Path) -> Check:
@@ -100,8 +114,8 @@ def _likely_cause(route: Route, recording: Recording, scratch: Path) -> str:
         )
     return (
         "So training ran with a forward pass of its own, another class (--set config.architectures=CLASS), another "
-        "base (--base), or a setting that no file holds, such as RoPE scaling (--set config.KEY=VALUE). If the file "
-        f"is from another step or run: {IGNORE_RECORDING}"
+        "base or an earlier adapter that was merged into it (--base), or a setting that no file holds, such as RoPE "
+        f"scaling (--set config.KEY=VALUE). If the file is from another step or run: {IGNORE_RECORDING}"
     )
 
 

@@ -116,8 +116,11 @@ def _resolve_files(values: dict[str, Any], folder: Path) -> None:
         return folder / Path(str(typed).replace("\\", "/")).expanduser()
 
     for role in ("source", "base"):
-        if isinstance(table := values.get(role), dict) and isinstance(table.get("path"), str):
-            table["path"] = path_of(table["path"]).absolute()
+        table = values.get(role)
+        while isinstance(table, dict):
+            if isinstance(table.get("path"), str):
+                table["path"] = path_of(table["path"]).absolute()
+            table = table.get("base")
     if isinstance(card := values.get("card"), dict) and isinstance(card.get("body"), str | Path):
         card["text"] = _read_body(path_of(card.pop("body")))
     if isinstance(labels := values.get("labels"), str | Path):

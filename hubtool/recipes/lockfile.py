@@ -24,6 +24,7 @@ Pins = dict[Role, Source]
 class LockedSource(Source):
     asked: str | None = None
     """The branch, tag or weight set that the recipe named, so that an edit to it is noticed."""
+    base: "LockedSource | None" = None
 
 
 Entry = dict[Role | Literal["included"], LockedSource]
@@ -35,18 +36,24 @@ class _Lock(Table):
 
 
 def entry_for(recipe: Recipe, pins: Pins) -> Entry:
-    entry: Entry = {
-        role: LockedSource(**pin.model_dump(), asked=_asked_version(recipe, role, pin)) for role, pin in pins.items()
-    }
+    entry: Entry = {role: _locked(getattr(recipe, role), pin, _weight_set(recipe, role)) for role, pin in pins.items()}
     if recipe.included.files:
         entry["included"] = LockedSource(files=recipe.included.files)
     return entry
 
 
-def _asked_version(recipe: Recipe, role: str, pin: Source) -> str | None:
-    stated: Source = getattr(recipe, role)
-    if role == "source" and recipe.weights and not stated.place:
-        return f"{recipe.arch} {recipe.weights}"
+def _locked(stated: Source, pin: Source, weight_set: str | None = None) -> LockedSource:
+    base = _locked(stated.base or Source(), pin.base) if pin.base else None
+    return LockedSource(**pin.model_dump(exclude={"base"}), base=base, asked=weight_set or _asked_revision(stated, pin))
+
+
+def _weight_set(recipe: Recipe, role: str) -> str | None:
+    return (
+        f"{recipe.arch} {recipe.weights}" if role == "source" and recipe.weights and not recipe.source.place else None
+    )
+
+
+def _asked_revision(stated: Source, pin: Source) -> str | None:
     return None if stated.revision == pin.revision else stated.revision
 
 
@@ -99,12 +106,21 @@ def _write_lock(recipes: dict[str, Entry]) -> None:
 def pinned(recipe: Recipe, pins: Entry, name: str) -> Recipe:
     """Returns the recipe with the lock's commits and hashes filled in. Raises if the two disagree."""
     for role, pin in pins.items():
-        stated: Source = getattr(recipe, role)
-        moved = stated.place and (stated.url and public_url(stated.url), stated.hub) != (pin.url, pin.hub)
-        is_the_commit = stated.revision and stated.revision == pin.revision
-        asks_for_another = not is_the_commit and _asked_version(recipe, role, pin) != pin.asked
-        if moved or asks_for_another or any(pin.files.get(file) != sha for file, sha in stated.files.items()):
+        source = _with_pin(getattr(recipe, role), pin, _weight_set(recipe, role))
+        if source is None:
             raise CheckFailed(f"The {role} of {name} is not the one that {LOCK_FILE} pins. Run `hubtool lock {name}`.")
-        found = {"url": stated.url or pin.url, "hub": pin.hub, "revision": pin.revision, "files": pin.files}
-        recipe = recipe.model_copy(update={role: stated.model_copy(update=found)})
+        recipe = recipe.model_copy(update={role: source})
     return recipe
+
+
+def _with_pin(stated: Source, pin: LockedSource, weight_set: str | None = None) -> Source | None:
+    """Returns the source with the pin's commit and hashes, or None if the two disagree."""
+    moved = stated.place and (stated.url and public_url(stated.url), stated.hub) != (pin.url, pin.hub)
+    is_the_commit = stated.revision and stated.revision == pin.revision
+    asks_for_another = not is_the_commit and (weight_set or _asked_revision(stated, pin)) != pin.asked
+    has_other_files = any(pin.files.get(file) != sha for file, sha in stated.files.items())
+    base = _with_pin(stated.base or Source(), pin.base) if pin.base else None
+    if moved or asks_for_another or has_other_files or (base is None and (stated.base or pin.base)):
+        return None
+    found = {"url": stated.url or pin.url, "hub": pin.hub, "revision": pin.revision, "files": pin.files, "base": base}
+    return stated.model_copy(update=found)

@@ -88,6 +88,8 @@ class Source(Table):
     revision: str | None = None
     sha256: Sha256 | None = None
     files: dict[str, Sha256] = {}
+    base: "Source | None" = None
+    """For a base that is an adapter: its own base."""
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -102,6 +104,12 @@ class Source(Table):
     @property
     def place(self) -> str | None:
         return self.url or self.hub or (str(self.path) if self.path else None)
+
+    def with_its_bases(self) -> "list[Source]":
+        return [self, *(self.base.with_its_bases() if self.base else ())]
+
+    def without_paths(self) -> "Source":
+        return self.model_copy(update={"path": None, "base": self.base and self.base.without_paths()})
 
     @property
     def is_pinned(self) -> bool:
@@ -176,6 +184,9 @@ class Recipe(Table):
     base_quantization: (
         Annotated[Literal["nf4", "nf4-double", "fp4", "fp4-double", "int8", "none"], BeforeValidator(_lowered)] | None
     ) = None
+    quantized_experts: (
+        Annotated[Literal["none", "experts", "experts-and-routers"], BeforeValidator(_lowered)] | None
+    ) = None
     merge_into: Annotated[Literal["trained", "original"], BeforeValidator(_lowered)] | None = None
     # Checkpoints from training
     ema: bool | None = None
@@ -198,6 +209,8 @@ class Recipe(Table):
     def _check_consistency(self) -> Self:
         if self.license == "other" and not self.license_name:
             raise ValueError("license 'other' needs license_name, and a LICENSE file or a license_link")
+        if self.source.base:
+            raise ValueError("the source's base goes in the table [base], and not in [source.base]")
         if self.std and min(self.std) <= 0:
             raise ValueError("std must be positive")
         return self

@@ -42,6 +42,11 @@ class FetchedSource:
     """The source's other files."""
     manifest_path: Path | None = None
     """The source's own manifest, if it is a release of hubtool's."""
+    base: "FetchedSource | None" = None
+    """For a base that is an adapter: its own base."""
+
+    def all_paths(self) -> list[Path]:
+        return [*self.paths.values(), *(self.base.all_paths() if self.base else ())]
 
     @property
     def record(self) -> Source:
@@ -52,7 +57,7 @@ class FetchedSource:
                 f"{first_few(changed)} changed while it was being read. If training is still saving there, wait "
                 "for it or use a copy, and run the command again."
             )
-        return self.origin.model_copy(update={"files": hashes})
+        return self.origin.model_copy(update={"files": hashes, "base": self.base and self.base.record})
 
     @property
     def is_recent(self) -> bool:

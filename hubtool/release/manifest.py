@@ -104,8 +104,7 @@ class Manifest(_Record):
     def has_weights_of(self, sources: Pins) -> bool:
         """Returns whether the release was made from the same weights files as `sources` have."""
         ours, theirs = (
-            {sha for source in pins.values() for name, sha in source.files.items() if holds_weights(name)}
-            for pins in (self.sources, sources)
+            {sha for name, sha in _files_of(pins) if holds_weights(name)} for pins in (self.sources, sources)
         )
         return ours == theirs
 
@@ -115,9 +114,13 @@ class Manifest(_Record):
     def to_recipe(self) -> Recipe:
         """Returns the recipe, pinned to the sources used. Local paths are dropped, as a manifest is untrusted."""
         stated = {key: value for key, value in self.recipe.items() if key not in ("source", "base")}
-        pins = {role: source.model_copy(update={"path": None}) for role, source in self.sources.items()}
+        pins = {role: source.without_paths() for role, source in self.sources.items()}
         recipe = parse_recipe(stated, f"The recipe in {MANIFEST_NAME}")
         return recipe.model_copy(update={**pins, "included": Source(files=recipe.included.files)})  # type: ignore[dict-item]
+
+
+def _files_of(pins: Pins) -> list[tuple[str, str]]:
+    return [file for pin in pins.values() for source in pin.with_its_bases() for file in source.files.items()]
 
 
 def read_manifest(path: Path) -> Manifest:

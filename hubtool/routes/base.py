@@ -30,9 +30,13 @@ class Request:
     recipe: Recipe
     fetcher: Fetcher
     level: Level
-    base: str | None = None
-    """`--base`, as typed."""
+    bases: tuple[str, ...] = ()
+    """Each `--base`, as typed. All but the last are adapters."""
     trust_remote_code: bool = False
+
+    @property
+    def base(self) -> str | None:
+        return self.bases[0] if self.bases else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +61,8 @@ class Plan:
     inferred: dict[str, object] = field(default_factory=dict)
     before_merge: dict[str, LazyTensor] = field(default_factory=dict)
     """The base's version of each tensor that an adapter changes."""
+    earlier: "Plan | None" = None
+    """The merge of the adapter that this one was trained on top of. The truth starts from it, so it is checked too."""
     reproducible: bool = True
     assumptions: tuple[Assumption, ...] = ()
     """Guesses about how the model ran. Matching recorded outputs settles them."""
@@ -74,6 +80,10 @@ class Plan:
                 f"The {self.family} family has no place for {first_few(left_over)}. Leaving a tensor out could give "
                 "a wrong model, so remove it from the checkpoint if it is of no use."
             )
+
+    @property
+    def count_of_earlier(self) -> int:
+        return 1 + self.earlier.count_of_earlier if self.earlier else 0
 
     def stored(self, dtype: str | None) -> dict[str, LazyTensor]:
         return {

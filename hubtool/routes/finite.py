@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from hubtool.gate.stored import not_finite
+from hubtool.gate.stored import has_sound_values, is_clipping_bound, not_finite
 from hubtool.tensors.dtypes import is_float
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
-from hubtool.tensors.ops import all_finite
 
 
 @dataclass(frozen=True)
@@ -15,15 +14,20 @@ class _Finite(Rows):
 
     def read(self, start: int, stop: int) -> Array:
         block = self.tensor.read_rows(start, stop)
-        if not all_finite(block):
+        if not has_sound_values(block, may_be_infinite=is_clipping_bound(self.name)):
             raise not_finite([self.name])
         return block
 
 
 def require_finite(tensors: Tensors) -> None:
     """Reads the tensors now, and raises if any holds NaN or infinity."""
-    floats = {name: tensor for name, tensor in tensors.items() if is_float(tensor.dtype)}
-    if broken := [name for name, tensor in floats.items() if not all(map(all_finite, tensor.blocks()))]:
+    broken = [
+        name
+        for name, tensor in tensors.items()
+        if is_float(tensor.dtype)
+        and not all(has_sound_values(block, may_be_infinite=is_clipping_bound(name)) for block in tensor.blocks())
+    ]
+    if broken:
         raise not_finite(broken)
 
 

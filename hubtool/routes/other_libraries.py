@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hubtool.checkpoints.tree import FetchedTree, Tree, fetch_one
+from hubtool.checkpoints.weights import locate_model
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_text
 
@@ -49,9 +50,24 @@ def _is_hub_mixin(tree: Tree) -> bool:
     return b"pytorch_model_hub_mixin" in fetch_one(tree, "README.md").read_bytes()
 
 
+def _is_diffusers_lora(tree: Tree) -> bool:
+    return any(name in tree.names for name in _DIFFUSERS_LORAS)
+
+
+_DIFFUSERS_LORAS = ("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
+_OF_LITGPT = ("lit_model.pth", "lit_model.pth.lora")
 _PUSH = "Publish it with the model's own push_to_hub()."
 _LIBRARIES = (
     _Library("a diffusers model", _is_diffusers, _PUSH),
+    _Library(
+        "a diffusers LoRA", _is_diffusers_lora, "Publish its folder as it is, with `hf upload OWNER/NAME FOLDER`."
+    ),
+    _Library(
+        "litgpt's own checkpoint",
+        lambda tree: any(name in tree.names for name in _OF_LITGPT) and not locate_model(tree),
+        "Run `litgpt merge_lora FOLDER` if it is a LoRA, and then `litgpt convert_from_litgpt FOLDER OUT`. Pass "
+        "OUT/model.pth, and the model that it was trained from with --base.",
+    ),
     _Library(
         "a SetFit model", lambda tree: "config_setfit.json" in tree.names or "model_head.pkl" in tree.names, _PUSH
     ),
@@ -67,7 +83,7 @@ _HUB_MIXIN = _Library(
 
 
 def refuse_other_libraries(tree: Tree, *, has_base: bool) -> None:
-    if tree.chosen and tree.chosen.endswith((".keras", ".weights.h5")):
+    if tree.chosen and tree.chosen.endswith((".keras", ".weights.h5", *_DIFFUSERS_LORAS, *_OF_LITGPT)):
         tree = FetchedTree(tree.fetch([tree.chosen]), tree.label)
     elif tree.chosen:  # the files beside it are no part of the source
         return

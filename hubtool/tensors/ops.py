@@ -9,7 +9,7 @@ import numpy as np
 from hubtool.runtime.cores import cached_for_threads
 from hubtool.runtime.errors import InputError
 from hubtool.tensors.dtypes import FLOAT32, DType, is_half
-from hubtool.tensors.lazy import Array, LazyTensor, Rows, raw_bytes
+from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape, raw_bytes
 from hubtool.tensors.rounding import round_without_bias
 
 
@@ -151,6 +151,32 @@ def _read_item(item: _Item) -> Array:
 def item_of(tensor: LazyTensor, index: int) -> LazyTensor:
     """Returns `tensor[index]`, for a tensor of three or more axes."""
     return replace(tensor, shape=tensor.shape[1:], origin=_Item(tensor, index))
+
+
+@dataclass(frozen=True, eq=False)
+class _Rearranged(Rows):
+    tensor: LazyTensor
+    seen_as: Shape
+    axes: Shape
+    rows: int
+
+    def read(self, start: int, stop: int) -> Array:
+        return _read_rearranged(self)[start:stop]
+
+
+@cached_for_threads(per_file=4)
+def _read_rearranged(origin: _Rearranged) -> Array:
+    moved = origin.tensor.whole().reshape(origin.seen_as).transpose(origin.axes)
+    return np.ascontiguousarray(moved).reshape(origin.rows, -1)
+
+
+def rearranged(tensor: LazyTensor, seen_as: Shape, axes: Shape, shape: Shape) -> LazyTensor:
+    """Returns `tensor.reshape(seen_as).transpose(axes).reshape(shape)`. It is read whole, so it must be small."""
+    return replace(tensor, shape=shape, origin=_Rearranged(tensor, seen_as, axes, shape[0]))
+
+
+def transposed(matrix: LazyTensor) -> LazyTensor:
+    return rearranged(matrix, (matrix.rows, matrix.width), (1, 0), (matrix.width, matrix.rows))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,8 @@
 """What may be published, who is asked first, and what a publish may delete."""
 
-import os
-import pty
 import random
 import re
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,7 +12,7 @@ from hubtool.pipeline.job import recipe_for
 from hubtool.pipeline.options import Options
 from hubtool.runtime.privacy import without_local_paths
 from tests.support.hubs import commits, remote_hashes, through, upload_folder, uploads
-from tests.support.plain import DATA, UNVERIFIED, command, edit_json, hashes, write_adapter
+from tests.support.plain import DATA, UNVERIFIED, at_a_terminal, edit_json, hashes, write_adapter
 
 TOKEN = "hf_" + "Ab3" * 12
 WORDS = (
@@ -102,26 +99,14 @@ def test_a_lock_that_pins_files_which_are_no_longer_taken(adapter, cli):
     assert "build_vocab.py" not in cli("convert", "old.toml", *UNVERIFIED, "--json").json["files"]
 
 
-def at_a_terminal(answer, *arguments):
-    ours, theirs = pty.openpty()
-    os.write(ours, answer)
-    process = subprocess.Popen(command(*arguments, *UNVERIFIED), stdin=theirs, stdout=theirs, stderr=theirs)
-    os.close(theirs)
-    shown = b""
-    with suppress(OSError):  # reading fails once the process has closed the terminal
-        while chunk := os.read(ours, 4096):
-            shown += chunk
-    os.close(ours)
-    return process.wait(), shown.decode()
-
-
 @pytest.mark.slow
 def test_a_terminal_is_asked_before_a_new_public_repo(adapter, hub, repo):
-    code, shown = at_a_terminal(b"\n", "publish", adapter, "--to", repo)
+    publish = ("publish", adapter, "--base-quantization", "none", "--to")
+    code, shown = at_a_terminal(b"\n", *publish, repo)
     assert code == 2 and "public" in shown and re.search(r"kB +model.safetensors", shown) and repo not in hub.repos
-    assert at_a_terminal(b"y\n", "publish", adapter, "--to", repo)[0] == 0 and commits(hub, repo) == 1
+    assert at_a_terminal(b"y\n", *publish, repo)[0] == 0 and commits(hub, repo) == 1
     for flags in ((repo, "--dtype", "float16"), (f"{repo}-a", "--yes"), (f"{repo}-b", "--private")):
-        assert at_a_terminal(b"n\n", "publish", adapter, "--to", *flags)[0] == 0
+        assert at_a_terminal(b"n\n", *publish, *flags)[0] == 0
 
 
 def test_a_dry_run_says_why_each_file_is_there(adapter, cli, repo):

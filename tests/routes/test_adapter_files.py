@@ -1,6 +1,5 @@
 """Every file beside an adapter is used, harmless, ignored, or named in a refusal."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -105,12 +104,6 @@ def test_base_tensors_that_the_class_does_not_load_are_kept(config, cli):
 def test_lfs_pointer_is_not_carried_as_a_tokenizer(adapter, cli):
     (adapter.parent / "base" / "tokenizer.model").write_bytes(LFS_POINTER)
     assert "git lfs pull" in cli("convert", adapter, *UNVERIFIED, code=2).err
-
-
-def test_mlx_adapter_is_refused_by_name(adapter, cli):
-    (adapter / "adapter_model.safetensors").rename(adapter / "adapters.safetensors")
-    (adapter / "adapter_config.json").write_text(json.dumps({"fine_tune_type": "lora", "lora_parameters": {"rank": 4}}))
-    assert "mlx-lm" in cli("convert", adapter, code=2).err
 
 
 def test_empty_peft_type(adapter, cli):

@@ -100,7 +100,7 @@ def test_transformers_4_45(cli):
 def test_it_is_one_module_with_no_dependencies():
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", "site", ROOT / "recorder"], check=True)
     assert sorted(path.name for path in Path("site").iterdir() if path.name != "__pycache__") == [
-        "hubtool_record-1.0.0.dist-info",
+        "hubtool_record-1.1.0.dist-info",
         "hubtool_record.py",
     ]
     subprocess.run([sys.executable, "-S", "-c", "import hubtool_record"], cwd="site", check=True)

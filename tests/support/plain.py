@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer
@@ -111,6 +111,20 @@ def in_new_process(*arguments, code=0, cwd=None, **environment):
     assert done.returncode == code, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def at_a_terminal(answer, *arguments):
+    """Runs an unverified command at a terminal where `answer` has been typed. Returns its exit code and its output."""
+    ours, theirs = os.openpty()
+    os.write(ours, answer)
+    process = subprocess.Popen(command(*arguments, *UNVERIFIED), stdin=theirs, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError):  # reading fails once the process has closed the terminal
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    os.close(ours)
+    return process.wait(), shown.decode()
 
 
 def advised_setting(message):

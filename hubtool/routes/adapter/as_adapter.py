@@ -18,6 +18,7 @@ from hubtool.routes.adapter.in_peft.unmerged import as_peft_saves
 from hubtool.routes.adapter.saved.config import CONFIG_NAME
 from hubtool.routes.adapter.saved.quantization import BaseQuantization
 from hubtool.routes.adapter.saved.sources import Sources
+from hubtool.routes.adapter.stored_formats import BITSANDBYTES
 from hubtool.routes.base import Plan
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import json_bytes, read_json
@@ -60,6 +61,13 @@ def as_adapter(merged: Plan, sources: Sources, base: Source, quantization: BaseQ
     if trained.beside or sentences.MODULES in merged.files:
         what = first_few(sources.side_weights) or "sentence-transformers' modules"
         raise InputError(f"peft would not load {what} with the adapter. Leave out --format, to merge.")
+    quantized = sources.trained_base.quantized
+    is_by_bitsandbytes = not quantization.stored or quantization.stored is BITSANDBYTES
+    if is_by_bitsandbytes and any(".experts." in name for name in quantized):
+        raise InputError(
+            "Training quantized the base's experts, as Unsloth and transformers 4 do, and today's transformers cannot "
+            "load it so. Leave out --format, to merge."
+        )
     config = json.loads(merged.files["config.json"])
     pad = {"pad_token_id": config["pad_token_id"]} if "pad_token_id" in config else {}
     settings = _changes(trained.model.config | pad, sources.base_config)
@@ -139,6 +147,8 @@ def _loading_arguments(settings: dict[str, Any], sources: Sources, quantization:
     if labels := settings.get("id2label"):
         plain |= {"id2label": {int(index): label for index, label in labels.items()}, "ignore_mismatched_sizes": True}
     arguments = [f"{key}={value!r}" for key, value in plain.items()]
+    if quantization.stored and quantization.stored.loading:
+        return [*arguments, f"quantization_config=transformers.{quantization.stored.loading}"]
     if not quantization.kind:
         return arguments
     kind, _, double = quantization.kind.partition("-")

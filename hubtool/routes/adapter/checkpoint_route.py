@@ -10,7 +10,7 @@ from hubtool.checkpoints.accounting import is_ignored, refuse_unaccounted, unacc
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.cross_check import cross_check
 from hubtool.checkpoints.tree import LocalTree, Tree, config_in
-from hubtool.checkpoints.weights import ADAPTER_FILES, weight_names
+from hubtool.checkpoints.weights import ADAPTER_FILES
 from hubtool.checkpoints.wrappers import unwrap
 from hubtool.gate.base import Expected
 from hubtool.models import side_files
@@ -19,13 +19,14 @@ from hubtool.models.settings import runs_own_code
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.verification import Assumption
 from hubtool.routes.adapter.in_peft.truth import UnmergedTruth
-from hubtool.routes.adapter.route import AdapterRoute, open_base
-from hubtool.routes.adapter.saved.config import CONFIG_NAME, read_adapter_config, reason_for_peft
+from hubtool.routes.adapter.route import AdapterRoute
+from hubtool.routes.adapter.saved.config import CONFIG_NAME
 from hubtool.routes.adapter.saved.in_checkpoint import config_of, holds_lora, split
-from hubtool.routes.adapter.saved.quantization import BaseQuantization, base_quantization
-from hubtool.routes.adapter.saved.sources import Sources, sources_of
-from hubtool.routes.adapter.saved.unsaved import with_trained_class
-from hubtool.routes.adapter.weights import require_peft_path
+from hubtool.routes.adapter.saved.quantization import BaseQuantization
+from hubtool.routes.adapter.saved.run import Run
+from hubtool.routes.adapter.saved.sources import BaseFiles, Sources, sources_of
+from hubtool.routes.adapter.saved.unsaved import refuse_the_bases_labels, refuse_unsaved_arguments, with_trained_class
+from hubtool.routes.adapter.trainers import verl
 from hubtool.routes.base import Plan, Request, Variant
 from hubtool.routes.full.plan import refuse_other_weights
 from hubtool.routes.full.route import LONE, FullRoute, base_for_files, require_config
@@ -53,36 +54,39 @@ class LoraInCheckpointRoute(AdapterRoute):
 
         beside = [CONFIG_NAME] if CONFIG_NAME in tree.names and not is_ignored(CONFIG_NAME, recipe.ignore) else []
         saved = read_json(tree.fetch(beside)[CONFIG_NAME]) if beside else notes.adapter_config if notes else None
-        self._is_alpha_stated = saved is None
+        alpha = recipe.lora_alpha
+        if saved is None and (of_verl := verl.saved_alpha(tree, recipe, self._split.ranks)):
+            beside, alpha = [] if recipe.lora_alpha else [of_verl[0]], of_verl[1]
+        self._is_alpha_stated = saved is None and not of_verl
+        values = config_of(self._split, saved, alpha, tree.label)
         self._config_file = Path(tempfile.mkdtemp(dir=request.fetcher.scratch), CONFIG_NAME)
-        self._config_file.write_bytes(json_bytes(config_of(self._split, saved, recipe.lora_alpha, tree.label)))
-        config = read_adapter_config(self._config_file)
-        self._peft_reason = reason_for_peft(config, self._config_file)
-        if self._peft_reason:
-            require_peft_path(request, self._peft_reason)
+        self._config_file.write_bytes(json_bytes(values, sort_keys=False))
+        config = self._read_config(Run(tree, values, recipe.ignore), self._config_file)
 
-        base = base_for_files(request) if self._split.base else open_base(request, config, tree)
+        self._quantization, self._base_weights = BaseQuantization(), []
+        base = base_for_files(request) if self._split.base else self._open_base(config)
         base_config = config_in(base.tree if base else tree)
         require_config(tree, base_config)
         self._config = with_trained_class(config, base_config, recipe, notes)
         self.runs_source_code = runs_own_code(base_config, recipe, notes, trusted=request.trust_remote_code)
-        self._quantization, self._base_weights = BaseQuantization(), []
         if self._split.base and (recipe.base_quantization or recipe.merge_into):
             raise InputError(f"{tree.label} holds its base as it was trained. Remove base_quantization and merge_into.")
         if base and not self._split.base:
-            self._quantization = base_quantization(request, config, tree, notes, base.tree, base_config)
-            self._base_weights = weight_names(base.tree)
+            self._decide_quantization(self._split.adapter, notes, base)
 
         small = side_files.of_trainer(tree, base.tree if base else None)
         own = [name for name in small if not is_ignored(name, recipe.ignore)]
         if not tree.chosen:
-            refuse_unaccounted(tree, unaccounted(tree, [*located.names, *beside, *own], recipe.ignore))
+            used = [*located.names, *beside, *own, *verl.copies_for_peft(tree)]
+            refuse_unaccounted(tree, unaccounted(tree, used, recipe.ignore))
+        refuse_unsaved_arguments(self._run, own, base_config, recipe)
+        refuse_the_bases_labels(tree, own, base_config, recipe)
         is_lone = located.reader is readers.LONE_FILE
         self._weight_files = {LONE: located.names[0]} if is_lone else {name: name for name in located.names}
-        self.fetched = {"source": source.take(self._weight_files | {name: name for name in (*beside, *own)})}
+        small_files = {name: name for name in (*beside, *own, *self._deciding_files())}
+        self.fetched = {"source": source.take(self._weight_files | small_files)}
         if base:
-            inherited = side_files.of_base(base.tree, with_modules=False)
-            self.fetched["base"] = side_files.take(base, self._base_weights, inherited, weights=self._base_weights)
+            self.fetched["base"] = self._take_base(base, side_files.of_base(base.tree, with_modules=False))
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
@@ -108,15 +112,18 @@ class LoraInCheckpointRoute(AdapterRoute):
     def _open_sources(self) -> Sources:
         own, base = self.fetched["source"], self.fetched.get("base")
         files = {name: path for name, path in own.paths.items() if name not in self._weight_files}
+        if self._split.base:
+            hub_id = base.origin.hub if base else None
+            trained_on = BaseFiles(tensors=self._split.base, files=base.paths if base else files, hub_id=hub_id)
+        else:
+            trained_on = self._trained_on()
         sources = sources_of(
             self._request.recipe,
             self._config,
+            trained_on,
             label=self._label,
             adapter=self._split.adapter,
             own_files=files | {CONFIG_NAME: self._config_file},
-            stored=base.open_weights(self._base_weights).tensors if base and self._base_weights else self._split.base,
-            base_files=base.paths if base else files,
-            base_id=base.origin.hub if base else None,
         )
         if self._split.base:
             return replace(

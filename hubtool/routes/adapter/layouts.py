@@ -18,8 +18,10 @@ from hubtool.routes.adapter.merging.layout import (
     layout_from_files,
 )
 from hubtool.routes.adapter.saved.keys import AdapterTensors
+from hubtool.routes.adapter.saved.run import Run
 from hubtool.routes.adapter.saved.side_weights import names_in
 from hubtool.routes.adapter.saved.sources import Sources
+from hubtool.routes.adapter.trainers.table import first_answer
 from hubtool.routes.base import Request
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError
@@ -90,19 +92,37 @@ def layout_from_transformers(request: Request, sources: Sources, adapter: Adapte
     return layout
 
 
-def quantized_weights(request: Request, sources: Sources, noted: NotedQuantization | None) -> list[str]:
+def quantized_weights(request: Request, run: Run, sources: Sources, noted: NotedQuantization | None) -> list[str]:
     """Returns the stored names of the base's weights that training quantized."""
-    layers = noted.layers if noted else None
     if sources.base_config.get("model_type") in CONV1D_MODEL_TYPES:
         raise InputError(
             "bitsandbytes transposes this model's weights to quantize them, which hubtool does not repeat. For the "
             "usual merge, which is not the trained model, pass --merge-into original."
         )
-    if layers and (names := [f"{layer}.weight" for layer in layers]) and sources.base.keys() >= set(names):
-        return names
+    has_experts = any(".experts." in name for name in sources.base)
+    layers = noted.layers if noted else None
+    if layers and not has_experts and sources.base.keys() >= (names := {f"{layer}.weight" for layer in layers}):
+        return sorted(names)
     extras.require("adapter", ("torch", "transformers"), "Finding the layers that training quantized")
+    experts = _quantized_experts(request, run, sources, noted) if has_experts else "none"
     stock = find_layout(request, sources).stock
     with step("Asking transformers which layers it quantizes"):
         return TORCH.call(
-            layers_to_quantize, sources.base_folder, stock, sources.trained_config, list(sources.base), layers
+            layers_to_quantize, sources.base_folder, stock, sources.trained_config, list(sources.base), noted, experts
         )
+
+
+def _quantized_experts(request: Request, run: Run, sources: Sources, noted: NotedQuantization | None) -> str:
+    """Returns which parts of a mixture of experts were quantized, beyond those that the recorder listed."""
+    if stated := request.recipe.quantized_experts:
+        return stated
+    if noted and noted.layers and (noted.parameters is not None or any(".experts." in name for name in noted.layers)):
+        return "none"
+    answer = first_answer(run, lambda trainer: trainer.quantized_experts(run, sources.base_config, sources.base))
+    if answer or request.fetcher.from_manifest:  # a release that states nothing was built with none
+        return answer or "none"
+    raise InputError(
+        "The base is a mixture of experts, and nothing says whether training quantized them. Pass --set "
+        "quantized_experts=none for transformers 5, --set quantized_experts=experts for Unsloth, or --set "
+        "quantized_experts=experts-and-routers for transformers 4."
+    )

@@ -3,50 +3,61 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 
+from hubtool.checkpoints import torchtune
 from hubtool.checkpoints.accounting import is_ignored, refuse_unaccounted, unaccounted
-from hubtool.checkpoints.tree import Tree, fetch_one
-from hubtool.checkpoints.weights import ADAPTER_FILES, TENSOR_SUFFIXES, weight_names
+from hubtool.checkpoints.recording import Notes
+from hubtool.checkpoints.tree import Tree, config_in, fetch_one
+from hubtool.checkpoints.weights import ADAPTER_FILES, MODEL_FILES, TENSOR_SUFFIXES, read_tensor_file, weight_names
 from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
 from hubtool.models.settings import runs_own_code
 from hubtool.models.stock import preload
-from hubtool.recipes.sources import OpenedSource
+from hubtool.recipes.sources import FetchedSource, OpenedSource
 from hubtool.release.verification import Level
+from hubtool.routes.adapter import stack
 from hubtool.routes.adapter.as_adapter import as_adapter, require_public_base
 from hubtool.routes.adapter.layouts import quantized_weights
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.plan import plan_merge
 from hubtool.routes.adapter.quantized_base import quantized_base, with_assumptions
-from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig, read_adapter_config, reason_for_peft
+from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig, parse_adapter_config, reason_for_peft
 from hubtool.routes.adapter.saved.locate import (
     adapter_folders,
     adapter_weights,
     locate_base,
+    open_run,
     short_name,
     warn_of_another_base,
 )
 from hubtool.routes.adapter.saved.quantization import (
     KINDS,
     BaseQuantization,
+    ask_whether_unquantized,
     base_quantization,
     without_quantization_suffix,
 )
-from hubtool.routes.adapter.saved.sources import Sources, open_sources
+from hubtool.routes.adapter.saved.run import TRAINING_ARGS, Run
+from hubtool.routes.adapter.saved.sources import BaseFiles, Sources, open_sources
 from hubtool.routes.adapter.saved.unsaved import (
     refuse_disguised_pissa,
     refuse_the_bases_labels,
     refuse_unsaved_arguments,
     with_trained_class,
 )
+from hubtool.routes.adapter.stored_formats import BITSANDBYTES
+from hubtool.routes.adapter.trainers.table import todays_config, trainers_of
+from hubtool.routes.adapter.translation import translated
 from hubtool.routes.adapter.weights import FRAMEWORKS, require_peft_path
 from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route, Variant
 from hubtool.runtime import extras
 from hubtool.runtime.errors import HubError, InputError
-from hubtool.runtime.files import read_json
 from hubtool.runtime.frameworks import preload_module
 from hubtool.runtime.progress import log
 from hubtool.runtime.workers import TORCH
+from hubtool.tensors.lazy import Tensors
 
 
 class AdapterRoute(Route):
@@ -54,53 +65,125 @@ class AdapterRoute(Route):
     description = f"a PEFT adapter (a folder with {CONFIG_NAME})"
     extra = "adapter"
     recipe_keys = frozenset(
-        {"base", "labels", "config", "generation", "include_adapter", "base_quantization", "merge_into"}
+        {"base", "labels", "config", "generation", "include_adapter"}
+        | {"base_quantization", "quantized_experts", "merge_into"}
     )
+    _earlier: "AdapterRoute | None" = None
+    """The route of the adapter that this one was trained on top of."""
+    _above: tuple[str, ...] = ()
+    """The labels of the adapters that were trained on top of this one."""
 
-    def __init__(self, request: Request, source: OpenedSource) -> None:
+    def __init__(self, request: Request, source: OpenedSource, above: tuple[str, ...] = ()) -> None:
         source = with_run_files(source, request.recipe.ignore)
-        self._request, tree, ignore = request, source.tree, request.recipe.ignore
+        self._request, self._above, tree, ignore = request, above, source.tree, request.recipe.ignore
         self._weights = adapter_weights(tree)
-        path = fetch_one(tree, CONFIG_NAME)
-        config = read_adapter_config(path)
+        config = self._read_config(open_run(tree, ignore), fetch_one(tree, CONFIG_NAME))
         refuse_disguised_pissa(tree)
-        self._peft_reason = reason_for_peft(config, path) if config.peft_type in METHODS else config.peft_type
-        if self._peft_reason:
-            require_peft_path(request, self._peft_reason)
         if len(folders := adapter_folders(tree)) > 1:
             log.info(f"Taking the adapter at the top of {tree.label}, and not one inside it, such as {folders[-1]}")
 
-        base = open_base(request, config, tree)
-        base_config = read_json(fetch_one(base.tree, "config.json"))
-        notes = source.notes()
-        self._quantization = base_quantization(request, config, tree, notes, base.tree, base_config)
+        base, notes = self._open_base(config), source.notes()
+        base_config = config_in(base.tree)
+        self._decide_quantization(read_tensor_file(fetch_one(tree, self._weights)), notes, base)
         if request.recipe.format == "adapter":
             require_public_base(base, self._quantization)
-        if (self._quantization.is_stored or self._quantization.is_rebuilt) and request.level != "none":
-            extras.require("adapter", ("bitsandbytes",), "Verifying a merge into quantized weights", VERIFY_NONE_ADVICE)
         self._config = config = with_trained_class(config, base_config, request.recipe, notes)
-        self._base_weights = weight_names(base.tree)
         self.runs_source_code = runs_own_code(base_config, request.recipe, notes, trusted=request.trust_remote_code)
 
         own = [name for name in side_files.of_trainer(tree, base.tree) if not is_ignored(name, ignore)]
-        others = unaccounted(tree, [CONFIG_NAME, *ADAPTER_FILES, *own], ignore)
+        leftovers = [name for trainer in trainers_of(self._run) for name in trainer.leftovers(self._run)]
+        others = unaccounted(tree, [CONFIG_NAME, *ADAPTER_FILES, *own, *leftovers], ignore)
         self._side_weights = [name for name in others if name.endswith(TENSOR_SUFFIXES) and "/" not in name]
         refuse_unaccounted(tree, [name for name in others if name not in self._side_weights])
-        refuse_unsaved_arguments(tree, own, base_config, request.recipe)
+        refuse_unsaved_arguments(self._run, own, base_config, request.recipe)
         refuse_the_bases_labels(tree, own, base_config, request.recipe)
         # A classifier that was trained on an embedding model has no use for that model's pooling.
         is_bare = config.task_type in (None, "FEATURE_EXTRACTION") and "For" not in config.base_class
         inherited = side_files.of_base(base.tree, with_modules=is_bare and sentences.MODULES not in own)
         if sentences.MODULES in (*own, *inherited) and request.level != "none":
             sentences.require_library()
-        self.fetched = {
-            "source": side_files.take(source, [CONFIG_NAME, self._weights, *self._side_weights], own),
-            "base": side_files.take(base, self._base_weights, inherited, weights=self._base_weights),
-        }
+        needed = [CONFIG_NAME, self._weights, *self._side_weights, *self._deciding_files()]
+        self.fetched = {"source": side_files.take(source, needed, own), "base": self._take_base(base, inherited)}
+
+    def _read_config(self, run: Run, path: Path) -> AdapterConfig:
+        self._run, self._config_values = run, todays_config(run, path)
+        config = parse_adapter_config(self._config_values, path)
+        self._peft_reason = reason_for_peft(config, path) if config.peft_type in METHODS else config.peft_type
+        if self._peft_reason:
+            require_peft_path(self._request, self._peft_reason)
+        return config
+
+    def _open_base(self, config: AdapterConfig) -> OpenedSource:
+        """Returns the model at the bottom. If the base is an adapter, that gets a route of its own on the way."""
+        request, tree = self._request, self._run.tree
+        try:
+            source, copy = locate_base(request, config, tree)
+            base = request.fetcher.open("base", source, copy)
+        except HubError as error:
+            raise HubError(f"{error} If the adapter's base is elsewhere, pass it with --base.") from None
+        if CONFIG_NAME in base.tree.names and base.tree.label != tree.label:
+            self._earlier = self._route_of_earlier(base)
+            base = self._earlier._first_base
+        elif "config.json" not in base.tree.names:
+            raise InputError(f"The base {base.tree.label} has no config.json. Pass a transformers model with --base.")
+        elif len(request.bases) > 1:
+            raise InputError(
+                f"{base.tree.label} is a whole model, so no --base can follow it. Name the adapters first, from the "
+                "latest to the earliest, and the model last."
+            )
+        else:
+            warn_of_another_base(request, config, short_name(source, copy))
+        stack.refuse_missing_adapters(self._run, self._count_below())
+        self._first_base: OpenedSource = base
+        self._base_weights = weight_names(base.tree)
+        return base
+
+    def _route_of_earlier(self, base: OpenedSource) -> "AdapterRoute":
+        label, request = base.tree.label, stack.request_for_earlier(self._request)
+        if any(name in base.tree.names for name in MODEL_FILES) and not torchtune.own_adapter(base.tree):
+            raise InputError(
+                f"The base {label} holds an adapter of its own, which loaders put on it. Convert that one first, and "
+                "pass its release with --base."
+            )
+        if label in self._above:
+            raise InputError(f"{label} names itself among its bases. Pass the model at the bottom with a last --base.")
+        try:
+            route = AdapterRoute(
+                request, base.with_recording(request.recipe.ignore), (*self._above, self._run.tree.label)
+            )
+        except InputError as error:
+            raise InputError(
+                f"The base {label} is an adapter too. {error}\nTo name its own base, give --base again. If it needs "
+                "another flag, convert it by itself, and pass that release with --base."
+            ) from None
+        if route._quantization.kind or route._quantization.stored is BITSANDBYTES:
+            raise InputError(
+                f"The base {label} is a QLoRA, and nothing says which weights it was merged into before this adapter "
+                "was trained. Convert it by itself, as it was merged then, and pass that release with --base."
+            )
+        return route
+
+    def _count_below(self) -> int:
+        return 1 + self._earlier._count_below() if self._earlier else 0
+
+    def _decide_quantization(self, adapter: Tensors, notes: Notes | None, base: OpenedSource) -> None:
+        request, base_config = self._request, {} if self._earlier else config_in(base.tree)
+        self._quantization = found = base_quantization(request, self._run, adapter, notes, base.tree.label, base_config)
+        if (found.stored or found.is_rebuilt) and request.level != "none":
+            library = (found.stored or BITSANDBYTES).library
+            extras.require("adapter", (library,), "Verifying a merge into quantized weights", VERIFY_NONE_ADVICE)
+
+    def _deciding_files(self) -> list[str]:
+        return [TRAINING_ARGS] if self._quantization.is_from_training_args else []
+
+    def _take_base(self, base: OpenedSource, inherited: list[str]) -> FetchedSource:
+        if self._earlier:
+            return replace(self._earlier.fetched["source"], base=self._earlier.fetched["base"])
+        return side_files.take(base, self._base_weights, inherited, weights=self._base_weights)
 
     @staticmethod
     def recognises(tree: Tree) -> bool:
-        return bool(adapter_folders(tree))
+        return bool(adapter_folders(tree)) and not torchtune.is_read_as_merged(tree)
 
     @staticmethod
     def require_extras(level: Level) -> None:
@@ -110,20 +193,23 @@ class AdapterRoute(Route):
     @staticmethod
     def release_name(request: Request, tree: Tree) -> tuple[str, bool] | None:
         adapter_weights(tree)
-        base, copy = locate_base(request, read_adapter_config(fetch_one(tree, CONFIG_NAME)), tree)
+        path = fetch_one(tree, CONFIG_NAME)
+        base, copy = locate_base(request, parse_adapter_config(todays_config(open_run(tree), path), path), tree)
         return f"{without_quantization_suffix(short_name(base, copy))}-finetune", bool(base.hub)
 
     def plan(self) -> Plan:
         if self._request.level == "forward":
             TORCH.submit(preload)
             TORCH.submit(preload_module, "peft")
+        if not self._quantization.is_known and not self._above:
+            ask_whether_unquantized()
         return self._plan(self._quantization)
 
     def variants(self) -> Iterator[Variant]:
         found = self._quantization
         if found.merges_into_original:
             kinds = [kind for kind in KINDS if kind == found.kind]
-        elif found.is_stored or found.noted:
+        elif found.stored or found.noted:
             kinds = []
         else:
             kinds = [kind for kind in (*KINDS, "none") if kind != (found.kind or "none")]
@@ -132,39 +218,42 @@ class AdapterRoute(Route):
                 quantization = BaseQuantization(None if kind == "none" else kind, noted=found.noted)
                 yield Variant(f"--base-quantization {kind}", self._plan(quantization))
 
+    @cached_property
+    def _earlier_plan(self) -> Plan | None:
+        return self._earlier.plan() if self._earlier else None
+
+    def _stored_base(self) -> BaseFiles:
+        if self._earlier:
+            return self._earlier._stored_base()
+        base = self.fetched["base"]
+        tensors = base.open_weights(self._base_weights).tensors
+        return BaseFiles(tensors=tensors, files=base.paths, hub_id=base.origin.hub)
+
+    def _trained_on(self) -> BaseFiles:
+        if self._earlier_plan:
+            return stack.merge_as_base(self._earlier_plan, self._stored_base(), self._request.fetcher.scratch)
+        return self._stored_base()
+
     def _open_sources(self) -> Sources:
         return open_sources(
             self._request.recipe,
             self._config,
-            self.fetched,
+            self.fetched["source"],
+            self._trained_on(),
             weights=self._weights,
             side_weights=self._side_weights,
-            base_weights=self._base_weights,
         )
 
     def _plan(self, quantization: BaseQuantization) -> Plan:
-        sources = self._open_sources()
+        request, earlier = self._request, self._earlier_plan
+        sources, adapter = translated(request, self._run, self._config_values, self._open_sources())
         if quantization.is_rebuilt:
-            names = quantized_weights(self._request, sources, quantization.noted)
+            names = quantized_weights(request, self._run, sources, quantization.noted)
             sources = replace(sources, trained_base=quantized_base(sources.base, quantization, names))
-        plan = plan_merge(self._request, sources, self._peft_reason)
-        if self._request.recipe.format == "adapter":
+        plan = plan_merge(request, sources, self._peft_reason)
+        if request.recipe.format == "adapter":
             plan = as_adapter(plan, sources, self.fetched["base"].origin, quantization)
-        return with_assumptions(plan, quantization, sources.trained_base)
-
-
-def open_base(request: Request, config: AdapterConfig, adapter: Tree) -> OpenedSource:
-    try:
-        source, copy = locate_base(request, config, adapter)
-        warn_of_another_base(request, config, short_name(source, copy))
-        base = request.fetcher.open("base", source, copy)
-    except HubError as error:
-        raise HubError(f"{error} If the adapter's base is elsewhere, pass it with --base.") from None
-    if CONFIG_NAME in base.tree.names and base.tree.label != adapter.label:
-        raise InputError(
-            f"The base {base.tree.label} holds an adapter of its own, which loaders put on it. Convert that one "
-            "first, and pass its release with --base."
-        )
-    if "config.json" not in base.tree.names:
-        raise InputError(f"The base {base.tree.label} has no config.json. Pass a transformers model with --base.")
-    return base
+        of_the_run = () if earlier else stack.assumptions_of_a_first_adapter(self._run)
+        plan = replace(plan, assumptions=(*adapter.assumptions, *of_the_run))
+        plan = with_assumptions(plan, quantization, sources.trained_base)
+        return stack.on_top_of(earlier, plan) if earlier else plan

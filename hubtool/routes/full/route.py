@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hubtool.checkpoints import readers
+from hubtool.checkpoints import readers, torchtune
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored, refuse_unaccounted, unaccounted
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.tree import LocalTree, Tree, config_in
@@ -55,6 +55,7 @@ class FullRoute(Route):
         require_config(tree, config)
         if not tree.chosen or tree.chosen in MODEL_FILES:
             used = [*located.names, *own, *filter(_OTHER_COPY.fullmatch, tree.names)]
+            used += torchtune.ADAPTERS if torchtune.own_adapter(tree) else ()  # the weights are their merge
             refuse_unaccounted(tree, unaccounted(tree, used, ignore))
         self.runs_source_code = runs_own_code(config, request.recipe, source.notes(), trusted=request.trust_remote_code)
 
@@ -141,6 +142,8 @@ def base_for_files(request: Request) -> OpenedSource | None:
     stated = request.recipe.base
     place = given_base(request, {}) or ((stated, None) if stated.files else None)
     base = request.fetcher.open("base", *place) if place else None
+    if len(request.bases) > 1:
+        raise InputError("The checkpoint holds its own weights, so it has only one base. Give --base once.")
     if base and "config.json" not in base.tree.names:
         raise InputError(f"The base {base.tree.label} has no config.json. Pass a transformers model with --base.")
     return base

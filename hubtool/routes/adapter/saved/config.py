@@ -8,7 +8,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from hubtool.recipes.schema import first_problem
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
 
 CONFIG_NAME = "adapter_config.json"
 KEEP_AS_ADAPTER = "Publish it as an adapter (`hf upload`), and load it with peft."
@@ -129,13 +128,7 @@ def _names(selector: list[str] | str | None, module: str) -> bool:
     return any(f".{module}".endswith(f".{name}") for name in selector or ())
 
 
-def read_adapter_config(path: Path) -> AdapterConfig:
-    values = read_json(path)
-    if "peft_type" not in values and values.keys() & {"lora_parameters", "fine_tune_type", "lora_layers"}:
-        raise InputError(
-            f"{path} is mlx-lm's, and hubtool cannot run mlx to check a merge of it. Merge it with `mlx_lm.fuse "
-            "--dequantize`, and publish the folder that gives."
-        )
+def parse_adapter_config(values: dict[str, Any], path: Path) -> AdapterConfig:
     try:
         config = AdapterConfig.model_validate(values)
     except ValidationError as error:

@@ -26,6 +26,12 @@ class Split:
     saved_modules: list[str]
     skipped: dict[str, str]
 
+    @property
+    def ranks(self) -> dict[str, int]:
+        """The rank of each adapted module."""
+        factors = ((_FACTOR.match(name), tensor) for name, tensor in self.adapter.items())
+        return {match["module"].removeprefix(PEFT_PREFIX): tensor.shape[0] for match, tensor in factors if match}
+
 
 def holds_lora(names: Iterable[str]) -> bool:
     return any(map(_FACTOR.match, names))
@@ -93,11 +99,7 @@ def config_of(found: Split, saved: dict[str, Any] | None, alpha: float | None, l
             f"{label} holds a LoRA, but not its alpha, and a wrong one gives another model. Pass the value that "
             f"training used with --set lora_alpha=NUMBER, or put the run's {CONFIG_NAME} beside the weights."
         )
-    ranks = {
-        match["module"].removeprefix(PEFT_PREFIX): tensor.shape[0]
-        for name, tensor in found.adapter.items()
-        if (match := _FACTOR.match(name))
-    }
+    ranks = found.ranks
     rank = min(ranks.values())
     return {
         "peft_type": "LORA",

@@ -2,26 +2,42 @@
 
 import posixpath
 import re
+from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
+from hubtool.checkpoints import torchtune
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.checkpoints.weights import ADAPTER_FILES
 from hubtool.recipes.schema import Source
-from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig, read_adapter_config
+from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig
 from hubtool.routes.adapter.saved.quantization import without_quantization_suffix
+from hubtool.routes.adapter.saved.run import Run
+from hubtool.routes.adapter.trainers import mlx_lm
+from hubtool.routes.adapter.trainers.table import first_answer
 from hubtool.routes.base import Request, given_base, is_hub_id
 from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log
 from hubtool.runtime.text import natural_order
 
 
 def adapter_folders(tree: Tree) -> list[str]:
-    if tree.chosen and tree.chosen not in (CONFIG_NAME, *ADAPTER_FILES):
+    if tree.chosen and tree.chosen not in (CONFIG_NAME, *ADAPTER_FILES) and not _is_of_another_trainer(tree):
         return []
     folders = {
         posixpath.dirname(name) for name in tree.names if posixpath.basename(name) in (CONFIG_NAME, *ADAPTER_FILES)
     }
     return sorted(folders, key=natural_order)
+
+
+def _is_of_another_trainer(tree: Tree) -> bool:
+    """Whether the file that the user named is an adapter in mlx-lm's or torchtune's own format."""
+    is_of_torchtune = tree.chosen == torchtune.OWN_ADAPTER and torchtune.own_adapter(tree)
+    return bool(is_of_torchtune or mlx_lm.WEIGHTS.fullmatch(str(tree.chosen)))
+
+
+def open_run(tree: Tree, ignore: Sequence[str] = ()) -> Run:
+    return Run(tree, read_json(fetch_one(tree, CONFIG_NAME)) if CONFIG_NAME in tree.names else {}, ignore)
 
 
 def adapter_weights(tree: Tree) -> str:
@@ -35,10 +51,10 @@ def adapter_weights(tree: Tree) -> str:
         if best:
             raise InputError(f"{problem}, but holds {first_few(folders, 8)}. Pick one, such as: {best}")
         raise InputError(f"{problem}: it has no {CONFIG_NAME}.")
-    choices = (tree.chosen, *ADAPTER_FILES)
-    weights = next((name for name in choices if name in ADAPTER_FILES and name in tree.names), None)
-    if weights is None and CONFIG_NAME in tree.names:
-        read_adapter_config(fetch_one(tree, CONFIG_NAME))  # it may be another library's
+    run = open_run(tree)
+    own_file = first_answer(run, lambda trainer: trainer.weights_file(run))
+    choices = [own_file] if own_file else sorted(ADAPTER_FILES, key=lambda name: name != tree.chosen)
+    weights = next((name for name in choices if name in tree.names), None)
     if weights is None and (inner := [name for name in tree.names if posixpath.basename(name) in ADAPTER_FILES]):
         last = posixpath.dirname(max(inner, key=natural_order))
         raise InputError(
@@ -46,8 +62,8 @@ def adapter_weights(tree: Tree) -> str:
             f"{tree.label.rstrip('/')}/{last}"
         )
     if weights is None or CONFIG_NAME not in tree.names:
-        lacking = ADAPTER_FILES[0] if weights is None else CONFIG_NAME
-        raise InputError(f"{tree.label} lacks {lacking}. Copy the whole folder that peft saved.")
+        lacking = choices[0] if weights is None else CONFIG_NAME
+        raise InputError(f"{tree.label} lacks {lacking}. Copy the whole folder that training saved.")
     return weights
 
 
@@ -60,7 +76,7 @@ def locate_base(request: Request, config: AdapterConfig, adapter: Tree) -> tuple
     # working folder; people who move both folders together mean it from the adapter's.
     if named and isinstance(adapter, LocalTree):
         paths = (start / Path(named).expanduser() for start in (Path.cwd(), adapter.root))
-        found = {path.resolve() for path in paths if (path / "config.json").is_file()}
+        found = {path.resolve() for path in paths if _is_a_base(path, adapter)}
         if len(found) > 1:
             raise InputError(f"The base {named} could be {' or '.join(sorted(map(str, found)))}. Pick one with --base.")
         if found:
@@ -69,6 +85,11 @@ def locate_base(request: Request, config: AdapterConfig, adapter: Tree) -> tuple
         return Source(hub=named, revision=config.revision), None
     what = f"names the base {named}, which is not on this machine" if named else "names no base model"
     raise InputError(f"The adapter's config {what}. Pass the base with --base: a folder, or a Hub id.")
+
+
+def _is_a_base(folder: Path, adapter: LocalTree) -> bool:
+    is_another_adapter = (folder / CONFIG_NAME).is_file() and folder.resolve() != adapter.root.resolve()
+    return is_another_adapter or (folder / "config.json").is_file()
 
 
 def short_name(source: Source, copy: Path | None) -> str:

@@ -1,39 +1,36 @@
 """Works out whether, and how, the base was quantized in training: from flags, the recorder's notes and files."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from hubtool.checkpoints.accounting import is_ignored
 from hubtool.checkpoints.recording import NotedQuantization, Notes
-from hubtool.checkpoints.tree import LocalTree, Tree
-from hubtool.models.run_folder import runs_above
 from hubtool.recipes.schema import Recipe
-from hubtool.routes.adapter.saved.config import AdapterConfig
+from hubtool.routes.adapter.saved.run import TRAINING_ARGS, Run
+from hubtool.routes.adapter.stored_formats import BITSANDBYTES, STORED_FORMATS, StoredFormat, format_of
+from hubtool.routes.adapter.trainers.base import QuantizationSign
+from hubtool.routes.adapter.trainers.mlx_lm import FUSE_ADVICE
+from hubtool.routes.adapter.trainers.table import trainers_of
 from hubtool.routes.base import Request
 from hubtool.runtime.errors import InputError
+from hubtool.runtime.progress import log, user_agrees
+from hubtool.tensors.lazy import Tensors
 
 KINDS = ("nf4", "nf4-double", "fp4", "fp4-double", "int8")
 _IN_A_NAME = re.compile(r"(?i)(?:[-_.](?:unsloth|bnb))*[-_.]([48]-?bit|gptq|awq|fp8).*")
-# As axolotl and older versions of peft write it in a README, and LLaMA-Factory and ms-swift in their settings.
-_MENTION = re.compile(
-    r"""(?i)\b_?load_in_(?P<flag>[48])bit["']?\s*[:=]\s*true|\b(?:quantization_bit|quant_bits)["']?\s*:\s*["']?(?P<bits>[48])\b"""
-    r"|\badapter:\s*qlora\b"
-)
-_RUN_FILES = re.compile(r"README\.md|[^/]*\.ya?ml|[^/]*(args|arguments|config|hparams)[^/]*\.json")
 
 
 @dataclass(frozen=True)
 class BaseQuantization:
     kind: str | None = None
     """How training quantized a full-precision base on loading it."""
-    is_stored: bool = False
-    """Whether the base's files are quantized already."""
+    stored: StoredFormat | None = None
+    """The format of a base whose files are quantized already."""
     is_known: bool = True
     merges_into_original: bool = False
     noted: NotedQuantization | None = None
+    is_from_training_args: bool = False
+    """Whether Trainer's file decided it, which is then a source of the release."""
 
     @property
     def is_rebuilt(self) -> bool:
@@ -42,41 +39,74 @@ class BaseQuantization:
 
 
 def base_quantization(
-    request: Request, adapter: AdapterConfig, tree: Tree, notes: Notes | None, base: Tree, base_config: dict[str, Any]
+    request: Request, run: Run, adapter: Tensors, notes: Notes | None, base_label: str, base_config: dict[str, Any]
 ) -> BaseQuantization:
-    """Returns how to treat the base. Raises if the files show that it was quantized, and not how."""
+    """Returns how to treat the base. Raises if the files show or hint that it was quantized, and do not say how."""
     stated, into = request.recipe.base_quantization, request.recipe.merge_into
-    if stored := base_config.get("quantization_config") or base_config.get("quantization"):
-        _require_readable(stored, base.label, request.recipe)
-        return BaseQuantization(is_stored=True)
-    noted = notes.quantization if notes else None
+    if base_config.get("quantization_config") or base_config.get("quantization"):
+        return BaseQuantization(stored=_stored_format(base_config, base_label, request.recipe))
     if stated or notes:
-        kind = stated or (noted.kind if noted else "none")
-        if kind not in ("none", *KINDS) and into != "original":
-            raise _other_method(f"Training quantized the base with {kind}")
-        if kind == "none":
-            return BaseQuantization()
-        return BaseQuantization(kind, merges_into_original=into == "original", noted=noted)
-    in_name = _IN_A_NAME.search(adapter.base_model_name_or_path or "")
-    mention = _mention_in(tree, request.recipe.ignore)
-    # Releases from before 0.3.0 were all merged into the original weights, and their recipes do not say so.
-    is_original = into == "original" or (into is None and bool(in_name or (mention and request.fetcher.from_manifest)))
-    if is_original:
-        return BaseQuantization(
-            _kind_named(in_name[1]) if in_name else mention[1] if mention else "nf4", merges_into_original=True
-        )
-    if mention:
-        raise InputError(
-            f"{mention[0]} says that the base was quantized in training, so the adapter belongs on the quantized "
-            f"weights. Say how, most likely with --base-quantization {mention[1]} (the others are "
-            f"{', '.join(kind for kind in (*KINDS, 'none') if kind != mention[1])}). For the usual merge, which is "
-            "not the trained model, pass --merge-into original."
-        )
+        noted = notes.quantization if notes else None
+        return _of_kind(stated or (noted.kind if noted else "none"), noted, into)
+    signs = filter(None, [trainer.quantization(run, adapter) for trainer in trainers_of(run)])
+    sign = max(signs, key=lambda sign: (bool(sign.settings), sign.is_proof), default=None)
+    # Earlier versions merged into the original weights where they did not read a sign, and their recipes do not say so.
+    is_built = request.fetcher.from_manifest
+    if sign and sign.settings and (TRAINING_ARGS in request.recipe.source.files or not is_built):
+        log.info(f"{sign.finding}, as {sign.settings.kind}")
+        return _of_kind(sign.settings.kind, sign.settings, into, is_from_training_args=True)
+    in_name = _IN_A_NAME.search(str(run.adapter_config.get("base_model_name_or_path")))
+    if into == "original" or (into is None and (in_name or (sign and sign.is_proof and is_built))):
+        kind = _kind_named(in_name[1]) if in_name else sign.likely_kind if sign else "nf4"
+        return BaseQuantization(kind, merges_into_original=True)
+    if sign and not is_built:
+        raise _needs_the_kind(sign)
     if into == "trained":
         raise InputError(
             f"Nothing says how the base was quantized. Pass --base-quantization with one of {', '.join(KINDS)}."
         )
     return BaseQuantization(is_known=False)
+
+
+def ask_whether_unquantized() -> None:
+    """Asks at a terminal what no file tells. The answer is in no recipe, so the release still lists the assumption."""
+    facts = "No file says how training loaded the base. Pass --base-quantization to skip this question."
+    if not user_agrees(facts, "Was it in full precision, and not in 4 or 8 bits as for QLoRA?"):
+        raise InputError(
+            "A QLoRA belongs on the quantized weights. Say how training loaded them, most likely with "
+            f"--base-quantization nf4-double (the others are {_other_kinds('nf4-double')})."
+        )
+
+
+def _of_kind(
+    kind: str, noted: NotedQuantization | None, into: str | None, *, is_from_training_args: bool = False
+) -> BaseQuantization:
+    if kind == "none":
+        return BaseQuantization()
+    if kind in STORED_FORMATS and into != "original":
+        raise InputError(f"Training loaded a base in {kind}. Pass that model, as it is stored, with --base.")
+    if kind not in KINDS and into != "original":
+        raise _other_method(f"Training quantized the base with {kind}")
+    return BaseQuantization(
+        kind, merges_into_original=into == "original", noted=noted, is_from_training_args=is_from_training_args
+    )
+
+
+def _needs_the_kind(sign: QuantizationSign) -> InputError:
+    how = f"most likely with --base-quantization {sign.likely_kind} (the others are {_other_kinds(sign.likely_kind)})"
+    if not sign.is_proof:
+        return InputError(
+            f"{sign.finding}, so the base may have been quantized in training. If it was, say how, {how}. If it was "
+            "not, pass --base-quantization none."
+        )
+    return InputError(
+        f"{sign.finding}, so the adapter belongs on the quantized weights. Say how, {how}. For the usual merge, which "
+        "is not the trained model, pass --merge-into original."
+    )
+
+
+def _other_kinds(kind: str) -> str:
+    return ", ".join(other for other in (*KINDS, "none") if other != kind)
 
 
 def without_quantization_suffix(name: str) -> str:
@@ -88,38 +118,32 @@ def _kind_named(word: str) -> str:
     return {"4": "nf4-double", "8": "int8"}.get(word[0], word.lower())
 
 
-def _require_readable(stored: object, label: str, recipe: Recipe) -> None:
-    settings = stored if isinstance(stored, dict) else {}
-    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-    method = settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "another library")
-    if method != "bitsandbytes":
-        raise _other_method(f"The base {label} is quantized with {method}")
-    if recipe.merge_into == "original" or recipe.base_quantization == "none":
+def _stored_format(base_config: dict[str, Any], label: str, recipe: Recipe) -> StoredFormat:
+    """Returns the format of a quantized base. Raises if hubtool cannot read it, or if the recipe contradicts it."""
+    if isinstance(of_mlx := base_config.get("quantization"), dict) and "group_size" in of_mlx:
+        raise InputError(f"The base {label} is quantized by mlx, which hubtool does not read. {FUSE_ADVICE}")
+    settings = base_config.get("quantization_config")
+    settings = settings if isinstance(settings, dict) else {}
+    stored = format_of(settings)
+    if stored is None:
+        raise _other_method(f"The base {label} is quantized with {settings.get('quant_method', 'another library')}")
+    if obstacle := stored.obstacle(settings):
+        raise _other_method(f"The base {label} is quantized with {obstacle}")
+    if recipe.merge_into == "original" or (stored is BITSANDBYTES and recipe.base_quantization == "none"):
         raise InputError(
             f"The base {label} is stored quantized, so it lacks the original weights. Pass the full-precision model "
             "that it was made from with --base."
         )
+    if stored is not BITSANDBYTES and recipe.base_quantization in KINDS:
+        raise InputError(
+            f"The base {label} is stored quantized, and not by bitsandbytes. Leave out --base-quantization, or pass "
+            "the model that training quantized with --base."
+        )
+    return stored
 
 
 def _other_method(finding: str) -> InputError:
     return InputError(
-        f"{finding}, and hubtool can rebuild only what bitsandbytes does. Pass the full-precision model with --base, "
+        f"{finding}, and hubtool reads only bitsandbytes, FP8 and MXFP4. Pass the full-precision model with --base, "
         "and --merge-into original. That is near the trained model, and its card says that it is not the same."
     )
-
-
-def _mention_in(tree: Tree, ignore: Sequence[str]) -> tuple[Path, str] | None:
-    """Returns a file of the run that mentions loading in 4 or 8 bits, and the kind that it suggests."""
-    names = [name for name in tree.names if _RUN_FILES.fullmatch(name) and not is_ignored(name, ignore)]
-    paths = list(tree.fetch(names).values())
-    if isinstance(tree, LocalTree) and not is_ignored("README.md", ignore):
-        paths += [folder / "README.md" for folder in runs_above(tree.root.resolve())]
-    for path in filter(Path.is_file, paths):
-        text = path.read_text(encoding="utf-8", errors="replace")
-        if found := _MENTION.search(text):
-            if "8" in (found["flag"], found["bits"]):
-                return path, "int8"
-            kind = "fp4" if re.search(r"""quant(ization)?_type["']?\s*:\s*["']?fp4""", text) else "nf4"
-            is_single = re.search(r"""(?i)double_quant(ization)?["']?\s*:\s*false""", text)
-            return path, kind if is_single else f"{kind}-double"  # the default of all these trainers
-    return None

@@ -3,10 +3,9 @@
 import json
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.recording import Notes
@@ -17,10 +16,10 @@ from hubtool.models.side_files import has_tokenizer
 from hubtool.recipes.labels import read_labels
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.adapter.saved.config import AdapterConfig
+from hubtool.routes.adapter.saved.run import Run
 from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import read_text
+from hubtool.runtime.files import read_json
 
-_ARGUMENTS = re.compile(r"(\w+_)?(args|arguments|hparams)\.(json|ya?ml)")
 _LABELS = re.compile(r"(labels?|class(es)?|id2label|label2id)([_-]?(map|mapping|names|list))?\.(json|txt)")
 _NEW_TOKENS = ("new_special_tokens", "add_special_tokens", "add_tokens")
 # Libraries that record a stock class under their own name, once they have sharded it or swapped its kernels.
@@ -57,14 +56,13 @@ def refuse_disguised_pissa(tree: Tree) -> None:
         )
 
 
-def refuse_unsaved_arguments(tree: Tree, own: list[str], base_config: dict[str, Any], recipe: Recipe) -> None:
+def refuse_unsaved_arguments(run: Run, own: list[str], base_config: dict[str, Any], recipe: Recipe) -> None:
     """Refuses if training's arguments change the base, as ms-swift and LLaMA-Factory do again on each load."""
-    names = [name for name in tree.names if _ARGUMENTS.fullmatch(name) and not is_ignored(name, recipe.ignore)]
-    for name, path in tree.fetch(names).items():
-        config = trained_config(base_config, tree.fetch({"config.json"}.intersection(own)), recipe)
-        if problem := _unsaved(_values_in(path), config, recipe, saved_tokenizer=has_tokenizer(own)):
+    for path, arguments in run.arguments.items():
+        config = trained_config(base_config, run.tree.fetch({"config.json"}.intersection(own)), recipe)
+        if problem := _unsaved(arguments, config, recipe, saved_tokenizer=has_tokenizer(own)):
             raise InputError(
-                f"{path} says that training {problem}\nIf that file is out of date: {advice_to_ignore([name])}"
+                f"{path} says that training {problem}\nIf that file is out of date: {advice_to_ignore([path.name])}"
             )
 
 
@@ -85,9 +83,9 @@ def refuse_the_bases_labels(tree: Tree, own: list[str], base_config: dict[str, A
 
 
 def _labels_in(path: Path) -> list[str]:
-    table = _values_in(path).get("id2label") if path.suffix == ".json" else None
-    if isinstance(table, dict):
-        return [str(table.get(str(index))) for index in range(len(table))]
+    with suppress(InputError):  # it may be a list, which `read_labels` takes
+        if path.suffix == ".json" and isinstance(table := read_json(path).get("id2label"), dict):
+            return [str(table.get(str(index))) for index in range(len(table))]
     try:
         return read_labels(path)
     except InputError:  # it may be anything, such as each example's label
@@ -118,12 +116,3 @@ def _unsaved(arguments: dict[str, Any], config: dict[str, Any], recipe: Recipe, 
 
 def _typed(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-
-
-def _values_in(path: Path) -> dict[str, Any]:
-    try:
-        text = read_text(path)
-        values = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-    except (ValueError, RecursionError, yaml.YAMLError, InputError):  # scripts dump objects that only they can read
-        return {}
-    return values if isinstance(values, dict) else {}

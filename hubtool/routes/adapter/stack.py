@@ -1,0 +1,83 @@
+"""An adapter that was trained on top of another: the earlier one's merge, not yet rounded, is its base."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from hubtool.checkpoints.accounting import advice_to_ignore
+from hubtool.recipes.schema import Source
+from hubtool.release.verification import Assumption
+from hubtool.routes.adapter.saved.run import Run
+from hubtool.routes.adapter.saved.sources import BaseFiles
+from hubtool.routes.adapter.trainers.table import first_answer
+from hubtool.routes.base import Plan, Request
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import write_file
+
+
+def request_for_earlier(request: Request) -> Request:
+    """Returns the request for the adapter below. The recipe's class, labels and quantization are the last adapter's."""
+    recipe = request.recipe
+    if recipe.format == "adapter" or recipe.include_adapter:
+        raise InputError(
+            "The base is an adapter too, and peft would load this one without it. Publish the earlier one merged, and "
+            "pass its Hub id with --base. Or publish only the merge of both, with no --format or include_adapter."
+        )
+    changes = {
+        "source": recipe.base,
+        "base": recipe.base.base or Source(),
+        "config": {key: value for key, value in recipe.config.items() if key != "architectures"},
+        "base_quantization": "none" if recipe.base_quantization == "none" else None,
+        **dict.fromkeys(("labels", "merge_into")),
+    }
+    return replace(request, recipe=recipe.model_copy(update=changes), bases=request.bases[1:])
+
+
+def refuse_missing_adapters(run: Run, count_below: int) -> None:
+    """Raises if the run's files name more earlier adapters than its base has."""
+    path, names = first_answer(run, lambda trainer: trainer.earlier_adapters(run)) or (Path(), [])
+    if len(names) > count_below:
+        flags = " ".join(f"--base {name}" for name in (*reversed(names), "BASE"))
+        raise InputError(
+            f"{path} says that training started from the base with {', '.join(names)} merged into it. Pass each of "
+            f"them, the nearest first: {flags}\nIf the base has them merged already: {advice_to_ignore([path.name])}"
+        )
+
+
+def assumptions_of_a_first_adapter(run: Run) -> tuple[Assumption, ...]:
+    """Returns the assumption that no adapter came before, where the method of training suggests that one did."""
+    stage = first_answer(run, lambda trainer: trainer.later_stage(run))
+    text = f"this {stage} run started from the base as it is, with no earlier adapter merged into it"
+    return (Assumption(text, "If there was one, pass it with --base. Recorded outputs settle it."),) if stage else ()
+
+
+def merge_as_base(earlier: Plan, first_base: BaseFiles, scratch: Path) -> BaseFiles:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    for name, content in earlier.files.items():
+        write_file(folder, name, content)
+    card = {name: path for name, path in first_base.files.items() if name == "README.md"}  # for its licence
+    # Two adapters have the same keys, so the earlier one's are dropped from the accounts.
+    tensors = {
+        name: replace(tensor, sources=frozenset({name, *(key for key in tensor.sources if key in first_base.tensors)}))
+        for name, tensor in earlier.tensors.items()
+    }
+    files = {name: folder / name for name in earlier.files} | card
+    return BaseFiles(tensors=tensors, files=files, hub_id=first_base.hub_id, dtypes=earlier.dtypes)
+
+
+def on_top_of(earlier: Plan, plan: Plan) -> Plan:
+    """Returns the plan with the earlier one's doubts, and with the first base as the model before fine-tuning."""
+    originals = {id(earlier.tensors[name].origin): tensor for name, tensor in earlier.before_merge.items()}
+    before = dict(plan.before_merge)
+    for name, tensor in plan.tensors.items():
+        if original := originals.get(id(before.get(name, tensor).origin)):
+            before[name] = original
+    return replace(
+        plan,
+        earlier=earlier,
+        before_merge=before,
+        reproducible=plan.reproducible and earlier.reproducible,
+        assumptions=tuple(dict.fromkeys((*plan.assumptions, *earlier.assumptions))),
+        caveats=tuple(dict.fromkeys((*plan.caveats, *earlier.caveats))),
+        allowance=max(plan.allowance, earlier.allowance),
+    )

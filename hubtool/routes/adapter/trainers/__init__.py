@@ -1,0 +1,1 @@
+"""What each trainer leaves behind, and what that means. `table.py` lists them."""
