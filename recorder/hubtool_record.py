@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,7 +18,10 @@ from typing import Any
 
 __all__ = ["RecordOutputs", "record"]
 
-_FILE_NAME = "trained_outputs.safetensors"
+# Trainer uploads no file that starts with an underscore, and vLLM loads every file that ends in .safetensors.
+_FILE_NAME, _EARLIER_FILE_NAME = "_trained_outputs.record", "trained_outputs.safetensors"
+_PATH = re.compile(r"[/\\~]\w|\.\.?[/\\]|[A-Za-z]:[/\\]|\w+://")
+_PATH_KEY = re.compile(r".*(path|dir|file|folder)")
 _TEXT = (
     "The ferry left the harbour shortly after dawn, and most of the passengers went below to look for coffee. "
     "By the time it reached the island, the wind had dropped and the water was clear."
@@ -46,13 +51,13 @@ def record(
     """
     try:
         path = Path(folder, _FILE_NAME)
-        if _is_first_rank():
-            path.unlink(missing_ok=True)  # if this pass fails, an earlier step's outputs must not stay behind
+        for name in (_FILE_NAME, _EARLIER_FILE_NAME) if _is_first_rank() else ():
+            Path(folder, name).unlink(missing_ok=True)  # an earlier step's outputs must not stay, even if this fails
         model = _without_wrappers(model)
         tensors, compute_dtype = _run(model, inputs, tokenizer)
         if not _is_first_rank():
             return None
-        _save(path, tensors, _notes(model, compute_dtype))
+        _save(path, tensors, _notes(model, compute_dtype, tokenizer))
     except Exception as error:  # no failure here is worth a training run
         _log.warning(f"hubtool_record: no outputs were recorded in {folder}. {type(error).__name__}: {error}")
         return None
@@ -194,7 +199,7 @@ def _type_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _notes(model: Any, compute_dtype: str) -> dict[str, Any]:
+def _notes(model: Any, compute_dtype: str, tokenizer: Any) -> dict[str, Any]:
     own = _own_model(model)
     kind = next(kind for kind in type(own).__mro__ if not kind.__module__.startswith("torch.distributed."))
     config = own.config.to_dict() if hasattr(getattr(own, "config", None), "to_dict") else {}
@@ -206,8 +211,32 @@ def _notes(model: Any, compute_dtype: str) -> dict[str, Any]:
         "class_module": kind.__module__,
         "compute_dtype": compute_dtype,
         "quantization": _quantization(own, config),
-        "config": config,
-        "adapter_config": adapter.to_dict() if adapter else None,
+        "config": _without_paths(config),
+        "adapter_config": _without_paths(adapter.to_dict()) if adapter else None,
+        "languages": _languages(getattr(own, "generation_config", None), tokenizer),
+    }
+
+
+def _languages(generation: Any, tokenizer: Any) -> dict[str, str]:
+    """Returns the language and the task that Whisper was set to, or the language that a translator writes."""
+    keys = ("language", "task", "tgt_lang")
+    found = {key: getattr(generation, key, None) or getattr(tokenizer, key, None) for key in keys}
+    return {key: value for key, value in found.items() if isinstance(value, str)}
+
+
+def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings without those that name a place on this machine. A base's Hub id stays."""
+
+    def is_path(key: str, value: Any) -> bool:
+        if not isinstance(value, (str, Path)):
+            return False
+        is_here = bool(_PATH_KEY.fullmatch(key) and value and os.path.lexists(value))
+        return is_here or isinstance(value, Path) or bool(_PATH.match(value))
+
+    return {
+        key: _without_paths(value) if isinstance(value, dict) and key != "id2label" else value
+        for key, value in settings.items()
+        if not is_path(str(key), value)
     }
 
 

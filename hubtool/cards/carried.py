@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.cards.boilerplate import is_generated, prose_of, without_samples
-from hubtool.cards.document import MAX_CARD_BYTES, OUR_KEYS, Card, parse_card, split_card
+from hubtool.cards.document import MAX_CARD_BYTES, OUR_KEYS, Card, parse_card, read_card_loosely, split_card
 from hubtool.cards.facts import Prose
 from hubtool.cards.markdown import closed, paragraphs
 from hubtool.cards.metadata import words
@@ -18,7 +18,7 @@ from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import CARD_NAME
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json, read_text
-from hubtool.runtime.privacy import without_local_paths
+from hubtool.runtime.privacy import without_home_paths, without_local_paths
 from hubtool.runtime.progress import log
 
 STATE_NAME = "trainer_state.json"
@@ -44,7 +44,7 @@ def inherited_card(
     own: Mapping[str, Path], of_base: Mapping[str, Path], base_id: str | None, recipe: Recipe
 ) -> InheritedCard:
     """Returns what the card inherits from the files of the checkpoint, `own`, and of its base, `of_base`."""
-    readme, inherited = _readme(own), _readme(of_base)
+    readme, inherited = _readme(own), _card_of_base(of_base)
     base = base_id if base_id and is_repo_id(base_id) else _hub_id_of_release(inherited) or _named_base(readme)
     readme = _without_private_parts(readme, keeps_samples=recipe.card.samples)
     left_out = (*OUR_KEYS, *LICENSE_KEYS, *_TRL_LEFTOVERS)
@@ -71,9 +71,11 @@ def inherited_card(
 def _without_private_parts(readme: Card, *, keeps_samples: bool) -> Card:
     """Returns the README without the samples and the paths in metadata that a library put there."""
     if not is_generated(readme):
-        if re.search(r"(?<![\w/])(/home|/Users|[A-Z]:\\Users)[\\/]\w", readme.text):
-            log.warning("The checkpoint's README, which is published as you wrote it, holds a path in a home folder.")
-        return readme
+        content = str(readme) if readme.front_matter else readme.text
+        if without_home_paths(content) == content:
+            return readme
+        log.info("Leaving out the paths in a home folder that the checkpoint's README holds")
+        return parse_card(without_home_paths(content), "the checkpoint's README")
     metadata, text = _without_paths(readme.metadata), readme.text
     if not keeps_samples:
         text = without_samples(text)
@@ -99,6 +101,17 @@ def _readme(files: Mapping[str, Path]) -> Card:
     except InputError as error:
         log.warning(f"{error} Until then it is left out of the card.")
         return Card({}, split_card(content)[1])
+
+
+def _card_of_base(files: Mapping[str, Path]) -> Card:
+    """Only its metadata is used, and the publisher cannot mend it, so no fault in it stops a build."""
+    if CARD_NAME not in files or files[CARD_NAME].stat().st_size > MAX_CARD_BYTES:
+        return Card({}, "")
+    try:
+        return parse_card(read_card_loosely(files[CARD_NAME]), "the base's README")
+    except InputError as error:
+        log.warning(f"{error} Until then no licence is taken from it.")
+        return Card({}, "")
 
 
 def _hub_id_of_release(base: Card) -> str | None:

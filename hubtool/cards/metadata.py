@@ -16,6 +16,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from hubtool.runtime.errors import InputError, summary_of
+from hubtool.runtime.nesting import check_yaml_size
 
 # Their values are names, so `1.10` and `0123` mean that very text.
 _NAME_KEYS = ("tags", "language", "datasets", "metrics", "license", "license_name", "base_model")
@@ -35,6 +36,7 @@ def as_yaml(metadata: Mapping[str, Any]) -> str:
 def read_metadata(text: str) -> dict[str, Any] | None:
     """Returns the values, by YAML 1.2, or None if they are not a table. Raises ValueError, as for a repeated key."""
     try:
+        check_yaml_size(text)
         values = _reader().load(text)
         nodes = {str(key.value): value for key, value in _pairs(text)}
     except (YAMLError, ValueError, TypeError, RecursionError) as error:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hubtool.cards.carried import InheritedCard
@@ -52,6 +52,10 @@ def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **va
         is_seq2seq = bool(config.get("is_encoder_decoder")) or "decoder_start_token_id" in config
         is_seq2seq = is_seq2seq and not model.class_name.endswith(("ForCausalLM", "LMHeadModel"))
         example = transformers_example(row, files, is_chat=is_chat, is_seq2seq=is_seq2seq)
+        if example.task == "automatic-speech-recognition" and (spoken := speech_settings(files)):
+            example = replace(
+                example, code=example.code.replace('.wav")', f'.wav", generate_kwargs={json.dumps(spoken)})')
+            )
         if model.has_class_of_base and example.kind != "pipeline":  # the class cannot tell translation from summary
             task = carried.task_of_base or task
     metadata = carried.metadata | {"library_name": model.loader.library}
@@ -65,6 +69,13 @@ def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **va
     }
     title = f"Fine-tuned {config.get('model_type', 'transformers')} model"
     return CardFacts(template, title, metadata, values, carried.prose, rows, front_matter=carried.front_matter)
+
+
+def speech_settings(files: Mapping[str, bytes]) -> dict[str, str]:
+    """Returns the language and the task that a Whisper release is set to, or {} if it detects the language."""
+    generation = _json(files, "generation_config.json")
+    found = {key: str(generation.get(key)) for key in ("language", "task")}
+    return found if found["language"].isalpha() and all(map(generation.get, found)) and found["task"].isalpha() else {}
 
 
 def _table(task: str | None, model: ReleasedModel) -> dict[str, str]:

@@ -4,7 +4,6 @@ A file that nobody reads can hold trained weights, and then the truth would lack
 """
 
 import fnmatch
-import json
 import posixpath
 import re
 from collections.abc import Collection, Sequence
@@ -12,6 +11,7 @@ from collections.abc import Collection, Sequence
 from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_text
+from hubtool.runtime.nesting import parse_json
 
 _WEIGHTS = r"\.(safetensors|bin|pt|pth|pkl)"
 # Each is matched against a file's whole name, in lower case.
@@ -47,7 +47,7 @@ HARMLESS = {
         r"|modelfile"
     ),
     "hidden files, such as git's": r"\..*",
-    "hubtool's own files": r"hubtool\.(json|lock)|trained_outputs\.safetensors",
+    "hubtool's own files": r"hubtool\.(json|lock)|trained_outputs\.safetensors|_trained_outputs\.record",
 }
 _RULES = [re.compile(pattern, re.DOTALL) for pattern in HARMLESS.values()]
 # JSON is mostly scores and arguments, so only a file that could be a model's config is opened.
@@ -108,7 +108,7 @@ def _is_harmless(tree: Tree, name: str) -> bool:
         return True
     is_named_for_training = bool(_TRAINING_CONFIG.search(posixpath.basename(lowered)))
     try:
-        values = json.loads(read_text(fetch_one(tree, name)))
+        values = parse_json(read_text(fetch_one(tree, name)))
     except (ValueError, InputError):
         return is_named_for_training
     describes_a_model = isinstance(values, dict) and bool(_MODEL_KEYS & values.keys())

@@ -1,4 +1,4 @@
-"""Reads `trained_outputs.safetensors`: one forward pass of the model in training, and the recorder's notes."""
+"""Reads recorded outputs: one forward pass of the model in training, and the recorder's notes."""
 
 import json
 import math
@@ -17,7 +17,10 @@ from hubtool.runtime.text import format_size
 from hubtool.tensors.dtypes import FLOAT32, is_float, named
 from hubtool.tensors.lazy import Array, Tensors
 
-RECORDING_NAME = "trained_outputs.safetensors"
+# Trainer uploads no file that starts with an underscore, and vLLM loads every file that ends in .safetensors.
+RECORDING_NAME = "_trained_outputs.record"
+RECORDING_NAMES = (RECORDING_NAME, "trained_outputs.safetensors")
+"""The recorder's name for the file, and the one that its version 1.0 used."""
 IGNORE_RECORDING = f"--set ignore={RECORDING_NAME}"
 _NOTES_KEY, _NOTES_FORMAT = "hubtool_record", 1
 _MAX_BYTES = 500_000_000
@@ -47,6 +50,8 @@ class Notes(BaseModel):
     quantization: NotedQuantization | None = None
     config: dict[str, Any] = {}
     adapter_config: dict[str, Any] | None = None
+    languages: dict[str, str] = {}
+    """The tokenizer's `language`, `task` and `tgt_lang`, where training set them."""
 
     @property
     def is_stock_class(self) -> bool:
@@ -55,6 +60,7 @@ class Notes(BaseModel):
 
 @dataclass(frozen=True)
 class Recording:
+    name: str
     inputs: Tensors
     outputs: Tensors
     notes: Notes | None
@@ -83,7 +89,7 @@ def read_recording(path: Path) -> Recording:
     try:
         tensors = read_safetensors(path)
     except InputError as error:
-        raise InputError(f"{error} To go on without it, pass {IGNORE_RECORDING}") from None
+        raise InputError(f"{error} To go on without it, pass --set ignore={path.name}") from None
     inputs, outputs = (
         {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
         for prefix in ("input.", "output.")
@@ -95,12 +101,16 @@ def read_recording(path: Path) -> Recording:
             raise _unusable(path, f"has no floats to compare in output.{name}")
         if not (values < math.inf).all():
             raise _unusable(path, f"has NaN or infinity in output.{name}, so training may have diverged")
-    return Recording(inputs, outputs, _notes_of(path))
+    return Recording(path.name, inputs, outputs, _notes_of(path))
+
+
+def recording_in(files: Mapping[str, Path]) -> Recording | None:
+    return next((read_recording(files[name]) for name in RECORDING_NAMES if name in files), None)
 
 
 def notes_in(files: Mapping[str, Path]) -> Notes | None:
     """Returns the notes of the recording among a source's files, if it has one with notes."""
-    return read_recording(files[RECORDING_NAME]).notes if RECORDING_NAME in files else None
+    return recording.notes if (recording := recording_in(files)) else None
 
 
 def _notes_of(path: Path) -> Notes | None:
@@ -120,4 +130,4 @@ def _notes_of(path: Path) -> Notes | None:
 
 
 def _unusable(path: Path, problem: str) -> InputError:
-    return InputError(f"{path} {problem}. Record it again, or go on without it: {IGNORE_RECORDING}")
+    return InputError(f"{path} {problem}. Record it again, or go on without it: --set ignore={path.name}")

@@ -47,7 +47,11 @@ def publish(
         ),
     ] = None,
     private: Annotated[
-        bool, typer.Option("--private", help="Create the repo as private. The default is public.")
+        bool, typer.Option("--private", help="Create the repo as private. That is the default if its source is.")
+    ] = False,
+    public: Annotated[
+        bool,
+        typer.Option("--public", help="Create the repo as public, even if its source, base or sibling is private."),
     ] = False,
     tag: Annotated[str | None, typer.Option(metavar="NAME", help="Tag the commit.")] = None,
     revision: Annotated[
@@ -72,6 +76,7 @@ def publish(
                 to,
                 options=options,
                 private=private,
+                public=public,
                 tag=tag,
                 revision=revision,
                 create_pr=create_pr,
@@ -203,7 +208,9 @@ def export(
     what: What,
     *,
     options: Options,
-    format: Annotated[Format, typer.Option(help="A ResNet's layers as text files, or pytorch_model.bin.")],
+    format: Annotated[
+        Format, typer.Option(case_sensitive=False, help="A ResNet's layers as text files, or pytorch_model.bin.")
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     compact: Annotated[bool, typer.Option("--compact", help="The shortest text that reads back the same.")] = False,
     force: Force = False,

@@ -35,7 +35,9 @@ ReleaseName = Annotated[
     str, typer.Argument(metavar="RELEASE", help="A folder, or on the Hub USER/NAME or USER/NAME@REVISION.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace files that hubtool did not write, or that were edited.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace edited or foreign files, another run's release, or earlier settings.")
+]
 Offline = Annotated[bool, typer.Option("--offline", help="Use no network.")]
 Endpoint = Annotated[
     str | None,
@@ -44,7 +46,7 @@ Endpoint = Annotated[
 
 
 def _flag(kind: Any, default: object, help: str, *names: str, metavar: str | None = None) -> tuple[Any, object]:
-    option = typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Source and build")
+    option = typer.Option(*names, help=help, metavar=metavar, case_sensitive=False, rich_help_panel="Source and build")
     return Annotated[kind, option], default
 
 

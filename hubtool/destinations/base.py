@@ -1,10 +1,11 @@
 """The interface of a destination: `begin` gives a folder, `put` takes each file, and `commit` makes the release."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hubtool.cards.edits import NewCard, SentCard, card_of_release, remember_sent, with_converted_edits, with_edits_of
 from hubtool.destinations.listing import Change, FileListing, Release, is_release_folder, list_folder, with_reasons
@@ -16,6 +17,9 @@ from hubtool.runtime.files import read_text
 from hubtool.runtime.progress import log
 from hubtool.runtime.resources import require_disk
 from hubtool.streaming.disk_plan import DiskPlan
+
+if TYPE_CHECKING:
+    from hubtool.hub.client import Hub
 
 DIST = Path("dist")
 """Where `convert` builds by default."""
@@ -45,6 +49,8 @@ class Destination(ABC):
     """Whether a file can be sent and deleted locally before the release is complete."""
     may_overwrite = False
     """Whether other people's work may be replaced: with `--force`, or in a pull request."""
+    is_forced = False
+    """Whether `--force` was given."""
     has_trusted_manifest = False
     """Whether only the release's owners can have written the manifest. A folder may have come from anywhere."""
     earlier_builds: tuple[Path, ...] = ()
@@ -62,6 +68,13 @@ class Destination(ABC):
                 f"{self.name} holds a {old.release_format} release, which a {format} one would delete. Give each "
                 "format a place of its own, or replace it with --force."
             )
+
+    def choose_visibility(self, stated: bool | None, private_relative: "Callable[[Hub], str | None]") -> None:  # noqa: B027
+        """Decides whether a new repo is private, from the recipe's `private` or else from a relative that is."""
+
+    def replaces_head_of(self, repo: str | None) -> bool:
+        """Whether the release would become what people get when they name this repo."""
+        return False
 
     def confirm(self, sizes: Mapping[str, int]) -> None:  # noqa: B027
         """Raises if these files would become public for the first time, and the user at a terminal declines."""

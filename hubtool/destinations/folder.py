@@ -11,6 +11,7 @@ from hubtool.release.manifest import LoaderRecord
 from hubtool.release.verification import Verification
 from hubtool.runtime.errors import CheckFailed, InputError
 from hubtool.runtime.files import CHUNK_BYTES
+from hubtool.runtime.line_ends import GIT_ATTRIBUTES
 from hubtool.runtime.progress import step
 from hubtool.runtime.resources import require_disk
 from hubtool.runtime.staging import Stage, staged
@@ -28,6 +29,7 @@ class FolderDestination(Destination):
 
     def __init__(self, stage: Stage, as_typed: Path, *, force: bool, dry_run: bool) -> None:
         self.stage, self._as_typed, self.may_overwrite, self.dry_run = stage, as_typed, force, dry_run
+        self.is_forced = force
         self.name, self.url = str(stage.target), stage.target.as_uri()
         self.listing = list_folder(stage.target)
         self._times_when_listed = self._modification_times()
@@ -59,6 +61,8 @@ class FolderDestination(Destination):
         changes = self._changes(files)
         if changes and not self.dry_run:
             self._copy_in(files, path_of, changes)
+            if attributes := self.listing.git_attributes():
+                (self.stage.folder / GIT_ATTRIBUTES).write_bytes(attributes)
             self.stage.commit(drop={change.path for change in changes if change.action == "delete"})
         return CommitResult(changes, is_new=bool(changes) and not self.dry_run)
 
@@ -71,7 +75,7 @@ class FolderDestination(Destination):
             self.listing, self._times_when_listed = list_folder(self.stage.target), now
         if not self.may_overwrite:
             self.listing.refuse_to_lose_work(incoming, "--force")
-        return self.listing.changes(incoming) if incoming else []
+        return self.listing.changes(incoming, may_leave_stale=self.is_forced) if incoming else []
 
     def _copy_in(self, files: Files, path_of: Callable[[str], Path], changes: list[Change]) -> None:
         """Copies the files that change to the stage, checking each hash on the way. The others stay as they are."""

@@ -16,6 +16,7 @@ from hubtool.hub.refs import Refs
 from hubtool.hub.snapshot import list_commit
 from hubtool.hub.upload import Uploader
 from hubtool.release.manifest import FileRecord
+from hubtool.runtime.line_ends import GIT_ATTRIBUTES
 from hubtool.runtime.progress import log
 from hubtool.runtime.text import format_size
 
@@ -34,6 +35,8 @@ class PendingCommit:
     branch: str
     parent: str
     as_pull_request: bool
+    git_attributes: bytes | None
+    """A new .gitattributes. It is no file of the release, because the Hub adds its own rules to it."""
 
     def send(
         self, changes: list[Change], sent: Mapping[str, CommitOperationAdd], title: str, description: str
@@ -42,6 +45,7 @@ class PendingCommit:
         hub, repo = self.refs.hub, self.refs.repo
         names = [change.path for change in changes if change.action != "delete"]
         additions = [sent[name] for name in names if name in sent] + self._upload([n for n in names if n not in sent])
+        additions += [CommitOperationAdd(GIT_ATTRIBUTES, self.git_attributes)] if self.git_attributes else []
         deletions = [CommitOperationDelete(c.path, is_folder=False) for c in changes if c.action == "delete"]
         failures: list[Exception] = []
 

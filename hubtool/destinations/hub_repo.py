@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -92,15 +92,34 @@ class HubDestination(Destination):
         self._build_folder = build_folder
         self._dropped: frozenset[str] = frozenset()
         self._uploader: BackgroundUploader | None = None
-        self._is_confirmed = False
+        self._is_confirmed, self.is_forced = False, target.force
+        self._is_private = True if target.private else False if target.public else None
+        """None leaves it to the Hub, which makes a repo public unless its organisation has another default."""
         self._read_head()
         self._require_write_access()
 
     def refuse_to_lose_work(self) -> None:
         self._refuse_conflicts(None)
 
+    def choose_visibility(self, stated: bool | None, private_relative: Callable[[Hub], str | None]) -> None:
+        if self._is_private is not None:
+            return
+        if stated and self.head.commit and not self._was_private:
+            raise InputError(f"{self.repo} is public, and the recipe says private. Make it private on the Hub.")
+        if self.head.commit:
+            return
+        reason = "the recipe says so" if stated else private_relative(self.hub) if stated is None else None
+        self._is_private = True if reason else stated
+        if reason:
+            log.info(f"{self.repo} will be a new private repo, because {reason}. --public overrides that.")
+        elif self.dry_run:
+            log.info(f"{self.repo} will be a new public repo. --private overrides that.")
+
+    def replaces_head_of(self, repo: str | None) -> bool:
+        return self.repo.lower() == str(repo).lower() and self.branch == constants.DEFAULT_REVISION
+
     def confirm(self, sizes: Mapping[str, int]) -> None:
-        if self.head.commit or self.target.private or self.dry_run or self._is_confirmed:
+        if self.head.commit or self._is_private or self.dry_run or self._is_confirmed:
             return
         rows = [f"  {format_size(size):>9}  {name}" for name, size in sorted(sizes.items())]
         rows += [] if MANIFEST_NAME in sizes else [f"  {'':>9}  {MANIFEST_NAME}"]
@@ -167,8 +186,11 @@ class HubDestination(Destination):
         except RepoNotFound:
             self._set_head(Snapshot(self.hub, self.repo, "", {}))
             return
-        if self.target.private and not info.private:
+        self._was_private = bool(info.private)
+        if self._is_private and not info.private:
             raise InputError(f"{self.repo} is public, and --private cannot change that. Make it private on the Hub.")
+        if self.target.public and info.private:
+            raise InputError(f"{self.repo} is private, and --public cannot change that. Make it public on the Hub.")
         if not info.sha:
             raise HubError(f"{self.repo} has no commit to build on. Add a .gitattributes file to it on the Hub.")
         self._set_head(list_commit(self.hub, self.repo, info.sha))
@@ -199,7 +221,7 @@ class HubDestination(Destination):
 
     def _changes(self, release: Release) -> list[Change]:
         self._refuse_conflicts(release)
-        changes = self.listing.changes(release.files)
+        changes = self.listing.changes(release.files, may_leave_stale=self.is_forced)
         self._check_tag(will_commit=bool(changes))
         return changes
 
@@ -231,7 +253,9 @@ class HubDestination(Destination):
                 return self._finish_without_commit()
             if any(change.path in self._dropped and change.path not in sent for change in changes):
                 break  # the other writer replaced a shard that the repo had, and ours is gone
-            commit = PendingCommit(self.refs, release, self.branch, self.head.commit, self.target.create_pr)
+            commit = PendingCommit(
+                self.refs, release, self.branch, self.head.commit, self.target.create_pr, self.listing.git_attributes()
+            )
             if self.target.create_pr and (opened := commit.find_already_applied()):
                 return replace(opened, is_new=False)
             self._make_branch()
@@ -261,7 +285,7 @@ class HubDestination(Destination):
 
     def _create(self) -> None:
         """Creates the repo and checks that it exists, since `exist_ok`, which allows retries, hides a refusal."""
-        api, private = self.hub.api, self.target.private or None
+        api, private = self.hub.api, self._is_private
         self.hub.call(f"create {self.repo}", lambda: api.create_repo(self.repo, private=private, exist_ok=True))
         self._read_head()
         if not self.head.commit:

@@ -22,6 +22,13 @@ from hubtool.release.manifest import (
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import CHUNK_BYTES
 from hubtool.runtime.hashing import Hashing
+from hubtool.runtime.line_ends import (
+    GIT_ATTRIBUTES,
+    HAS_OTHER_LINE_ENDS,
+    KEEP_LINE_ENDS,
+    differs_by_line_ends,
+    with_rules,
+)
 from hubtool.runtime.privacy import is_linked_outside, refuse_access_tokens
 from hubtool.runtime.progress import log
 
@@ -30,7 +37,7 @@ if TYPE_CHECKING:
 
 Files = Mapping[str, FileRecord]
 
-GENERATED_FILES = (".gitattributes", ".DS_Store", "Thumbs.db")
+GENERATED_FILES = (GIT_ATTRIBUTES, ".DS_Store", "Thumbs.db")
 
 
 @dataclass(frozen=True)
@@ -85,7 +92,7 @@ class FileListing:
         """Returns how each file differs from the manifest, by name. In the card, only hubtool's part is compared."""
         self.hash_together([name for name, record in manifest.files.items() if self.sizes.get(name) == record.size])
         faults = {
-            name: "does not match the manifest" if name in self.sizes else "is missing"
+            name: self._how_it_differs(name, record) if name in self.sizes else "is missing"
             for name, record in manifest.files.items()
             if not self.has(name, record)
         }
@@ -95,6 +102,12 @@ class FileListing:
                 faults[CARD_NAME] = fault
         strays = self.strays(manifest.files, manifest.loader.library)
         return faults | dict.fromkeys(strays, "is not in the manifest, and loaders read it")
+
+    def _how_it_differs(self, name: str, record: FileRecord) -> str:
+        may_be_text = not holds_weights(name) and self.sizes[name] != record.size
+        if may_be_text and differs_by_line_ends(self.path(name), record.sha256):
+            return HAS_OTHER_LINE_ENDS
+        return "does not match the manifest"
 
     def faults_in_copy(self, manifest: Manifest) -> dict[str, str]:
         """Returns the faults that matter when the manifest's files are copied elsewhere, ignoring card edits."""
@@ -114,6 +127,10 @@ class FileListing:
 
     def stray_weights(self, files: Files) -> list[str]:
         return [name for name in self.strays(files) if not is_loaded_as_settings(name)]
+
+    def git_attributes(self) -> bytes | None:
+        """Returns a .gitattributes that keeps git from changing a release's line ends, or None if it has one."""
+        return with_rules(self.path(GIT_ATTRIBUTES) if GIT_ATTRIBUTES in self.sizes else None, ["* -text"])
 
     def card_text(self) -> str | None:
         return read_card_loosely(self.path(CARD_NAME)) if CARD_NAME in self.sizes else None
@@ -143,6 +160,10 @@ class FileListing:
             if name not in (MANIFEST_NAME, CARD_NAME) and (name in ours or name in incoming)
             if not any(name in files and self.has(name, files[name]) for files in (ours, incoming))
         ]
+        if converted := [n for n in edited if n in ours and self._how_it_differs(n, ours[n]) == HAS_OTHER_LINE_ENDS]:
+            raise InputError(
+                f"{first_few(converted)} in {self.label} {HAS_OTHER_LINE_ENDS}. Use {flags}. {KEEP_LINE_ENDS}"
+            )
         if edited:
             raise InputError(
                 f"{first_few(edited)} in {self.label} was edited or added since hubtool wrote the release. "
@@ -156,7 +177,7 @@ class FileListing:
         gone = sorted(name for name in outgoing if name in self.sizes and name not in sizes)
         return written + [Change("delete", name, self.sizes[name]) for name in gone]
 
-    def changes(self, incoming: Files) -> list[Change]:
+    def changes(self, incoming: Files, *, may_leave_stale: bool) -> list[Change]:
         """Returns the changes that `incoming` makes. Added files stay, but with no manifest, `strays` are deleted."""
         changes = [
             Change("change" if name in self.sizes else "add", name, record.size)
@@ -167,21 +188,23 @@ class FileListing:
         gone = sorted(name for name in outgoing if name in self.sizes and name not in incoming)
         if gone and not self.manifest:
             log.warning(f"The release takes the place of {first_few(gone, 8)} in {self.label}.")
-        if kept := [name for name in self.strays(incoming) if name not in gone]:
-            log.warning(f"{self.label} also holds {first_few(kept)}, which loaders may read in place of the release.")
         changes += [Change("delete", name, self.sizes[name]) for name in gone]
-        if self.manifest and any(holds_weights(change.path) for change in changes):
-            accounted = {*incoming, *gone, *kept}
-            if stale := [name for name in self.sizes if holds_weights(name) and name not in accounted]:
-                log.warning(
-                    f"The weights change, so what was added to {self.label} beside the old ones is stale: "
-                    f"{first_few(stale)}. Make it again, or delete it."
-                )
+        added = [name for name in self.sizes if name not in incoming and name not in gone]
+        if kept := [name for name in added if is_loaded_as_settings(name)]:
+            log.warning(f"{self.label} also holds {first_few(kept)}, which loaders may read in place of the release.")
+        changes_weights = self.manifest and any(holds_weights(change.path) for change in changes)
+        stale = [name for name in added if is_loaded(name) and name not in kept]
+        if changes_weights and stale:
+            problem = f"The weights change, so {first_few(stale)}, which was added to {self.label}, would be stale"
+            if not may_leave_stale:
+                raise InputError(f"{problem}. Delete it there, or use --force to leave it and make it again.")
+            log.warning(f"{problem}. Make it again, or delete it.")
         return changes
 
 
 def raise_faults(label: str, faults: dict[str, str], remedy: str) -> None:
     if faults:
+        remedy = f"{remedy} {KEEP_LINE_ENDS}" if HAS_OTHER_LINE_ENDS in faults.values() else remedy
         raise CheckFailed(f"In {label}, {first_few(f'{name} {how}' for name, how in faults.items())}. {remedy}")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hubtool.destinations.base import Destination
 from hubtool.destinations.folder import folder_destination
-from hubtool.hub.names import is_repo_id, spelled_as_path
+from hubtool.hub.names import is_repo_id, spelled_as_path, split_revision, without_hub_address
 from hubtool.runtime.errors import InputError
 
 _BAD_REF = re.compile(r"[\s~^:?*\[\\\x00-\x1f]|\.\.|@\{|//|^[-./]|[./]$|\.lock$|^$")
@@ -19,6 +19,7 @@ class Target:
     revision: str | None = None
     tag: str | None = None
     private: bool = False
+    public: bool = False
     create_pr: bool = False
     force: bool = False
     dry_run: bool = False
@@ -26,13 +27,21 @@ class Target:
     offline: bool = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.to, str) and (named := without_hub_address(self.to, self.endpoint)) != self.to:
+            repo, branch = split_revision(named)
+            object.__setattr__(self, "to", repo)
+            object.__setattr__(self, "revision", self.revision or (None if branch == "main" else branch))
         for flag, name in (("--tag", self.tag), ("--revision", self.revision)):
             if name is not None and _BAD_REF.search(name):
                 raise InputError(f"{flag} {name!r} is not a valid git name. Use letters, digits, '.', '-' and '/'.")
         if self.tag and self.create_pr:
             raise InputError("--tag and --create-pr do not go together. Tag the release once it is merged.")
-        if self._folder and (self.private or self.tag or self.revision or self.create_pr):
-            raise InputError("--private, --tag, --revision and --create-pr apply to the Hub, not to a folder.")
+        if self.private and self.public:
+            raise InputError("--private and --public do not go together. Leave one out.")
+        if self._folder and (self.private or self.public or self.tag or self.revision or self.create_pr):
+            raise InputError(
+                "--private, --public, --tag, --revision and --create-pr apply to the Hub, not to a folder."
+            )
         if not self._folder and self.to is not None and not is_repo_id(str(self.to)):
             raise InputError(
                 f"--to {self.to} is not a repo. Write NAMESPACE/NAME for the Hub, or ./{self.to} for a folder."

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hubtool.cards.facts import CardFacts, weight_rows
+from hubtool.cards.transformers import speech_settings
 from hubtool.checkpoints.safetensors_reader import InFile
 from hubtool.formats import derived
 from hubtool.formats.base import Format, PlannedFile, StoredFiles, WrittenFile, small_file
@@ -129,7 +130,8 @@ class CTranslate2(Format):
         return judge_effect(check, fine_tune, outputs, self._dtype)
 
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
-        return derived.card_of(self.plan, self.recipe, "ctranslate2.md.jinja", "ctranslate2", dtype=self._dtype)
+        values = {"dtype": self._dtype, "speech": speech_settings(self.plan.files)}
+        return derived.card_of(self.plan, self.recipe, "ctranslate2.md.jinja", "ctranslate2", **values)
 
     def weight_rows(self, size: int) -> dict[str, str]:
         return weight_rows(self.plan.stored(self._dtype), size)
@@ -169,12 +171,19 @@ class CTranslate2(Format):
     def _write_converted(self, path: Path, advance: Advance) -> WrittenFile:
         made = self.scratch / _CONVERTED / path.name
         if path.name == _CONFIG:  # nothing reads the converter's version, and a rebuild would differ by it
-            content = json_bytes({key: value for key, value in read_json(made).items() if key != "ctranslate2_version"})
+            config = {key: value for key, value in read_json(made).items() if key != "ctranslate2_version"}
+            content = json_bytes(config | self._only_language())
         elif path.name == _TOKENIZER:
             content = _without_padding(self.plan.files.get(_TOKENIZER) or made.read_bytes())
         else:
             content = made.read_bytes().replace(b"\r\n", b"\n")
         return small_file(path.name, content).write(path, advance)
+
+    def _only_language(self) -> dict[str, list[int]]:
+        """faster-whisper reads no generation config, but it detects only the languages that `lang_ids` lists."""
+        language = speech_settings(self.plan.files).get("language")
+        ids = derived.settings_in(self.plan.files, "generation_config.json").get("lang_to_id") or {}
+        return {"lang_ids": [ids[f"<|{language}|>"]]} if f"<|{language}|>" in ids else {}
 
     def _convert(self, dtype: str, folder: Path) -> None:
         side_files = derived.side_files(self.plan, self.scratch)

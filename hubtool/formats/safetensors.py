@@ -39,7 +39,7 @@ class Safetensors(Format):
 
     def files(self) -> list[PlannedFile]:
         shards = weight_files(
-            self.plan.stored(self.recipe.dtype), self.recipe.max_shard_size, self.plan.truth.source_reader
+            self.plan.stored(self.recipe.dtype), self.recipe.shard_size, self.plan.truth.source_reader
         )
         return [*shards, *(small_file(name, content) for name, content in self.plan.files.items())]
 

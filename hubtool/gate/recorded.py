@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hubtool.checkpoints.recording import IGNORE_RECORDING, RECORDING_NAME, Recording
+from hubtool.checkpoints.recording import Recording
 from hubtool.gate.base import Candidate, Loader
 from hubtool.gate.compare import error_of, norm, without_masked
 from hubtool.release.verification import Drift, Measure
@@ -53,8 +53,8 @@ def compare_with_recording(recording: Recording, model: Replay, allowance: float
         outputs = model.outputs(inputs, description)
     except FrameworkError as error:
         raise CheckFailed(
-            f"Verification failed. The release does not run on the inputs of {RECORDING_NAME}: {error}. If that file "
-            f"is another model's: {IGNORE_RECORDING}"
+            f"Verification failed. The release does not run on the recorded inputs: {error}. If they "
+            f"are another model's: --set ignore={recording.name}"
         ) from None
     errors = relative_errors(recorded, outputs, inputs)
     name = max(errors, key=errors.__getitem__)

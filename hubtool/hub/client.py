@@ -49,6 +49,13 @@ class Hub:
     def has_token(self) -> bool:
         return bool(self.call("get a token", get_token) if self._token in (None, True) else self._token)
 
+    def is_private(self, repo: str) -> bool | None:
+        """Returns whether a model's repo is private, or None if this token sees no such repo."""
+        try:
+            return bool(self.call(f"read {repo}", lambda: self.api.model_info(repo)).private)
+        except RepoNotFound:
+            return None
+
     def call(self, doing: str, action: Callable[[], T], attempts: int = retry.ATTEMPTS) -> T:
         def attempt() -> T:
             try:

@@ -101,8 +101,11 @@ class AsTrained:
             end = tokenizer.eos_token_id if tokenizer is not None and sets_tokenizer(self.own_files) else None
             if end is not None and "eos_token_id" not in self.recipe.generation:
                 generation.eos_token_id = [end, *behaviour.token_list(generation.eos_token_id)]
+            if "eos_token_id" not in self.recipe.generation:
+                generation.eos_token_id = behaviour.with_end_of_turn(
+                    tokenizer, behaviour.token_list(generation.eos_token_id)
+                )
             facts |= behaviour.generation_facts(generation)
-            behaviour.warn_if_turns_do_not_stop(tokenizer, facts[behaviour.STOP_TOKENS])
         return facts
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from hubtool.checkpoints.tree import LocalTree
+from hubtool.models.chat_template import ANSWER, ANSWERED_TURN
 from hubtool.models.side_files import has_tokenizer, loaded_files, tokenizer_template
 from hubtool.models.tokenizer_files import code_files
 from hubtool.runtime.files import read_json, sha256_of
 from hubtool.runtime.frameworks import transformers
 from hubtool.runtime.privacy import without_private_values
-from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Array
 
 SETTINGS, GENERATION, STOP_TOKENS, PREPROCESSING = "settings", "generation settings", "stop tokens", "preprocessing"
@@ -177,19 +177,18 @@ def _rendered(tokenizer: Any, turns: list[dict[str, str]], *, ask: bool) -> str 
         return None
 
 
-def warn_if_turns_do_not_stop(tokenizer: Any, stop_tokens: list[int]) -> None:
-    """Warns if the chat template ends an answer, as the trained model will, with a token that is no stop token."""
-    turns = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Yes."}]
-    text = _rendered(tokenizer, turns, ask=False) if tokenizer is not None and tokenizer.chat_template else None
-    if text and "Yes." in text:
-        ids = tokenizer(text.rpartition("Yes.")[2], add_special_tokens=False)["input_ids"]
-        enders = [index for index in ids if index in tokenizer.added_tokens_decoder]
-        if enders and not set(ids) & set(stop_tokens):
-            stops = ",".join(map(str, [enders[0], *stop_tokens]))
-            log.warning(
-                f"The chat template ends an answer with {tokenizer.convert_ids_to_tokens(enders[0])}, and generation "
-                f"does not stop there. If it was trained to chat, pass --set 'generation.eos_token_id=[{stops}]'"
-            )
+def with_end_of_turn(tokenizer: Any, stop_tokens: list[int]) -> list[int]:
+    """Returns the stop tokens, with the one that ends an answer in the chat template if none of them does."""
+    text = _rendered(tokenizer, ANSWERED_TURN, ask=False) if tokenizer is not None and tokenizer.chat_template else None
+    if not text or ANSWER not in text:
+        return stop_tokens
+    added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+    ends = [
+        index
+        for index in tokenizer(text.rpartition(ANSWER)[2], add_special_tokens=False)["input_ids"]
+        if index in added
+    ]
+    return stop_tokens if set(ends) & set(stop_tokens) else [*stop_tokens, *ends[:1]]
 
 
 def processor_template_in(files: Mapping[str, Path]) -> object:

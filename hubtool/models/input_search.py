@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.checkpoints.recording import RECORDING_NAME, read_recording
+from hubtool.checkpoints.recording import recording_in
 from hubtool.gate.base import Run
 from hubtool.models.inputs import inputs_for, noise
 from hubtool.models.running import NoInput, run_model
@@ -26,8 +26,8 @@ def run_on_some_input(model: Any, files: Mapping[str, Path], trained_tokens: Seq
     makers: list[Callable[[], Inputs]] = [lambda: inputs_for(model, trained_tokens)]
     if processor := next((path for name, path in files.items() if name.endswith("processor_config.json")), None):
         makers.append(lambda: _from_processor(model, processor.parent))
-    if RECORDING_NAME in files:
-        makers.append(lambda: read_recording(files[RECORDING_NAME]).input_arrays())
+    if recording := recording_in(files):
+        makers.append(recording.input_arrays)
     makers.append(lambda: inputs_for(model, trained_tokens, media=False))  # the card then says that only text ran
     causes = []
     for make in makers:

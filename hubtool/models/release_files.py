@@ -8,6 +8,7 @@ from typing import Any
 
 from hubtool.checkpoints.tree import FetchedTree
 from hubtool.models.behaviour import reads_padding, token_list
+from hubtool.models.chat_template import tokens_after_an_answer
 from hubtool.models.older_readers import config_for_both_versions, tokenizer_settings_for_both_versions
 from hubtool.models.settings import GENERATION_KEYS, generation_changes, overlaid, text_part
 from hubtool.models.side_files import carried_paths, content_of, has_tokenizer, sets_tokenizer, tokenizer_template
@@ -21,6 +22,7 @@ from hubtool.runtime.progress import log
 
 _GENERATION, _TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
+_PADDED_TO = 8  # an embedding that is only padded for speed has a multiple of this many rows
 _PROCESSOR_CONFIG = "processor_config.json"
 # Each part's key in that file, which overrules the part's own file.
 _PROCESSOR_PARTS = {
@@ -61,10 +63,8 @@ def release_files(
             _refuse_tokens_without_rows(config, vocabulary, base_files)
     if not is_own and base_files:
         _check_inherited_tokenizer(config, class_name, base_files)
-    if "num_mel_bins" in config and _TOKENIZER_CONFIG in paths and generates:
-        _warn_of_a_lost_language(read_json(paths[_TOKENIZER_CONFIG]), generation, config)
-    elif is_own and generates and config.get("is_encoder_decoder") and _TOKENIZER_CONFIG in paths:
-        _warn_of_a_lost_target(read_json(paths[_TOKENIZER_CONFIG]), generation, read_vocabulary(paths))
+    if generates and not reads_padding(class_name) and "eos_token_id" not in recipe.generation:
+        _stop_at_the_end_of_a_turn(generation, paths)
 
     files = dict(content_of(name, path) for name, path in paths.items()) | processor_files(paths, own_files)
     if generation != as_found:
@@ -103,6 +103,16 @@ def _agree_on_stopping(config: dict[str, Any], generation: dict[str, Any], vocab
         _set_token_id(config, "eos_token_id", end)
 
 
+def _stop_at_the_end_of_a_turn(generation: dict[str, Any], files: Mapping[str, Path]) -> None:
+    """A model that was taught to chat ends its answer as the template does, and a base model does not stop there."""
+    stops = token_list(generation.get("eos_token_id"))
+    ends = tokens_after_an_answer(files)
+    if ends and not set(ends.values()) & set(stops):
+        token, index = next(iter(ends.items()))
+        log.info(f"Generation will also stop at {token} ({index}), with which the chat template ends an answer")
+        generation["eos_token_id"] = [*stops, index]
+
+
 def _refuse_tokens_without_rows(config: dict[str, Any], vocabulary: Vocabulary, base_files: Mapping[str, Path]) -> None:
     rows = text_part(config).get("vocab_size")
     if isinstance(rows, int) and vocabulary.size > rows:
@@ -121,30 +131,10 @@ def _check_inherited_tokenizer(config: dict[str, Any], class_name: str, base_fil
         change = f"Training changed the vocabulary from {old} to {new} tokens, and its tokenizer was not saved"
         if class_name.endswith("ForCTC"):
             raise InputError(f"{change}. The base's would spell other letters, so save yours beside the weights.")
+        is_padding = isinstance(new, int) and isinstance(old, int) and (new < old or new % _PADDED_TO == 0)
+        if not is_padding:
+            raise InputError(f"{change}. The base's lacks the new tokens, so save yours beside the weights.")
         log.warning(f"{change}, so the release has the base's. If you changed it, save it beside the weights.")
-
-
-def _warn_of_a_lost_language(tokenizer: dict[str, Any], generation: dict[str, Any], config: dict[str, Any]) -> None:
-    language = tokenizer.get("language")
-    forced = generation.get("forced_decoder_ids") or config.get("forced_decoder_ids") or ()
-    is_forced = any(isinstance(pair, list) and pair[0] == 1 and pair[-1] is not None for pair in forced)
-    if isinstance(language, str) and language.isalpha() and not generation.get("language") and not is_forced:
-        log.warning(
-            f"The tokenizer was set to {language}, but generation will guess the language of each clip. "
-            f"To fix the language, pass --set generation.language={language.lower()}"
-        )
-
-
-def _warn_of_a_lost_target(tokenizer: dict[str, Any], generation: dict[str, Any], vocabulary: Vocabulary) -> None:
-    """Warns if generation does not start with the target language's token, as NLLB, mBART and M2M100 need."""
-    language = tokenizer.get("tgt_lang")
-    token = vocabulary.ids.get(str(language), vocabulary.ids.get(f"__{language}__")) if language else None
-    starts = (generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id"))
-    if token is not None and token not in starts:
-        log.warning(
-            f"The tokenizer was set to translate into {language}, but generation does not start with that token. "
-            f"To fix the language, pass --set generation.forced_bos_token_id={token}"
-        )
 
 
 def processor_files(carried: Mapping[str, Path], own: Mapping[str, Path]) -> dict[str, bytes]:

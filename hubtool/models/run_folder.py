@@ -17,6 +17,7 @@ from hubtool.runtime.files import read_json
 from hubtool.runtime.progress import log
 
 _CHECKPOINT = re.compile(r"(checkpoint|epoch|step|global_step)[_-]?\d+|(last|best|final)[_-]checkpoint")
+_STEP = re.compile(rf"{_CHECKPOINT.pattern}|(checkpoint[_-])?(best|final|last)([_-](model|adapter))?|actor")
 _OF_VERL, _ACTOR = "huggingface/", "actor/"
 _OF_TRAINER = ("training_args.bin", "trainer_state.json")
 _MAIN_FILES = (*ADAPTER_FILES, *MODEL_FILES, "adapter_config.json")
@@ -73,6 +74,12 @@ def with_run_files(source: OpenedSource, ignore: Sequence[str]) -> OpenedSource:
             )
             above |= {name: folder / name for name in found}
     return replace(source, tree=_TreeWithRunFiles(tree, above | {name: tree.root / name for name in names}))
+
+
+def run_of(source: Path) -> Path:
+    """Returns what all the checkpoints of one run have in common: the path without the parts that name a step."""
+    path = source.parent if source.name in _MAIN_FILES else source
+    return Path(*(part for part in path.parts if not _STEP.fullmatch(part)))
 
 
 def runs_above(folder: Path) -> Iterable[Path]:

@@ -17,6 +17,7 @@ from hubtool.gate.base import Run
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json, read_text
+from hubtool.runtime.nesting import parse_json
 
 MODULES = "modules.json"
 EMBEDDING_SETTINGS = "prompts, longest input and similarity"
@@ -35,7 +36,7 @@ def module_files(tree: Tree) -> list[str]:
         return []
     path = fetch_one(tree, MODULES)
     try:
-        modules = [(str(module["path"]), str(module["type"])) for module in json.loads(read_text(path))]
+        modules = [(str(module["path"]), str(module["type"])) for module in parse_json(read_text(path))]
         first_folder = modules[0][0]
     except (ValueError, TypeError, KeyError, IndexError):
         raise InputError(f"{path} is not sentence-transformers' list of modules. Save the model again.") from None

@@ -15,7 +15,7 @@ class Vocabulary:
     roles: dict[str, str]
     """The token for each role, such as `eos`."""
     added: frozenset[str]
-    """The tokens that tokenizer.json lists apart from its vocabulary."""
+    """The tokens that the tokenizer lists apart from its vocabulary, and never splits."""
 
     def id_of(self, role: str) -> int | None:
         return self.ids.get(self.roles.get(role, ""))
@@ -48,10 +48,11 @@ def read_vocabulary(files: Mapping[str, Path]) -> Vocabulary:
     ids |= {token["content"]: token["id"] for token in whole.get("added_tokens") or ()}
     stated = config if "added_tokens_decoder" in config else config | values_in("special_tokens_map.json")
     roles = {role: spelling(stated.get(f"{role}_token")) for role in ("eos", "pad")}
+    added = [*(whole.get("added_tokens") or ()), *_table(config.get("added_tokens_decoder")).values()]
     return Vocabulary(
         {token: index for token, index in ids.items() if isinstance(index, int)},
         {role: token for role, token in roles.items() if isinstance(token, str)},
-        frozenset(token["content"] for token in whole.get("added_tokens") or ()),
+        frozenset(str(spelling(token)) for token in added),
     )
 
 

@@ -1,5 +1,6 @@
 """The build, from a resolved recipe to one commit. `build` has its steps in order."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hubtool.destinations.base import CommitResult, Destination, ScratchDestinat
 from hubtool.destinations.listing import FileListing, Release, is_release_folder, list_folder, with_reasons
 from hubtool.formats.base import Format, PlannedFile
 from hubtool.gate.prove import memory_to_verify, open_gate
+from hubtool.pipeline import replacing
 from hubtool.pipeline.describe import describe, draft_card
 from hubtool.pipeline.further_files import further_files
 from hubtool.pipeline.inherit import plan_of
@@ -15,13 +17,14 @@ from hubtool.pipeline.job import Job, fetch, paths_of, pins_of, require_tools
 from hubtool.pipeline.sizes import refuse_to_drop_sizes, with_published_sizes
 from hubtool.pipeline.verdict import recording_of, summarized
 from hubtool.pipeline.writing import write_files
+from hubtool.recipes.settings import refuse_misspelt_config
 from hubtool.release.manifest import CARD_NAME, LoaderRecord, Manifest
 from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan, Route
-from hubtool.runtime.cache import cache_folder, cache_key
-from hubtool.runtime.errors import first_few
+from hubtool.runtime.errors import InputError, first_few
+from hubtool.runtime.files import read_json
 from hubtool.runtime.privacy import refuse_access_tokens
-from hubtool.runtime.progress import log
+from hubtool.runtime.progress import log, user_agrees
 from hubtool.runtime.resources import require_disk
 from hubtool.runtime.text import format_size
 from hubtool.runtime.version import __version__
@@ -58,9 +61,17 @@ class BuildResult:
 
 
 def build(
-    job: Job, destination: Destination, *, reuse: bool = True, copied_record: Verification | None = None
+    job: Job,
+    destination: Destination,
+    *,
+    reuse: bool = True,
+    copied_record: Verification | None = None,
+    check_sources: Callable[[Route], None] = lambda route: None,
 ) -> BuildResult:
-    """Builds the job and commits it. With `copied_record`, nothing is verified, and that record is written instead."""
+    """Builds the job and commits it. With `copied_record`, nothing is verified, and that record is written instead.
+
+    `check_sources` is called once the sources are open, and may raise.
+    """
     level, downloads = "none" if copied_record else job.options.verify, job.fetcher.downloads
 
     # Open the sources. They may be a large download, so what can be refused without them is refused first.
@@ -69,6 +80,12 @@ def build(
     require_tools(job)
     route = fetch(job)
     destination.refuse_to_overwrite_sources(paths_of(route))
+    origin = replacing.origin_of(job, route)
+    if destination.listing.manifest and origin.has_default_name:  # only then must the build wait for the hashes
+        replacing.refuse_another_run(origin, pins_of(route), destination)
+    if not job.fetcher.from_manifest:
+        _refuse_misspelt_keys(job, route)
+    check_sources(route)
     job = with_published_sizes(job, route, destination)
     if reuse and (result := _reuse_existing(job, route, destination)):
         return result
@@ -76,6 +93,9 @@ def build(
     recording = recording_of(route)  # a broken one is refused before any work
     plan = plan_of(route)
     _log_left_out(route, plan)
+    for question in plan.questions:
+        if not user_agrees(question.facts, question.text):
+            raise InputError(question.advice)
 
     format = job.format(plan, job.recipe, level, job.fetcher.scratch)
     files = _list_files(job, route, format)
@@ -112,7 +132,7 @@ def build(
         downloads.check_remaining()
         release = describe(job, route, format, folder, written, verification)
         if not copied_record:
-            _built_marker(release.manifest).touch()
+            replacing.remember(release.manifest, origin)
         commit = destination.commit(release, verification)
     return BuildResult(release.manifest, release.manifest.loader, verification, commit, built=True, needs=needs)
 
@@ -132,6 +152,13 @@ def build_in_scratch(job: Job, copied_record: Verification | None = None) -> Rel
     manifest = build(job, destination, reuse=False, copied_record=copied_record).manifest
     assert manifest, "only a dry run has none"
     return Release(destination.folder, manifest)
+
+
+def _refuse_misspelt_keys(job: Job, route: Route) -> None:
+    files = [taken.paths.get("config.json") for top in route.fetched.values() for taken in top.with_its_bases()]
+    if job.recipe.config:
+        saved = {key: value for path in filter(None, files) for key, value in read_json(path).items()}
+        refuse_misspelt_config(job.recipe.config, saved)
 
 
 def _list_files(job: Job, route: Route, format: Format) -> list[PlannedFile]:
@@ -207,11 +234,4 @@ def _is_up_to_date(job: Job, route: Route, listing: FileListing) -> bool:
 
 def _was_built_here(listing: FileListing) -> bool:
     """Returns whether this user's hubtool built the release. Anyone can write a manifest that says "verified"."""
-    return listing.manifest is not None and _built_marker(listing.manifest).exists()
-
-
-def _built_marker(manifest: Manifest) -> Path:
-    """Returns the cache file that marks a release as built here. Its name ignores the card, which may be edited."""
-    files = {name: record for name, record in manifest.files.items() if name != CARD_NAME}
-    without_card = manifest.model_copy(update={"files": files, "card": None})
-    return cache_folder("built") / cache_key(without_card.to_bytes().decode())
+    return listing.manifest is not None and replacing.recalled(listing.manifest) is not None

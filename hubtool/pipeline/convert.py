@@ -38,7 +38,7 @@ def convert(
 
 def convert_under(parent: Path, what: str | Path, out: str | Path | None, options: Options, force: bool) -> Converted:
     with workspace(replace(options, max_disk=None)) as fetcher:
-        job = resolve(recipe_for(what, options), options, fetcher)
+        job = resolve(recipe_for(what, options), options, fetcher).as_asked(what, out)
         target = Path(out).expanduser() if out else parent / job.name
         with folder_destination(target, force=force) as destination:
             result = build(job, destination, reuse=not force)

@@ -32,7 +32,7 @@ def draft_card(job: Job, route: Route, format: Format, names: Mapping[str, int],
     present = destination.listing
     old = present.manifest
     # The card does not show the hashes of local files, so the writer seldom has to wait for them. It does if they
-    # must tell whether an earlier release is of the same source.
+    # must tell whether the edits to an earlier card are of the same source.
     needs_hashes = old or destination.has_converted_release()
     sources = {
         role: taken.record if needs_hashes or taken.origin.url or taken.is_recent or taken.base else taken.origin
@@ -43,12 +43,6 @@ def draft_card(job: Job, route: Route, format: Format, names: Mapping[str, int],
     linkable = {*names, *present.sizes, MANIFEST_NAME, CARD_NAME}
     if absent := [name for name in linked_files(card) if name not in linkable and not holds_weights(name)]:
         log.warning(f"The card links to {first_few(absent)}, which the release lacks. Name it in `include`.")
-    if old and job.has_default_name and Path(present.label).name == job.name and not old.has_weights_of(sources):
-        log.warning(
-            f"{present.label} holds a release from a different source, which this one replaces because both have "
-            f"the default name {job.name}. That is as it should be for a later checkpoint of the same run. "
-            "To keep both, name this one with --set name=OTHER."
-        )
     return NewCard(card, card, job.recipe.stated(), sources)
 
 

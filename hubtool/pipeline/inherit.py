@@ -5,6 +5,7 @@ from dataclasses import replace
 from hubtool.release.manifest import Manifest, read_manifest
 from hubtool.release.verification import Assumption
 from hubtool.routes.base import Plan, Route
+from hubtool.routes.language import is_about_language
 from hubtool.routes.table import ADAPTER_FAMILIES
 from hubtool.tensors.dtypes import is_half
 from hubtool.tensors.ops import rounding_without_bias
@@ -26,7 +27,9 @@ def plan_of(route: Route) -> Plan:
     if earlier is None or earlier.release_format == "adapter":  # an adapter is published as training saved it
         return plan
     record = earlier.verification
-    inherited = [Assumption(assumption.text, _REMEDY) for assumption in record.assumptions]
+    inherited = [
+        Assumption(assumption.text, _REMEDY) for assumption in record.assumptions if not is_about_language(assumption)
+    ]
     is_merge = earlier.family in ADAPTER_FAMILIES or bool(earlier.inferred.get("merged_adapter"))
     if record.level != "forward":
         inherited.append(_UNVERIFIED)

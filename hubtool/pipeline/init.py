@@ -21,6 +21,7 @@ from hubtool.runtime.staging import replace_file
 # Shown as comments, unless the user has set the key.
 _HINTS = {
     "repo": '"NAMESPACE/NAME"  # where `hubtool publish` sends it',
+    "private": "true  # for a new repo; the default follows its source",
     "license": '"apache-2.0"  # never guessed; an adapter inherits its base\'s',
     "language": '["en"]',
     "datasets": '["NAMESPACE/NAME"]  # what it was trained on',

@@ -16,6 +16,7 @@ from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.include import with_included_pinned
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
+from hubtool.recipes.settings import with_typed_settings
 from hubtool.recipes.sources import Fetcher, OpenedSource
 from hubtool.routes.base import Request, Route
 from hubtool.routes.table import recognised_route, refuse_keys_of_other_routes, stated_route
@@ -58,6 +59,8 @@ class Job:
     source: OpenedSource | None
     """The opened source, if it had to be listed to find the name or the route."""
     has_default_name: bool = False
+    """Whether hubtool chose the name, and the user named no other place for the release."""
+    is_from_recipe_file: bool = False
 
     @property
     def format(self) -> type[Format]:
@@ -66,9 +69,16 @@ class Job:
     def for_repo(self, repo: str | None) -> "Job":
         return replace(self, recipe=self.recipe.model_copy(update={"repo": repo or self.recipe.repo}))
 
+    def as_asked(self, what: str | Path, place: str | Path | None) -> "Job":
+        """Returns the job with how the user asked for it: by a recipe or not, and for a place or not."""
+        is_default = self.has_default_name and place is None and not recipe_file(what)
+        return replace(self, has_default_name=is_default, is_from_recipe_file=bool(recipe_file(what)))
+
 
 def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_release: bool = True) -> Job:
     """Returns the job with its route and its name. It lists the source's files if the recipe lacks either."""
+    if not fetcher.from_manifest:
+        recipe = _with_ignore_inside(with_typed_settings(recipe), options)
     format = FORMATS[recipe.format]
     format.check_recipe(recipe)
     fetcher = replace(fetcher, release_ratio=format.disk_ratio(recipe) if writes_release else 0)
@@ -103,6 +113,21 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_releas
     )
 
 
+def _with_ignore_inside(recipe: Recipe, options: Options) -> Recipe:
+    """Writes each pattern that is a whole path as one from the source's folder, since the release records it."""
+    source = Path(options.source or recipe.source.path or "").expanduser().resolve()
+    folder, patterns = source if source.is_dir() else source.parent, []
+    for pattern in recipe.ignore:
+        path = Path(pattern).expanduser().resolve()
+        if not re.match(r"[/\\~]|\.\.[/\\]|[A-Za-z]:[/\\]", pattern):
+            patterns.append(pattern)
+        elif path.is_relative_to(folder):
+            patterns.append(path.relative_to(folder).as_posix())
+        elif path.parent in folder.parents:  # the run's folder lends files to a checkpoint, under their own names
+            patterns.append(path.name)
+    return recipe.model_copy(update={"ignore": patterns})
+
+
 def require_tools(job: Job) -> None:
     job.route.require_extras(job.options.verify)
     job.format.require_tools(job.recipe, job.options.verify)
@@ -119,7 +144,7 @@ def pins_of(route: Route) -> Pins:
 
 
 def paths_of(route: Route) -> list[Path]:
-    return [path for taken in route.fetched.values() for path in taken.all_paths()]
+    return [path for top in route.fetched.values() for taken in top.with_its_bases() for path in taken.paths.values()]
 
 
 def _request(recipe: Recipe, options: Options, fetcher: Fetcher) -> Request:
@@ -173,10 +198,10 @@ def _with_repo_of_format(recipe: Recipe, own_format: str) -> Recipe:
 
 
 def bare_source(what: str | Path, options: Options) -> dict[str, object]:
-    if isinstance(what, str) and re.match(r"https?://", what):
-        return {"url": what}
     if hub_id := as_hub_id(what):
         return {"hub": hub_id[0], "revision": hub_id[1]}
+    if isinstance(what, str) and re.match(r"https?://", what):
+        return {"url": what}
     if not exists_here(what):
         raise InputError(
             f"There is no recipe, file or folder '{what}'.{did_you_mean(str(what), catalog.recipe_files())} "

@@ -28,6 +28,7 @@ class Options:
     merge_into: str | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "verify", str(self.verify).lower())
         if self.verify not in ("forward", "load", "none"):
             raise InputError(f"verify is {self.verify!r}. Use forward, load or none.")
 

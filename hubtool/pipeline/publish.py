@@ -1,19 +1,28 @@
 """`publish`: builds if needed, and makes one commit or fills a folder."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from hubtool.cards.metadata import words
 from hubtool.destinations.base import Destination
 from hubtool.destinations.listing import Change, is_release_folder, open_checked
 from hubtool.destinations.target import Target
 from hubtool.formats.table import commands_for
+from hubtool.pipeline import replacing
 from hubtool.pipeline.build import BuildResult, Needs, build, commit_finished
-from hubtool.pipeline.job import recipe_file, recipe_for, resolve, workspace
+from hubtool.pipeline.job import Job, recipe_file, recipe_for, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
+from hubtool.pipeline.relatives import Relatives
 from hubtool.release.manifest import MANIFEST_NAME, Manifest, read_manifest
 from hubtool.release.verification import Verification
+from hubtool.routes.base import Route
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import log
+
+if TYPE_CHECKING:
+    from hubtool.hub.client import Hub
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ def publish(
     *,
     options: Options = DEFAULTS,
     private: bool = False,
+    public: bool = False,
     tag: str | None = None,
     revision: str | None = None,
     create_pr: bool = False,
@@ -56,6 +66,7 @@ def publish(
         revision=revision,
         tag=tag,
         private=private,
+        public=public,
         create_pr=create_pr,
         force=force,
         dry_run=dry_run,
@@ -66,17 +77,45 @@ def publish(
     if is_release_folder(folder) and not recipe_file(what) and "format" not in overrides_in(options):
         return _publish_finished(folder, options, target)
     with workspace(options, endpoint, limits_disk=target.limits_disk_by_default) as fetcher:
-        job = resolve(recipe_for(what, options), options, fetcher)
+        job = resolve(recipe_for(what, options), options, fetcher).as_asked(what, to)
         with target.open(job.name, job.recipe.repo, is_finished=False) as destination:
-            return _published(build(job.for_repo(destination.repo), destination), destination, target)
+            result = build(job.for_repo(destination.repo), destination, check_sources=partial(_check, job, destination))
+            return _published(result, destination, target)
+
+
+def _check(job: Job, destination: Destination, route: Route) -> None:
+    """Refuses what would lose work at the destination, and decides whether a new repo is private."""
+    replacing.refuse_to_replace_the_base(job, route, destination)
+    replacing.refuse_dropped_flags(job, route, destination)
+
+    def private_relative(hub: "Hub") -> str | None:
+        relatives = Relatives(siblings_of=words([job.recipe.repo, destination.repo]))
+        relatives.add_route(route)
+        return relatives.first_private(job.fetcher.hub, hub)
+
+    destination.choose_visibility(job.recipe.private, private_relative)
 
 
 def _publish_finished(folder: Path, options: Options, target: Target) -> Published:
     if overrides_in(options) or options.source or options.base:
         raise InputError(f"{folder} is a finished release, so build options cannot change it. Convert it again.")
     log.info(f"{folder} is a finished release, so its hashes are checked and it is not verified again")
-    recipe = read_manifest(folder / MANIFEST_NAME).to_recipe()
+    manifest = read_manifest(folder / MANIFEST_NAME)
+    recipe = manifest.to_recipe()
     with target.open(recipe.name or folder.resolve().name, recipe.repo, is_finished=True) as destination:
+        if origin := replacing.recalled(manifest):
+            is_default = origin.has_default_name and target.to is None
+            replacing.refuse_another_run(replace(origin, has_default_name=is_default), manifest.sources, destination)
+            replacing.refuse_finished_without_flags(manifest, origin, destination)
+
+        def private_relative(hub: "Hub") -> str | None:
+            from hubtool.hub.client import connect_for_sources
+
+            relatives = Relatives(siblings_of=words(destination.repo))
+            relatives.add_release(manifest)
+            return relatives.first_private(connect_for_sources(target.endpoint, offline=False), hub)
+
+        destination.choose_visibility(recipe.private, private_relative)
         return _published(commit_finished(open_checked(folder), destination), destination, target)
 
 

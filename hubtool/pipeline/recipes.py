@@ -5,9 +5,10 @@ from pathlib import Path
 
 from hubtool.formats.table import FORMATS
 from hubtool.hub.names import public_url
-from hubtool.pipeline.job import fetch, pins_of, recipe_file, resolve, workspace
+from hubtool.pipeline.job import fetch, paths_of, pins_of, recipe_file, resolve, workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes import catalog, lockfile
+from hubtool.recipes.include import included_paths
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.table import stated_route
 from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
@@ -122,6 +123,8 @@ def _current_pins(path: Path, options: Options) -> lockfile.Entry:
     try:
         with workspace(options, limits_disk=True) as fetcher:
             job = resolve(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)
-            return lockfile.entry_for(job.recipe, pins_of(fetch(job)))
+            route = fetch(job)
+            lockfile.protect_line_ends([*paths_of(route), *included_paths(job.recipe).values()])
+            return lockfile.entry_for(job.recipe, pins_of(route))
     except InputError as error:
         raise InputError(f"{path} cannot be locked. {error}") from None

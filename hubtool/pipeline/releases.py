@@ -40,7 +40,7 @@ class OpenedRelease:
 
 
 def find_release(release: str | Path, endpoint: str | None, *, offline: bool) -> OpenedRelease:
-    if hub_id := as_hub_id(release):
+    if hub_id := as_hub_id(release, endpoint):
         from hubtool.hub.client import connect
         from hubtool.hub.snapshot import open_snapshot
 

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from hubtool.checkpoints.recording import IGNORE_RECORDING, RECORDING_NAME, Recording, read_recording
+from hubtool.checkpoints.recording import Recording, recording_in
 from hubtool.gate.base import Candidate
 from hubtool.gate.prove import IN_FLOAT32, Gate, open_gate, prove
 from hubtool.gate.recorded import Comparison, Replay, compare_with_recording, drift_between, relative_errors
@@ -75,8 +75,7 @@ def _recording_check(route: Route, plan: Plan, recording: Recording, scratch: Pa
 
 
 def recording_of(route: Route) -> Recording | None:
-    path = route.fetched["source"].paths.get(RECORDING_NAME)
-    return read_recording(path) if path else None
+    return recording_in(route.fetched["source"].paths)
 
 
 def _replay(plan: Plan, scratch: Path) -> Replay:
@@ -89,9 +88,9 @@ def _replay(plan: Plan, scratch: Path) -> Replay:
 def _seen(found: Comparison) -> str:
     measure = found.measure
     if math.isinf(measure.error):
-        return f"The release does not give the {measure.name} of {RECORDING_NAME}, or gives another shape."
+        return f"The release does not give the {measure.name} that training recorded, or gives another shape."
     return (
-        f"The release is {measure.error:.1%} from the {measure.name} of {RECORDING_NAME}, where the tolerance for "
+        f"The release is {measure.error:.1%} from the {measure.name} that training recorded, where the tolerance for "
         f"{found.dtype} is {measure.tolerance:.1%}."
     )
 
@@ -115,7 +114,7 @@ def _likely_cause(route: Route, recording: Recording, scratch: Path) -> str:
     return (
         "So training ran with a forward pass of its own, another class (--set config.architectures=CLASS), another "
         "base or an earlier adapter that was merged into it (--base), or a setting that no file holds, such as RoPE "
-        f"scaling (--set config.KEY=VALUE). If the file is from another step or run: {IGNORE_RECORDING}"
+        f"scaling (--set config.KEY=VALUE). If the recording is from another step or run: --set ignore={recording.name}"
     )
 
 

@@ -16,11 +16,12 @@ from hubtool.pipeline.verdict import recording_of, summarized
 from hubtool.recipes.catalog import with_overrides
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher
+from hubtool.release.file_kinds import is_read_by_runtime
 from hubtool.release.manifest import MANIFEST_NAME, Manifest
 from hubtool.release.report import published_line
 from hubtool.release.verification import Check, Verification
 from hubtool.routes.image.catalog import architecture_in
-from hubtool.runtime.errors import CheckFailed, InputError
+from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import read_json
 from hubtool.streaming.disk_plan import plan_disk
 
@@ -59,6 +60,11 @@ def _verify_ours(found: OpenedRelease, options: Options, fetcher: Fetcher) -> tu
     if options.verify == "none":
         fetcher.downloads.check_remaining()
         return len(manifest.files), Verification("none")
+    if included := [name for name in manifest.included if is_read_by_runtime(name, manifest.loader.library)]:
+        raise CheckFailed(
+            f"The release includes {first_few(included)}, which a runtime would load as the model, and which hubtool "
+            "cannot verify. Publish it again without that."
+        )
     return len(manifest.files), _prove(recipe_of(manifest, options), stored, options, fetcher)
 
 

@@ -1,7 +1,7 @@
 """Finds recipes by name or file, and applies overrides to them."""
 
-import json
 import os
+import re
 import tomllib
 import unicodedata
 from collections.abc import Mapping
@@ -15,11 +15,13 @@ from hubtool.recipes.licenses import check_license
 from hubtool.recipes.schema import FORMAT, Recipe, parse_recipe
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_text
+from hubtool.runtime.nesting import parse_json, parse_toml
 
 PROJECT_FOLDER = Path("recipes")
 BUILTIN_FOLDER = Path(__file__).parent / "builtin"
 MAX_RECIPE_BYTES = 10_000_000
 MAX_BODY_BYTES = 1_000_000
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
 _PLACE_KEYS = ("path", "url", "hub")
 
 
@@ -37,11 +39,13 @@ def read_toml(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path.")
     try:
-        return tomllib.loads(read_text(path, MAX_RECIPE_BYTES))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        return parse_toml(read_text(path, MAX_RECIPE_BYTES))
+    except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text needs straight quotes, and a Windows path 'single' ones."
         ) from None
+    except ValueError as error:
+        raise InputError(f"{path} cannot be read: {error}. Check that it is the right file.") from None
 
 
 def load_recipe(path: Path, overrides: Mapping[str, object]) -> Recipe:
@@ -98,15 +102,27 @@ def _require_utf_8(dotted: str, value: object) -> None:
 
 
 def _set_nested(table: dict[str, Any], keys: list[str], value: object) -> None:
-    """Sets a nested key. A model's settings have no schema here, so text is parsed as JSON if it can be: 4, true."""
+    """Sets a nested key, and makes the tables on the way to it."""
     for key in keys[:-1]:
         if not isinstance(table.get(key), dict):
             table[key] = {}
         table = table[key]
+    table[keys[-1]] = _as_typed(value) if isinstance(value, str) else value
+
+
+def _as_typed(text: str) -> object:
+    """Returns what people mean by a value on the command line: 4, .9, FALSE, None, [2, 7] or plain text."""
+    word = text.strip().lower()
+    if word in _WORDS and text != "none":  # which some settings take as text
+        return _WORDS[word]
+    if re.fullmatch(r"[-+]?\d+(_\d+)*", word):
+        return int(word)
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", word):
+        return float(word)
     try:
-        table[keys[-1]] = json.loads(value) if isinstance(value, str) else value
+        return parse_json(text) if word.startswith(("[", "{", '"')) else text
     except ValueError:
-        table[keys[-1]] = {"True": True, "False": False, "None": None}.get(str(value), value)
+        return text
 
 
 def _resolve_files(values: dict[str, Any], folder: Path) -> None:
@@ -125,7 +141,8 @@ def _resolve_files(values: dict[str, Any], folder: Path) -> None:
         card["text"] = _read_body(path_of(card.pop("body")))
     if isinstance(labels := values.get("labels"), str | Path):
         path = path_of(labels)
-        if "," not in str(labels) or (path.suffix.lower() in (".txt", ".json") and path.is_file()):
+        is_list = "," in str(labels) or str(labels).startswith("[")
+        if not is_list or (path.suffix.lower() in (".txt", ".json") and path.is_file()):
             values["labels"] = read_labels(path)
 
 

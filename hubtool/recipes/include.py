@@ -10,6 +10,7 @@ from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import Fetcher, pin_faults
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import sha256_of, stays_inside
+from hubtool.runtime.line_ends import refuse_changed_line_ends
 from hubtool.runtime.privacy import is_linked_outside
 
 MAX_FILES = 1000
@@ -24,6 +25,7 @@ def with_included_pinned(recipe: Recipe, fetcher: Fetcher) -> Recipe:
     if hashes and fetcher.locked and not pins:
         raise InputError("--locked: the files of `include` are not pinned. Run `hubtool lock` on the recipe.")
     if hashes and pins and (faults := pin_faults(pins, hashes)):
+        refuse_changed_line_ends(pins, hashes, included_paths(recipe))
         raise CheckFailed(f"The included files differ from their pins: {first_few(faults)}. Run `hubtool lock`.")
     return recipe.model_copy(update={"included": Source(path=folder, files=hashes)})
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,12 +18,14 @@ from pydantic import (
     model_validator,
 )
 
-from hubtool.hub.names import is_name, is_repo_id
+from hubtool.hub.names import is_name, is_repo_id, split_revision, without_hub_address
 from hubtool.runtime.errors import InputError, did_you_mean
+from hubtool.runtime.nesting import parse_json, within_depth
 from hubtool.runtime.text import parse_size
 
 FORMAT = 1
 MANIFEST_NAME = "hubtool.json"
+_DEFAULT_SHARD_SIZE = 4_000_000_000
 _DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -35,10 +38,13 @@ def _check(is_valid: Callable[[str], object], expectation: str) -> AfterValidato
     return AfterValidator(check)
 
 
-def _split_list(value: object) -> object:
-    """Lets `--set` give a list as `a,b` or `[a, b]`."""
+def split_list(value: object) -> object:
+    """Lets `--set` give a list as `a,b`, as `[a, b]` or in JSON."""
     if not isinstance(value, str):
         return value
+    with suppress(ValueError):
+        if isinstance(listed := parse_json(value), list) and all(isinstance(item, str) for item in listed):
+            return listed
     return [item.strip(" '\"") for item in value.strip().removeprefix("[").removesuffix("]").split(",") if item.strip()]
 
 
@@ -46,30 +52,39 @@ def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _from_json(value: object) -> object:
+    return parse_json(value) if isinstance(value, str) else value
+
+
+def _id_of_page(value: object) -> object:
+    return without_hub_address(value) if isinstance(value, str) else value
+
+
 def _joined_types(value: object) -> object:
     """Returns one type or several as one text, in the same order however they were given."""
-    listed = _split_list(",".join(map(str, value)) if isinstance(value, list | tuple) else value)
+    listed = split_list(",".join(map(str, value)) if isinstance(value, list | tuple) else value)
     return ",".join(sorted({word.lower() for word in listed})) if isinstance(listed, list) else value
 
 
 Name = Annotated[str, _check(is_name, "a name that the Hub takes: letters, digits, '-', '_' and '.'")]
-RepoId = Annotated[str, _check(is_repo_id, "a Hub id, NAMESPACE/NAME")]
+RepoId = Annotated[str, BeforeValidator(_id_of_page), _check(is_repo_id, "a Hub id, NAMESPACE/NAME")]
 Url = Annotated[str, _check(re.compile(r"https?://[^\s<>\"`]+\Z").match, "an http or https URL")]
 Sha256 = Annotated[str, BeforeValidator(_lowered), _check(re.compile(r"[0-9a-f]{64}\Z").match, "a sha256")]
 License = Annotated[
     str, BeforeValidator(_lowered), _check(re.compile(r"[a-z0-9.+_-]+\Z").match, "a Hub licence id, such as apache-2.0")
 ]
 Prose = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", text))]
-Words = Annotated[list[str], BeforeValidator(_split_list)]
+Words = Annotated[list[str], BeforeValidator(split_list)]
 PerChannel = Annotated[
-    list[Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(_split_list), Field(min_length=3, max_length=3)
+    list[Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(split_list), Field(min_length=3, max_length=3)
 ]
 Task = Annotated[
     str, BeforeValidator(_lowered), _check(re.compile(r"[a-z0-9-]+\Z").match, "a Hub task, such as text-generation")
 ]
 Word = Annotated[str, _check(re.compile(r"\S.*\Z").match, "one line of text")]
 FloatType = Annotated[
-    Literal["float32", "float16", "bfloat16"], BeforeValidator(lambda name: _DTYPE_SPELLINGS.get(str(name), name))
+    Literal["float32", "float16", "bfloat16"],
+    BeforeValidator(lambda name: _DTYPE_SPELLINGS.get(str(_lowered(name)), _lowered(name))),
 ]
 Settings = dict[str, JsonValue]
 Pixels = Annotated[int, Field(gt=0, le=4096)]
@@ -90,6 +105,18 @@ class Source(Table):
     files: dict[str, Sha256] = {}
     base: "Source | None" = None
     """For a base that is an adapter: its own base."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_id_of_page(cls, values: object) -> object:
+        """Reads the address of a model's page, as `hub` or as `url`, as that model's id and revision."""
+        for key in ("hub", "url") if isinstance(values, dict) else ():
+            assert isinstance(values, dict)
+            if isinstance(typed := values.get(key), str) and (named := without_hub_address(typed)) != typed:
+                repo, revision = split_revision(named)
+                rest = {other: value for other, value in values.items() if other != key}
+                return rest | {"hub": repo, "revision": values.get("revision") or revision}
+        return values
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -142,11 +169,12 @@ class Recipe(Table):
     name: Name | None = None
     family: Annotated[str, BeforeValidator(_lowered)] | None = None
     repo: RepoId | None = None
+    private: bool | None = None
     source: Source = Source.model_construct()
     base: Source = Source.model_construct()
 
     dtype: FloatType | None = None
-    max_shard_size: Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))] = 4_000_000_000
+    max_shard_size: Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))] | None = None
 
     format: Annotated[Literal["safetensors", "adapter", "gguf", "ctranslate2"], BeforeValidator(_lowered)] = (
         "safetensors"
@@ -162,7 +190,7 @@ class Recipe(Table):
     tags: Words = []
     datasets: Words = []
     pipeline_tag: Task | None = None
-    results: list[Result] = []
+    results: Annotated[list[Result], BeforeValidator(_from_json)] = []
     card: CardText = CardText.model_construct()
 
     include: Words = []
@@ -172,7 +200,7 @@ class Recipe(Table):
 
     # TensorFlow checkpoints
     shapes: dict[str, int] = {}
-    trained_with: Literal["bert4keras", "mesh-tensorflow", "google"] | None = None
+    trained_with: Annotated[Literal["bert4keras", "mesh-tensorflow", "google"], BeforeValidator(_lowered)] | None = None
     lowercase: bool | None = None
     cut_words: bool | None = None
 
@@ -200,7 +228,7 @@ class Recipe(Table):
     weights: str | None = None
     resize: Pixels | None = None
     crop: Pixels | None = None
-    interpolation: Literal["bilinear", "bicubic", "nearest"] | None = None
+    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest"], BeforeValidator(_lowered)] | None = None
     mean: PerChannel | None = None
     std: PerChannel | None = None
     transform_input: bool | None = None
@@ -215,6 +243,11 @@ class Recipe(Table):
             raise ValueError("std must be positive")
         return self
 
+    @property
+    def shard_size(self) -> int:
+        """The most bytes in one safetensors file. GGUF has a default of its own."""
+        return self.max_shard_size or _DEFAULT_SHARD_SIZE
+
     def stated(self) -> dict[str, Any]:
         """Returns the keys that differ from the defaults, without the sources, as a manifest holds them."""
         stated = self.model_dump(mode="json", exclude_defaults=True, exclude={"source", "base", "included"})
@@ -227,9 +260,11 @@ def parse_recipe(values: dict[str, Any], origin: str) -> Recipe:
     if str(values.get("format")).isdigit() and str(version := values.pop("format")) != str(FORMAT):
         raise InputError(f"{origin} has format {version!r}, and this hubtool reads {FORMAT}. Upgrade hubtool.")
     try:
-        return Recipe.model_validate(values)
+        return Recipe.model_validate(within_depth(values))
     except ValidationError as error:
         raise InputError(f"{origin}: {first_problem(error, _all_keys())}") from None
+    except ValueError as error:
+        raise InputError(f"{origin}: {error}. Check the keys.") from None
 
 
 def first_problem(error: ValidationError, known_keys: list[str] | None = None) -> str:

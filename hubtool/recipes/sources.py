@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 from hubtool.checkpoints.accounting import is_ignored
 from hubtool.checkpoints.archive import CorruptArchive, is_archive, is_archive_file, unpack
 from hubtool.checkpoints.checkpoint import Checkpoint
-from hubtool.checkpoints.recording import RECORDING_NAME, Notes, notes_in
+from hubtool.checkpoints.recording import RECORDING_NAMES, Notes, notes_in
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.checkpoints.weights import open_weights
 from hubtool.hub.names import file_name, hash_in_name, public_url
@@ -17,6 +17,7 @@ from hubtool.recipes.schema import MANIFEST_NAME, Source
 from hubtool.runtime.errors import CheckFailed, InputError, first_few
 from hubtool.runtime.files import Stamp, stamps_of
 from hubtool.runtime.hashing import Hashing
+from hubtool.runtime.line_ends import refuse_changed_line_ends
 from hubtool.runtime.privacy import is_linked_outside
 from hubtool.runtime.progress import log
 from hubtool.streaming.downloads import Downloads
@@ -45,8 +46,8 @@ class FetchedSource:
     base: "FetchedSource | None" = None
     """For a base that is an adapter: its own base."""
 
-    def all_paths(self) -> list[Path]:
-        return [*self.paths.values(), *(self.base.all_paths() if self.base else ())]
+    def with_its_bases(self) -> "list[FetchedSource]":
+        return [self, *(self.base.with_its_bases() if self.base else ())]
 
     @property
     def record(self) -> Source:
@@ -146,13 +147,14 @@ class OpenedSource:
     is_copy: bool
     stamps: dict[Path, Stamp] = field(default_factory=dict)
     """The stamps of a local source's files, taken before any was read."""
-    has_recording: bool = False
-    """Whether recorded outputs are a part of the source. `take` then adds them, whatever the route."""
+    recording: str | None = None
+    """The file of recorded outputs, if they are a part of the source. `take` then adds it, whatever the route."""
 
     def with_recording(self, ignore: Sequence[str]) -> "OpenedSource":
-        is_wanted = RECORDING_NAME in self.source.files or not self.fetcher.from_manifest
-        is_there = RECORDING_NAME in self.tree.names and not is_ignored(RECORDING_NAME, ignore)
-        return replace(self, has_recording=is_wanted and is_there)
+        if any(is_ignored(name, ignore) for name in RECORDING_NAMES):
+            return self
+        wanted = (name for name in RECORDING_NAMES if name in self.source.files or not self.fetcher.from_manifest)
+        return replace(self, recording=next((name for name in wanted if name in self.tree.names), None))
 
     def links_outside(self, name: str) -> bool:
         """Whether a local file is a link out of its folder, and not the very file that the user named."""
@@ -162,7 +164,7 @@ class OpenedSource:
         return is_linked_outside(path, path.parents[name.count("/")])
 
     def notes(self) -> Notes | None:
-        return notes_in(self.tree.fetch([RECORDING_NAME])) if self.has_recording else None
+        return notes_in(self.tree.fetch([self.recording])) if self.recording else None
 
     def take(self, names: Mapping[str, str], weights: Collection[str] = ()) -> FetchedSource:
         """Fetches files and checks them against their pins. `names` maps each name to record to its name in the tree.
@@ -170,8 +172,8 @@ class OpenedSource:
         `weights` will be read only through `FetchedSource.open_weights`, so they may stay on the Hub.
         """
         source, revision = self.source, self.source.revision
-        if self.has_recording:
-            names = {**names, RECORDING_NAME: RECORDING_NAME}
+        if self.recording:
+            names = {**names, self.recording: self.recording}
         is_release = self.role == "source" and MANIFEST_NAME in self.tree.names
         if is_release and (MANIFEST_NAME in source.files or not source.files):  # pins before 0.4.0 lack it
             names = {**names, MANIFEST_NAME: MANIFEST_NAME}
@@ -198,7 +200,7 @@ class OpenedSource:
             may_remember = self.role == "base" and not source.files
             hashes = Hashing(paths, f"the {self.role}", may_remember=may_remember).result
         if source.files:
-            self._match_pins(hashes())
+            self._match_pins(hashes(), paths)
         elif self.is_copy and source.hub:
             revision = self._match_hub(paths, hashes())
         elif self.is_copy and source.url:
@@ -210,8 +212,10 @@ class OpenedSource:
         manifest_path = fetch_one(self.tree, MANIFEST_NAME) if is_release else None
         return FetchedSource(origin, paths, hashes, stamps, by_label, left_out, manifest_path)
 
-    def _match_pins(self, hashes: dict[str, str]) -> None:
+    def _match_pins(self, hashes: dict[str, str], paths: dict[str, Path]) -> None:
         faults = pin_faults(self.source.files, hashes)
+        if faults:
+            refuse_changed_line_ends(self.source.files, hashes, paths)
         if faults and self.fetcher.from_manifest:
             raise CheckFailed(
                 f"{self.tree.label} is not the {self.role} that the release was built from, by its sha256: "

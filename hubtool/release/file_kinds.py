@@ -13,7 +13,13 @@ _SETTINGS = re.compile(
     |(vocab|vocabulary|merges)\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model""",
     re.X,
 )
-_RUNTIME_WEIGHTS = {"llama.cpp": r".*\.gguf|template|system|params", "faster-whisper": r"model\.bin"}
+_MODEL_FOR_A_RUNTIME = re.compile(
+    r""".*\.(gguf|ggml|llamafile|onnx|onnx[._]data(_\d+)?|ort|tflite|litertlm|mlmodel|engine|pte|keras|rknn|nemo)
+    |.*\.(mlpackage|mlmodelc)/.*|(.*/)?saved_model\.pb
+    |(.*/)?(model|weights|ggml|openvino|consolidated|(tf|flax|rust|pytorch)_model)[^/]*\.(bin|safetensors|h5|msgpack|ot|pth?|npz)""",
+    re.X,
+)
+_OF_OLLAMA = ("template", "system", "params")
 _OTHER_WEIGHTS = re.compile(
     r".*\.(gguf|ggml|llamafile|onnx|onnx_data|ort|safetensors|bin|pt|pth|ckpt|h5|keras|msgpack|ot|tflite|mlmodel|engine|distcp|tar|data-\d+-of-\d+)"
 )
@@ -28,12 +34,12 @@ def is_loaded_as_settings(name: str) -> bool:
 
 
 def is_read_by_runtime(name: str, library: str) -> bool:
-    """Returns whether this library may take the file for the model. llama.cpp and Ollama look in every folder."""
-    return library in _RUNTIME_WEIGHTS and bool(re.fullmatch(_RUNTIME_WEIGHTS[library], name.lower()))
+    """Returns whether some runtime would take the file for the model. Most look in every folder."""
+    return bool(_MODEL_FOR_A_RUNTIME.fullmatch(name.lower())) or (library == "llama.cpp" and name.lower() in _OF_OLLAMA)
 
 
 def is_loaded(name: str, library: str = "") -> bool:
-    """Returns whether a stock loader, or the release's main loader `library`, reads this file."""
+    """Returns whether a stock loader or a runtime reads this file. `library` is the release's main loader."""
     return is_loaded_as_weights(name) or is_loaded_as_settings(name) or is_read_by_runtime(name, library)
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 from hubtool.cards.facts import CardFacts
 from hubtool.checkpoints.tree import Tree
 from hubtool.gate.base import Loader, Truth
-from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revision
+from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revision, without_hub_address
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import FetchedSource, Fetcher, OpenedSource
@@ -37,6 +37,16 @@ class Request:
     @property
     def base(self) -> str | None:
         return self.bases[0] if self.bases else None
+
+
+@dataclass(frozen=True)
+class Question:
+    """Asks a user at a terminal to confirm an assumption. The answer is in no recipe, so the assumption stays."""
+
+    facts: str
+    text: str
+    advice: str
+    """What to do if the answer is no."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +78,7 @@ class Plan:
     """Guesses about how the model ran. Matching recorded outputs settles them."""
     caveats: tuple[Assumption, ...] = ()
     """Assumptions that recorded outputs cannot settle."""
+    questions: tuple[Question, ...] = ()
     is_merged_into_original: bool = False
     """Whether an adapter that was trained on quantized weights is merged into the original ones."""
     allowance: float = 0.0
@@ -137,6 +148,10 @@ class Route(ABC):
     @abstractmethod
     def plan(self) -> Plan: ...
 
+    def named_repos(self) -> list[str]:
+        """Returns what the source's own files name as its base, which may be another place than the one in use."""
+        return []
+
     def variants(self) -> Iterator[Variant]:
         """Yields what to try when the plan is not the trained model, the likeliest first."""
         yield from ()
@@ -150,7 +165,7 @@ def given_base(request: Request, revisions: Mapping[str, str | None]) -> tuple[S
     path = Path(request.base).expanduser()
     if path.exists():
         return (stated if stated.files else Source()), path
-    repo, revision = split_revision(request.base)
+    repo, revision = split_revision(without_hub_address(request.base))
     if not is_hub_id(repo):
         raise InputError(f"--base {request.base} is not a folder here, nor a Hub id. Check the path.")
     if repo == stated.hub and revision in (None, stated.revision):

@@ -1,6 +1,5 @@
 """Recognises the models of libraries that hubtool has no route for, so that a refusal says what the source is."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from hubtool.checkpoints.tree import FetchedTree, Tree, fetch_one
 from hubtool.checkpoints.weights import locate_model
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_text
+from hubtool.runtime.nesting import parse_json
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class _Library:
 
 def _json_in(tree: Tree, name: str, kind: type) -> Any:
     try:
-        values = json.loads(read_text(fetch_one(tree, name))) if name in tree.names else None
+        values = parse_json(read_text(fetch_one(tree, name))) if name in tree.names else None
     except (ValueError, InputError):  # the route reports a broken file
         values = None
     return values if isinstance(values, kind) else kind()

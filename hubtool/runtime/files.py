@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.runtime.errors import InputError
+from hubtool.runtime.nesting import parse_json
 from hubtool.runtime.progress import Advance
 from hubtool.runtime.resources import memory_for
 from hubtool.runtime.text import format_size
@@ -66,8 +67,8 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
     try:
         with memory_for(f"reading {path}"):
-            value = json.loads(read_text(path, limit))
-    except (ValueError, RecursionError) as error:
+            value = parse_json(read_text(path, limit))
+    except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}. Mend it, or fetch it again.") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object, in braces. Check that it is the right file.")

@@ -27,11 +27,20 @@ _PLACE_KEY = re.compile(r"_?name_or_path|cache_dir|is_local|local_files_only")
 _PATH_KEY = re.compile(r"(.*_)?(file|path|dir|folder)")
 # Their values are the model's own text, in which a slash means nothing.
 _TEXT_KEY = re.compile(r".*(_token|_tokens|tokens_decoder|template|prompts?|label\w*|id2\w+|_modules|_pattern)")
-_LOCAL_VALUE = re.compile(r"(/[\w.-]|~/|\.\.?/|[A-Za-z]:[\\/]|\\\\\w|file://|\w+://[^/@]+@).*", re.S)
-_PART = r"[\w@+=~-]+(?:\.[\w@+=~-]+)*"
-_PATH_IN_TEXT = re.compile(
-    rf"(?<![\w/.<*)\]}}-])(?<!\]\()(?<!src=\")(?<!href=\")(?<!:/)(?:(?:~|\.\.?|/\.?{_PART})(?:/\.?{_PART})+/?|[A-Za-z]:(?:[\\/]+\.?{_PART})+)"
+# The address of a file, a bucket or a cluster's file system.
+_STORAGE = r"(?!https?:|hf:)[a-z][a-z0-9+]{1,15}://"
+_LOCAL_VALUE = re.compile(rf"(/[\w.-]|~/|\.\.?/|[A-Za-z]:[\\/]|\\\\\w|{_STORAGE}|\w+://[^/@]+@).*", re.S)
+_WORD = r"""[^\s/\\"'`<>|\[\]()]"""
+_PART = rf"{_WORD}+(?: (?:{_WORD}+|\({_WORD}+\))){{0,5}}"
+_FOLDERS = rf"(?:{_PART}[\\/]+)"
+_PATH_START = re.compile(
+    rf"(?<![\w/.<*)\]}}-])(?<!\]\()(?<!src=\")(?<!href=\")(?<!:/)"
+    rf"(?:{_STORAGE}/?|(?:~|\.\.?)/|/(?=[\w.@+=~-]){_FOLDERS}|[A-Za-z]:[\\/]+|\\\\(?=\w)){_FOLDERS}*(?<=[\\/])(?={_WORD}|(?<=\w[\\/]))"
 )
+# A name may hold spaces, so a path's last part runs to its closing mark, or to the word that a library writes next.
+_LAST_PART = r"""(?:\([^()\n]*\)|(?![,.;:](?:\s|$)| (?:datasets?|on|and|for|with|using)\b| *$)[^\n"'`<>|\[\]()])*"""
+_PATH_IN_TEXT = re.compile(_PATH_START.pattern + _LAST_PART, re.M)
+_IN_A_HOME_FOLDER = re.compile(rf"(?=/home/|/Users/|[A-Z]:\\Users\\){_PATH_START.pattern}{_WORD}*(?<![.,;:])")
 _PATH_SETTING = re.compile(
     r"""(?m)^([ \t*-]*`?\w*(?:path|_dir|_files?)`?:[ \t]+)["']?(?:[^\s"']*\w\.[a-z]\w*|[^\s"']*/)["']?$"""
 )
@@ -91,6 +100,11 @@ def without_local_paths(text: str) -> str:
     for setting in (_PATH_SETTING, _DIRECTORY_SETTING):
         text = setting.sub(rf"\1{_REMOVED}", text)
     return _PATH_IN_TEXT.sub(_REMOVED, text)
+
+
+def without_home_paths(text: str) -> str:
+    """Returns a person's own text without the paths that lie in a home folder, and so show a user's name."""
+    return _IN_A_HOME_FOLDER.sub(_REMOVED, text)
 
 
 def is_linked_outside(path: Path, folder: Path) -> bool:

@@ -49,8 +49,8 @@ def test_qlora(dtype, bound, cli, record_property):
     record_property("KL divergence", found := divergence(live, "release"))
     assert found < bound
     if dtype == torch.float32:
-        save_file(load_file("output/trained_outputs.safetensors"), "without-notes.safetensors")
-        Path("without-notes.safetensors").replace("output/trained_outputs.safetensors")
+        save_file(load_file("output/_trained_outputs.record"), "without-notes.safetensors")
+        Path("without-notes.safetensors").replace("output/_trained_outputs.record")
         assert cli("convert", "output", code=1).err.rstrip().endswith("They match with: --base-quantization nf4")
 
 

@@ -1,5 +1,6 @@
 """Several sizes in one GGUF release, split files, and streaming."""
 
+import json
 import os
 import re
 import shutil
@@ -92,6 +93,11 @@ def test_a_type_too_coarse_for_the_model_stops_the_build_and_a_finer_one_passes(
     assert "type with more bits" in cli("convert", *GGUF, "--quantize", "tq2_0", "--out", "out", code=1).err
     assert not Path("out").exists()
     cli("convert", *GGUF, "--quantize", "q4_0", "--out", "out")
+
+
+def test_the_default_size_of_safetensors_applies_to_gguf_if_it_is_given(cli):
+    cli("convert", *GGUF, "--max-shard-size", "4GB", "--out", "out", "--verify", "none")
+    assert json.loads(Path("out/hubtool.json").read_text())["recipe"]["max_shard_size"] == 4_000_000_000
 
 
 def test_a_split_model_loads_and_is_not_offered_to_ollama(cli):

@@ -13,12 +13,13 @@ from hubtool_record import RecordOutputs, record
 from safetensors.torch import load_file
 
 from hubtool.checkpoints.recording import read_recording
+from tests.support.hubs import remote_hashes
 from tests.support.older_transformers import run_in_transformers
 from tests.support.peft_cases import BASES
 from tests.support.plain import ROOT
 from tests.support.two_ranks import run_on_two_ranks
 
-NAME = "trained_outputs.safetensors"
+NAME = "_trained_outputs.record"
 OLD_RUN = """
 import peft, transformers as T
 from hubtool_record import RecordOutputs
@@ -104,3 +105,21 @@ def test_it_is_one_module_with_no_dependencies():
         "hubtool_record.py",
     ]
     subprocess.run([sys.executable, "-S", "-c", "import hubtool_record"], cwd="site", check=True)
+
+
+def test_push_to_hub_leaves_the_recording_behind_and_its_notes_hold_no_path(cli, hub, repo):
+    import peft
+
+    BASES["gpt2"]().save_pretrained(base := Path("my secret base").absolute())
+    model = peft.get_peft_model(T.AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(task_type="CAUSAL_LM"))
+    options = {"max_steps": 2, "learning_rate": 0.1, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
+    arguments = T.TrainingArguments("output", hub_model_id=repo, **options)
+    data = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 8
+    trainer = T.Trainer(model, arguments, train_dataset=data, callbacks=[RecordOutputs()])
+    trainer.train()
+    trainer.push_to_hub()
+    assert "adapter_config.json" in (pushed := remote_hashes(hub, repo)) and not any("outputs" in n for n in pushed)
+    assert b"secret" not in Path("output", NAME).read_bytes()
+    assert [path.name for path in Path("output").glob("*.safetensors")] == ["adapter_model.safetensors"]
+    assert "recorded in training" in cli("convert", "output", "--out", "out").out
+    assert "secret" not in Path("out/README.md").read_text()

@@ -82,7 +82,7 @@ def editing_tensors(path):
 
 
 def hashes(folder):
-    files = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
+    files = (path for path in sorted(Path(folder).rglob("*")) if path.is_file() and path.name != ".gitattributes")
     return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-import jinja2
-
 from hubtool.formats.gguf.file import Contents
 from hubtool.formats.gguf.vocabulary import STOP_KEYS
 from hubtool.loaders.llama_tokenizer import TRIMMED_CHATS
+from hubtool.models.chat_template import rendered
 from hubtool.runtime.files import json_bytes
 
 _SYSTEM, _FIRST, _ANSWER, _SECOND, DATE = (
@@ -176,25 +175,11 @@ def _formats_like(render: Render) -> Iterator[ChatFormat]:
 
 def _renderer(template: str, roles: Mapping[str, str], start: str) -> Render:
     """Returns a function that renders a chat as transformers does, or gives None if the template refuses it."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    # transformers' own tag only marks the answers, for training.
-    source = re.sub(
-        r"(\{%[-+]?\s*)generation\b", r"\1if true", re.sub(r"(\{%[-+]?\s*end)generation\b", r"\1if", template)
-    )
     variables = {f"{role}_token": text for role, text in roles.items() if text}
 
     def render(chat: Chat) -> str | None:
-        try:  # calling `raise_exception`, which is not defined here, is an error too
-            text = environment.from_string(source).render(
-                messages=chat, add_generation_prompt=True, strftime_now=lambda _: DATE, **variables
-            )
-        except (jinja2.TemplateError, TypeError, ValueError):
-            return None
-        return text.removeprefix(start)
+        text = rendered(template, messages=chat, add_generation_prompt=True, strftime_now=lambda _: DATE, **variables)
+        return text and text.removeprefix(start)
 
     return render
 

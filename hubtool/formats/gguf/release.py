@@ -69,7 +69,7 @@ class GgufRelease:
     @cached_property
     def groups(self) -> dict[str, list[list[str]]]:
         """By type, the tensors of each of its files."""
-        limit = self.recipe.max_shard_size if "max_shard_size" in self.recipe.stated() else _HUBS_LIMIT
+        limit = self.recipe.max_shard_size or _HUBS_LIMIT
         return {kind: split_into_groups(self._tensor_bytes(kind), self._header_bytes, limit) for kind in self.kinds}
 
     def names(self, kind: str) -> list[str]:

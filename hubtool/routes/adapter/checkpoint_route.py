@@ -26,6 +26,7 @@ from hubtool.routes.adapter.saved.quantization import BaseQuantization
 from hubtool.routes.adapter.saved.run import Run
 from hubtool.routes.adapter.saved.sources import BaseFiles, Sources, sources_of
 from hubtool.routes.adapter.saved.unsaved import refuse_the_bases_labels, refuse_unsaved_arguments, with_trained_class
+from hubtool.routes.adapter.stack import refuse_to_merge_twice
 from hubtool.routes.adapter.trainers import verl
 from hubtool.routes.base import Plan, Request, Variant
 from hubtool.routes.full.plan import refuse_other_weights
@@ -87,6 +88,8 @@ class LoraInCheckpointRoute(AdapterRoute):
         self.fetched = {"source": source.take(self._weight_files | small_files)}
         if base:
             self.fetched["base"] = self._take_base(base, side_files.of_base(base.tree, with_modules=False))
+        if base and not self._split.base:
+            refuse_to_merge_twice(self.fetched["source"], next(iter(self._weight_files)), base.tree)
 
     @staticmethod
     def recognises(tree: Tree) -> bool:

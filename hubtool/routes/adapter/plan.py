@@ -1,11 +1,13 @@
 """The plan of a merged release."""
 
+from dataclasses import replace
 from typing import Any
 
 from hubtool.cards.carried import inherited_card
 from hubtool.cards.transformers import ReleasedModel, card_facts
 from hubtool.gate.stored import counterparts
 from hubtool.loaders.transformers import loader_for
+from hubtool.models.languages import language_of
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.older_readers import oldest_reader
 from hubtool.models.release_files import release_files
@@ -18,6 +20,7 @@ from hubtool.routes.adapter.saved.sources import Sources
 from hubtool.routes.adapter.weights import merge_in_peft, merge_lazily
 from hubtool.routes.base import Plan, Request
 from hubtool.routes.finite import require_finite
+from hubtool.routes.language import with_language
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.progress import step
 from hubtool.runtime.workers import TORCH
@@ -36,9 +39,9 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         tensors[merged.untied_head] = ops.scaled(tensors[merged.untied_head], scale)
         before.pop(merged.untied_head, None)
     config = untied(config) if merged.is_untied else config
-    config, files = release_files(
-        config, layout.class_name, request.recipe, sources.own_files, sources.base_files, tensors
-    )
+    language = language_of(config, layout.class_name, request.recipe, sources.own_files, sources.base_files)
+    recipe = language.applied_to(request.recipe)
+    config, files = release_files(config, layout.class_name, recipe, sources.own_files, sources.base_files, tensors)
     loader, loader_record = loader_for(layout.stock, files)
 
     usual = sources.usual_dtype
@@ -56,7 +59,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         oldest_reader=oldest_reader(config, tensors),
     )
     carried = inherited_card(sources.own_files, sources.base_files, sources.base_id, request.recipe)
-    return Plan(
+    plan = Plan(
         family="adapter",
         tensors=tensors,
         dtypes={name: stored_as.get(name, usual if is_float(t.dtype) else t.dtype) for name, t in tensors.items()},
@@ -66,7 +69,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         card=card_facts(model, carried, "transformers.md.jinja", method=method, untied=merged.is_untied),
         loader_record=loader_record,
         truth=UnmergedTruth(
-            merged.trained,
+            replace(merged.trained, model=replace(merged.trained.model, recipe=recipe)),
             trained_tokens=(*merged.trained_tokens, *added),
             changes_base=sources.config.changes_base,
             held_bytes=_bytes_held_by_peft(sources),
@@ -77,6 +80,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         before_merge=before,
         reproducible=merged.is_reproducible,
     )
+    return with_language(plan, language, config.get("model_type"))
 
 
 def _tied_head_scale(sources: Sources, layout: Layout, config: dict[str, Any]) -> float:

@@ -11,7 +11,7 @@ from hubtool.checkpoints.wrappers import without_repeated_prefix
 from hubtool.release.verification import Assumption
 from hubtool.routes.adapter.saved.quantization import BaseQuantization
 from hubtool.routes.adapter.stored_formats import BITSANDBYTES, Readings, Settings, format_of, in_bitsandbytes
-from hubtool.routes.base import Plan
+from hubtool.routes.base import Plan, Question
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.text import natural_order
 from hubtool.tensors import ops
@@ -25,6 +25,12 @@ _UNKNOWN_TYPE_ALLOWANCE = 0.01
 _SAVE_THE_BASE = "For the exact weights, save the quantized base and pass it with --base."
 _UNQUANTIZED = Assumption(
     "the base was not quantized in training", "State it with --base-quantization (none, nf4, ...), or record outputs."
+)
+_WAS_IT_UNQUANTIZED = Question(
+    "No file says how training loaded the base. Pass --base-quantization to skip this question.",
+    "Was it in full precision, and not in 4 or 8 bits as for QLoRA?",
+    "A QLoRA belongs on the quantized weights. Say how training loaded them, most likely with --base-quantization "
+    "nf4-double (the others are nf4, fp4, fp4-double and int8).",
 )
 # By kind: why a rebuilt base is not exactly the trained one, and how far that may move the outputs.
 _INEXACT = {
@@ -125,6 +131,7 @@ def with_assumptions(plan: Plan, quantization: BaseQuantization, base: TrainedBa
         plan,
         assumptions=plan.assumptions if quantization.is_known else (_UNQUANTIZED, *plan.assumptions),
         caveats=(caveat, *plan.caveats) if caveat else plan.caveats,
+        questions=plan.questions if quantization.is_known else (_WAS_IT_UNQUANTIZED, *plan.questions),
         allowance=allowance,
         is_merged_into_original=quantization.merges_into_original,
     )

@@ -35,7 +35,6 @@ from hubtool.routes.adapter.saved.locate import (
 from hubtool.routes.adapter.saved.quantization import (
     KINDS,
     BaseQuantization,
-    ask_whether_unquantized,
     base_quantization,
     without_quantization_suffix,
 )
@@ -104,6 +103,7 @@ class AdapterRoute(Route):
             sentences.require_library()
         needed = [CONFIG_NAME, self._weights, *self._side_weights, *self._deciding_files()]
         self.fetched = {"source": side_files.take(source, needed, own), "base": self._take_base(base, inherited)}
+        stack.refuse_to_merge_twice(self.fetched["source"], self._weights, base.tree)
 
     def _read_config(self, run: Run, path: Path) -> AdapterConfig:
         self._run, self._config_values = run, todays_config(run, path)
@@ -201,9 +201,10 @@ class AdapterRoute(Route):
         if self._request.level == "forward":
             TORCH.submit(preload)
             TORCH.submit(preload_module, "peft")
-        if not self._quantization.is_known and not self._above:
-            ask_whether_unquantized()
         return self._plan(self._quantization)
+
+    def named_repos(self) -> list[str]:
+        return [self._config.base_model_name_or_path or "", *(self._earlier.named_repos() if self._earlier else ())]
 
     def variants(self) -> Iterator[Variant]:
         found = self._quantization

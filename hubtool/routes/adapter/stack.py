@@ -2,16 +2,21 @@
 
 import tempfile
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 
 from hubtool.checkpoints.accounting import advice_to_ignore
+from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.recipes.schema import Source
+from hubtool.recipes.sources import FetchedSource
+from hubtool.release.manifest import MANIFEST_NAME, read_manifest
 from hubtool.release.verification import Assumption
 from hubtool.routes.adapter.saved.run import Run
 from hubtool.routes.adapter.saved.sources import BaseFiles
 from hubtool.routes.adapter.trainers.table import first_answer
 from hubtool.routes.base import Plan, Request
-from hubtool.runtime.errors import InputError
+from hubtool.routes.language import is_about_language
+from hubtool.runtime.errors import HubError, InputError
 from hubtool.runtime.files import write_file
 
 
@@ -41,6 +46,23 @@ def refuse_missing_adapters(run: Run, count_below: int) -> None:
         raise InputError(
             f"{path} says that training started from the base with {', '.join(names)} merged into it. Pass each of "
             f"them, the nearest first: {flags}\nIf the base has them merged already: {advice_to_ignore([path.name])}"
+        )
+
+
+def refuse_to_merge_twice(adapter: FetchedSource, weights: str, base: Tree) -> None:
+    """Raises if the base is a release that has this very adapter merged into it."""
+    try:
+        manifest = read_manifest(fetch_one(base, MANIFEST_NAME)) if MANIFEST_NAME in base.names else None
+    except (InputError, HubError):  # a build needs no manifest of its base, and offline there may be none
+        return
+    if manifest is None or not {"source", "base"} <= manifest.sources.keys():
+        return
+    *merged, first = manifest.sources["source"], *manifest.sources["base"].with_its_bases()
+    if any(adapter.record.files[weights] in source.files.values() for source in merged):
+        place = f"{first.hub}@{first.revision}" if first.hub else "PATH"
+        raise InputError(
+            f"The base {base.label} has this adapter merged into it already. Pass the model that it was trained on: "
+            f"--base {place}"
         )
 
 
@@ -78,6 +100,6 @@ def on_top_of(earlier: Plan, plan: Plan) -> Plan:
         before_merge=before,
         reproducible=plan.reproducible and earlier.reproducible,
         assumptions=tuple(dict.fromkeys((*plan.assumptions, *earlier.assumptions))),
-        caveats=tuple(dict.fromkeys((*plan.caveats, *earlier.caveats))),
+        caveats=tuple(dict.fromkeys((*plan.caveats, *filterfalse(is_about_language, earlier.caveats)))),
         allowance=max(plan.allowance, earlier.allowance),
     )

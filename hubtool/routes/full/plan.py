@@ -14,6 +14,7 @@ from hubtool.checkpoints.wrappers import Unwrapped, unwrap
 from hubtool.gate.base import Expected
 from hubtool.loaders.transformers import loader_for
 from hubtool.models.as_trained import AsTrained, StockTruth
+from hubtool.models.languages import language_of
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.older_readers import oldest_reader
 from hubtool.models.release_files import release_files
@@ -28,6 +29,7 @@ from hubtool.routes.finite import refusing_nan
 from hubtool.routes.full.classes import ClassSearch, find_class, plain_decoder_layout
 from hubtool.routes.full.weights import refuse_what_is_not_a_plain_model, stored_types, weights_to_store
 from hubtool.routes.labels import agreed_labels
+from hubtool.routes.language import with_language
 from hubtool.runtime import extras
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_json
@@ -84,6 +86,8 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     dtype = recipe.dtype or main_dtype({name: replace(t, dtype=dtypes[name]) for name, t in tensors.items()}).name
     if dtype != (as_trained.get("dtype") or as_trained.get("torch_dtype") or "float32"):
         as_trained = stored_as(as_trained, dtype)
+    language = language_of(as_trained, layout.class_name, recipe, sources.own_files, sources.base_files)
+    recipe = language.applied_to(recipe)
     config, files = release_files(as_trained, layout.class_name, recipe, sources.own_files, sources.base_files, tensors)
     if "vocab_size" in config and not sets_tokenizer(files):
         log.warning("The release has no tokenizer. To take the base model's, pass that with --base.")
@@ -115,7 +119,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         base_files=sources.base_files,
         recipe=recipe,
     )
-    return Plan(
+    plan = Plan(
         family="transformers",
         tensors=tensors,
         dtypes=dtypes,
@@ -129,6 +133,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         inferred={"class": layout.class_name, "checkpoint": checkpoint.format},
         assumptions=(_assumed_class(layout.class_name),) if is_class_inferred else (),
     )
+    return with_language(plan, language, config.get("model_type"))
 
 
 def _assumed_class(name: str) -> Assumption:

@@ -45,8 +45,8 @@ def fits_one_file(recipe: Recipe, fitted: Fitted) -> bool:
     """Whether the weights fit in one shard, which timm requires."""
     tensors = fitted.tensors.values()
     if recipe.dtype is None:
-        return sum(tensor.nbytes for tensor in tensors) <= recipe.max_shard_size
-    return sum(tensor.size for tensor in tensors) * named(recipe.dtype).itemsize <= recipe.max_shard_size
+        return sum(tensor.nbytes for tensor in tensors) <= recipe.shard_size
+    return sum(tensor.size for tensor in tensors) * named(recipe.dtype).itemsize <= recipe.shard_size
 
 
 def labels_for(recipe: Recipe, source: ImageSource, classes: int) -> list[str] | None:

@@ -13,7 +13,7 @@ from hubtool.routes.adapter.trainers.mlx_lm import FUSE_ADVICE
 from hubtool.routes.adapter.trainers.table import trainers_of
 from hubtool.routes.base import Request
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log, user_agrees
+from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Tensors
 
 KINDS = ("nf4", "nf4-double", "fp4", "fp4-double", "int8")
@@ -66,16 +66,6 @@ def base_quantization(
             f"Nothing says how the base was quantized. Pass --base-quantization with one of {', '.join(KINDS)}."
         )
     return BaseQuantization(is_known=False)
-
-
-def ask_whether_unquantized() -> None:
-    """Asks at a terminal what no file tells. The answer is in no recipe, so the release still lists the assumption."""
-    facts = "No file says how training loaded the base. Pass --base-quantization to skip this question."
-    if not user_agrees(facts, "Was it in full precision, and not in 4 or 8 bits as for QLoRA?"):
-        raise InputError(
-            "A QLoRA belongs on the quantized weights. Say how training loaded them, most likely with "
-            f"--base-quantization nf4-double (the others are {_other_kinds('nf4-double')})."
-        )
 
 
 def _of_kind(

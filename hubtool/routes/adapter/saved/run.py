@@ -1,6 +1,5 @@
 """What a training run left beside its adapter: arguments, versions and cards. All of it is read as inert data."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.models.run_folder import runs_above
 from hubtool.runtime.errors import InputError, summary_of
 from hubtool.runtime.files import read_bytes, read_text
+from hubtool.runtime.nesting import check_yaml_size, parse_json
 
 TRAINING_ARGS = "training_args.bin"
 Values = dict[str, Any]
@@ -95,10 +95,12 @@ _InertLoader.add_multi_constructor("", _untagged)
 def _read_arguments(path: Path) -> Values:
     try:
         text = read_text(path)
-        values = json.loads(text) if path.suffix == ".json" else yaml.load(text, _InertLoader)
+        if path.suffix != ".json":
+            check_yaml_size(text)
+        values = parse_json(text) if path.suffix == ".json" else yaml.load(text, _InertLoader)
     except InputError as error:
         raise _unreadable(str(error), path) from None
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
+    except (ValueError, yaml.YAMLError) as error:
         raise _unreadable(f"{path} cannot be read ({summary_of(error, 150)}). Mend it.", path) from None
     return values if isinstance(values, dict) else {}
 

@@ -1,0 +1,125 @@
+"""The language that a multilingual model was trained to write. Without it, generation guesses, and often wrongly."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hubtool.checkpoints.recording import Recording, recording_in
+from hubtool.models.side_files import carried_paths
+from hubtool.models.vocabulary import read_vocabulary
+from hubtool.models.whisper_languages import code_of
+from hubtool.recipes.schema import Recipe
+from hubtool.runtime.errors import InputError
+from hubtool.runtime.files import read_json
+from hubtool.runtime.progress import log
+
+Files = Mapping[str, Path]
+_GENERATION, _TOKENIZER = "generation_config.json", "tokenizer_config.json"
+# The tokens by which NLLB, mBART and M2M100 are told what to write.
+_LANGUAGE_TOKEN = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}|__[a-z]{2,3}__")
+_FEWEST_LANGUAGES = 2
+
+
+@dataclass(frozen=True)
+class Language:
+    generation: dict[str, Any] = field(default_factory=dict)
+    """The generation settings that make the model write it."""
+    code: str | None = None
+    """What a card calls it."""
+    is_unknown: bool = False
+    """Whether the model has many languages, and nothing says if it was trained for one."""
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        return recipe.model_copy(update={"generation": recipe.generation | self.generation})
+
+
+def language_of(config: dict[str, Any], class_name: str, recipe: Recipe, own: Files, base: Files) -> Language:
+    if not class_name.endswith("ForConditionalGeneration"):
+        return Language()
+    if config.get("model_type") == "whisper":
+        return _of_whisper(config, recipe, own, base)
+    return _of_translator(config, recipe, own, base)
+
+
+def _of_whisper(config: dict[str, Any], recipe: Recipe, own: Files, base: Files) -> Language:
+    generation: dict[str, Any] = _values_in({**base, **own}, _GENERATION) | recipe.generation
+    ids, tasks = generation.get("lang_to_id"), generation.get("task_to_id")
+    if not isinstance(ids, dict) or generation.get("is_multilingual") is False:
+        return Language()
+    tokens = {index: token for token, index in (ids | (tasks if isinstance(tasks, dict) else {})).items()}
+    saved, recording = _values_in(own, _GENERATION), recording_in(own)
+    # A base's config.json forces English as a placeholder, so only a prompt that training changed is a sign.
+    has_own_prompt = bool(base) and config.get("forced_decoder_ids") != _values_in(base, "config.json").get(
+        "forced_decoder_ids"
+    )
+    signs = [
+        recipe.generation,
+        saved if saved != _values_in(base, _GENERATION) else {},
+        _values_in(own, _TOKENIZER),
+        recording.notes.languages if recording and recording.notes else {},
+        _prompted(_recorded_prompt(recording), tokens),
+        _prompted(_forced(config.get("forced_decoder_ids")), tokens) if has_own_prompt else {},
+        {"language": recipe.language[0]} if len(recipe.language) == 1 and code_of(recipe.language[0]) else {},
+        generation,
+        _prompted(_forced(generation.get("forced_decoder_ids")), tokens),
+    ]
+    sign = next((sign for sign in signs if isinstance(sign.get("language"), str)), None)
+    if sign is None or recipe.generation.get("language", "") is None:
+        return Language(is_unknown=len(recipe.language) < _FEWEST_LANGUAGES and "language" not in recipe.generation)
+    code = code_of(sign["language"])
+    if f"<|{code}|>" not in ids and f"<|{sign['language'].strip('<|>')}|>" in ids:  # a language that training added
+        return Language({"language": f"<|{sign['language'].strip('<|>')}|>"})
+    if f"<|{code}|>" not in ids:
+        raise InputError(f"This Whisper has no language {sign['language']!r}. Pass --set generation.language=CODE")
+    task = next((sign["task"] for sign in signs[:-2] if sign.get("task") in ("transcribe", "translate")), None)
+    settings = {"language": code, "task": task or generation.get("task") or "transcribe"}
+    log.info(f"Generation will {settings['task']} speech as {code}, and not guess the language of each clip")
+    return Language(settings, code)
+
+
+def _forced(pairs: Any) -> list[Any]:
+    return [pair[-1] for pair in pairs or () if isinstance(pair, list) and pair]
+
+
+def _recorded_prompt(recording: Recording | None) -> list[int]:
+    """Returns the tokens after the first, for as long as all rows of the recorded decoder's input agree."""
+    tensor = recording.inputs.get("decoder_input_ids") if recording else None
+    rows = tensor.whole().reshape(-1, tensor.shape[-1])[:, 1:3] if tensor else None
+    return [] if rows is None else [int(column[0]) for column in rows.T if (column == column[0]).all()]
+
+
+def _prompted(prompt: list[Any], tokens: dict[int, str]) -> dict[str, str]:
+    named = [tokens[index] for index in prompt if isinstance(index, int) and index in tokens]
+    return {"language" if token.startswith("<|") else "task": token for token in named}
+
+
+def _of_translator(config: dict[str, Any], recipe: Recipe, own: Files, base: Files) -> Language:
+    if config.get("model_type") not in ("m2m_100", "nllb-moe", "mbart"):
+        return Language()
+    files = carried_paths(base, own)
+    ids = {token: index for token, index in read_vocabulary(files).ids.items() if _LANGUAGE_TOKEN.fullmatch(token)}
+    # The first mBART starts its decoder with the language. The others force it as the second token.
+    is_first = str(_values_in(files, _TOKENIZER).get("tokenizer_class")).removesuffix("Fast") == "MBartTokenizer"
+    key = "decoder_start_token_id" if is_first else "forced_bos_token_id"
+    saved, inherited = (_values_in(each, "config.json") | _values_in(each, _GENERATION) for each in (own, base))
+    is_saved = saved.get(key) in ids.values() and saved.get(key) != inherited.get(key)
+    if len(ids) < _FEWEST_LANGUAGES or key in recipe.generation or is_saved:
+        return Language()
+    recording = recording_in(own)
+    named = [
+        _values_in(own, _TOKENIZER).get("tgt_lang"),
+        recording.notes.languages.get("tgt_lang") if recording and recording.notes else None,
+        recipe.language[0] if len(recipe.language) == 1 else None,
+    ]
+    for language in filter(None, named):
+        found = [token for token in ids if language in (token, token.strip("_"), token.partition("_")[0])]
+        if len(found) == 1:
+            log.info(f"Generation will start with {found[0]}, so that the model translates into that language")
+            return Language({key: ids[found[0]]})
+    return Language(is_unknown=(config | inherited).get(key) not in ids.values())
+
+
+def _values_in(files: Files, name: str) -> dict[str, Any]:
+    return read_json(files[name]) if name in files else {}
