@@ -116,7 +116,8 @@ class HubDestination(Destination):
             log.info(f"{self.repo} will be a new public repo. --private overrides that.")
 
     def replaces_head_of(self, repo: str | None) -> bool:
-        return self.repo.lower() == str(repo).lower() and self.branch == constants.DEFAULT_REVISION
+        is_same = self.repo.lower() == str(repo).lower() and self.hub.endpoint == constants.ENDPOINT
+        return is_same and self.branch == constants.DEFAULT_REVISION
 
     def confirm(self, sizes: Mapping[str, int]) -> None:
         if self.head.commit or self._is_private or self.dry_run or self._is_confirmed:

@@ -125,8 +125,9 @@ class FileListing:
         """Returns the files that loaders read and that are not among `files`."""
         return [name for name in self.sizes if name not in files and is_loaded(name, library)]
 
-    def stray_weights(self, files: Files) -> list[str]:
-        return [name for name in self.strays(files) if not is_loaded_as_settings(name)]
+    def in_the_way(self, files: Files) -> list[str]:
+        """Returns the strays that transformers would load in place of a release. Only these are ever deleted."""
+        return [name for name in self.strays(files) if is_loaded_as_weights(name) or is_loaded_as_settings(name)]
 
     def git_attributes(self) -> bytes | None:
         """Returns a .gitattributes that keeps git from changing a release's line ends, or None if it has one."""
@@ -147,7 +148,9 @@ class FileListing:
         if self.manifest is None:
             theirs = [name for name in self.sizes if name not in (*GENERATED_FILES, CARD_NAME)]
             if any(name not in incoming or not self.has(name, incoming[name]) for name in theirs):
-                removed = first_few(self.strays(incoming) if incoming else self.stray_weights({}), 8)
+                removed = first_few(
+                    self.in_the_way(incoming) if incoming else filter(is_loaded_as_weights, self.sizes), 8
+                )
                 raise InputError(
                     f"{self.label} holds files that are not a hubtool release ({first_few(theirs)}). "
                     f"Choose another place, or use {flags}." + (f" That would remove {removed}." if removed else "")
@@ -173,18 +176,18 @@ class FileListing:
     def changes_by_name(self, sizes: Mapping[str, int]) -> list[Change]:
         """Returns the changes for files whose hashes are not known, taking each to differ from what is here."""
         written = [Change("change" if name in self.sizes else "add", name, sizes[name]) for name in sorted(sizes)]
-        outgoing = self.manifest.files.keys() - {CARD_NAME} if self.manifest else self.strays({})
+        outgoing = self.manifest.files.keys() - {CARD_NAME} if self.manifest else self.in_the_way({})
         gone = sorted(name for name in outgoing if name in self.sizes and name not in sizes)
         return written + [Change("delete", name, self.sizes[name]) for name in gone]
 
     def changes(self, incoming: Files, *, may_leave_stale: bool) -> list[Change]:
-        """Returns the changes that `incoming` makes. Added files stay, but with no manifest, `strays` are deleted."""
+        """Returns the changes that `incoming` makes. Added files stay, but with no manifest, those in the way go."""
         changes = [
             Change("change" if name in self.sizes else "add", name, record.size)
             for name, record in sorted(incoming.items())
             if not self.has(name, record)
         ]
-        outgoing = self.manifest.files if self.manifest else self.strays(incoming)
+        outgoing = self.manifest.files if self.manifest else self.in_the_way(incoming)
         gone = sorted(name for name in outgoing if name in self.sizes and name not in incoming)
         if gone and not self.manifest:
             log.warning(f"The release takes the place of {first_few(gone, 8)} in {self.label}.")
@@ -192,7 +195,7 @@ class FileListing:
         added = [name for name in self.sizes if name not in incoming and name not in gone]
         if kept := [name for name in added if is_loaded_as_settings(name)]:
             log.warning(f"{self.label} also holds {first_few(kept)}, which loaders may read in place of the release.")
-        changes_weights = self.manifest and any(holds_weights(change.path) for change in changes)
+        changes_weights = any(holds_weights(change.path) for change in changes)
         stale = [name for name in added if is_loaded(name) and name not in kept]
         if changes_weights and stale:
             problem = f"The weights change, so {first_few(stale)}, which was added to {self.label}, would be stale"

@@ -9,7 +9,7 @@ from typing import Any
 from hubtool.checkpoints.recording import Recording, recording_in
 from hubtool.models.side_files import carried_paths
 from hubtool.models.vocabulary import read_vocabulary
-from hubtool.models.whisper_languages import code_of
+from hubtool.models.whisper_languages import CODES_BY_NAME, code_of
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError
 from hubtool.runtime.files import read_json
@@ -17,9 +17,12 @@ from hubtool.runtime.progress import log
 
 Files = Mapping[str, Path]
 _GENERATION, _TOKENIZER = "generation_config.json", "tokenizer_config.json"
+_TRANSLATORS = ("m2m_100", "nllb-moe", "mbart")
 # The tokens by which NLLB, mBART and M2M100 are told what to write.
 _LANGUAGE_TOKEN = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}|__[a-z]{2,3}__")
 _FEWEST_LANGUAGES = 2
+_TASKS = ("transcribe", "translate")
+_ENGLISH_ONLY_VOCABULARY = 51_864
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,11 @@ def language_of(config: dict[str, Any], class_name: str, recipe: Recipe, own: Fi
 
 def _of_whisper(config: dict[str, Any], recipe: Recipe, own: Files, base: Files) -> Language:
     generation: dict[str, Any] = _values_in({**base, **own}, _GENERATION) | recipe.generation
-    ids, tasks = generation.get("lang_to_id"), generation.get("task_to_id")
-    if not isinstance(ids, dict) or generation.get("is_multilingual") is False:
+    if generation.get("is_multilingual") is False or config.get("vocab_size") == _ENGLISH_ONLY_VOCABULARY:
         return Language()
-    tokens = {index: token for token, index in (ids | (tasks if isinstance(tasks, dict) else {})).items()}
+    tables = {} if generation.get("lang_to_id") else _tables_from_tokenizer(carried_paths(base, own))
+    ids, tasks = ((generation | tables).get(key) or {} for key in ("lang_to_id", "task_to_id"))
+    tokens = {index: token for token, index in (ids | tasks).items()}
     saved, recording = _values_in(own, _GENERATION), recording_in(own)
     # A base's config.json forces English as a placeholder, so only a prompt that training changed is a sign.
     has_own_prompt = bool(base) and config.get("forced_decoder_ids") != _values_in(base, "config.json").get(
@@ -67,16 +71,30 @@ def _of_whisper(config: dict[str, Any], recipe: Recipe, own: Files, base: Files)
     ]
     sign = next((sign for sign in signs if isinstance(sign.get("language"), str)), None)
     if sign is None or recipe.generation.get("language", "") is None:
-        return Language(is_unknown=len(recipe.language) < _FEWEST_LANGUAGES and "language" not in recipe.generation)
-    code = code_of(sign["language"])
-    if f"<|{code}|>" not in ids and f"<|{sign['language'].strip('<|>')}|>" in ids:  # a language that training added
-        return Language({"language": f"<|{sign['language'].strip('<|>')}|>"})
-    if f"<|{code}|>" not in ids:
+        is_left_open = len(recipe.language) >= _FEWEST_LANGUAGES or "language" in recipe.generation
+        return Language(is_unknown=bool(ids) and not is_left_open)
+    code, as_token = code_of(sign["language"]), f"<|{sign['language'].strip('<|>')}|>"
+    if code is None and as_token in ids:  # a language that training added
+        return Language(tables | {"language": as_token})
+    if code is None or (ids and f"<|{code}|>" not in ids):
         raise InputError(f"This Whisper has no language {sign['language']!r}. Pass --set generation.language=CODE")
-    task = next((sign["task"] for sign in signs[:-2] if sign.get("task") in ("transcribe", "translate")), None)
-    settings = {"language": code, "task": task or generation.get("task") or "transcribe"}
-    log.info(f"Generation will {settings['task']} speech as {code}, and not guess the language of each clip")
-    return Language(settings, code)
+    task = next((sign["task"] for sign in signs if sign.get("task") in _TASKS), _TASKS[0])
+    log.info(f"Generation will {task} speech as {code}, and not guess the language of each clip")
+    return Language(tables | {"language": code, "task": task}, code)
+
+
+def _tables_from_tokenizer(files: Files) -> dict[str, Any]:
+    """Returns what `generate` needs to take a language, for a model whose generation config is too old to have it."""
+    ids = read_vocabulary(files).ids
+    languages = {token: ids[token] for code in CODES_BY_NAME.values() if (token := f"<|{code}|>") in ids}
+    if not languages or not ids.keys() >= {f"<|{name}|>" for name in (*_TASKS, "notimestamps")}:
+        return {}
+    return {
+        "is_multilingual": True,
+        "lang_to_id": languages,
+        "task_to_id": {task: ids[f"<|{task}|>"] for task in _TASKS},
+        "no_timestamps_token_id": ids["<|notimestamps|>"],
+    }
 
 
 def _forced(pairs: Any) -> list[Any]:
@@ -96,20 +114,26 @@ def _prompted(prompt: list[Any], tokens: dict[int, str]) -> dict[str, str]:
 
 
 def _of_translator(config: dict[str, Any], recipe: Recipe, own: Files, base: Files) -> Language:
-    if config.get("model_type") not in ("m2m_100", "nllb-moe", "mbart"):
+    target = _values_in(own, _TOKENIZER).get("tgt_lang")
+    if config.get("model_type") not in _TRANSLATORS and not (target and config.get("is_encoder_decoder")):
         return Language()
     files = carried_paths(base, own)
-    ids = {token: index for token, index in read_vocabulary(files).ids.items() if _LANGUAGE_TOKEN.fullmatch(token)}
-    # The first mBART starts its decoder with the language. The others force it as the second token.
-    is_first = str(_values_in(files, _TOKENIZER).get("tokenizer_class")).removesuffix("Fast") == "MBartTokenizer"
+    vocabulary = read_vocabulary(files).ids.items()
+    ids = {
+        token: index for token, index in vocabulary if _LANGUAGE_TOKEN.fullmatch(token) or token.strip("_") == target
+    }
+    # The first mBART and PLBart start the decoder with the language. The others force it as the second token.
+    is_first = str(_values_in(files, _TOKENIZER).get("tokenizer_class")).startswith(
+        ("MBartTokenizer", "PLBartTokenizer")
+    )
     key = "decoder_start_token_id" if is_first else "forced_bos_token_id"
     saved, inherited = (_values_in(each, "config.json") | _values_in(each, _GENERATION) for each in (own, base))
     is_saved = saved.get(key) in ids.values() and saved.get(key) != inherited.get(key)
-    if len(ids) < _FEWEST_LANGUAGES or key in recipe.generation or is_saved:
+    if not ids or key in recipe.generation or is_saved:
         return Language()
     recording = recording_in(own)
     named = [
-        _values_in(own, _TOKENIZER).get("tgt_lang"),
+        target,
         recording.notes.languages.get("tgt_lang") if recording and recording.notes else None,
         recipe.language[0] if len(recipe.language) == 1 else None,
     ]

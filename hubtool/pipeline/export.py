@@ -64,7 +64,9 @@ def export(
             raise InputError(
                 f"{out} already holds {first_few(present.sizes, 2)}. Choose an empty folder, or use --force."
             )
-        if format == "torch" and (others := [n for n in present.stray_weights({}) if n != _PICKLE_NAME]):
+        if format == "torch" and (
+            others := [n for n in present.sizes if is_loaded_as_weights(n) and n != _PICKLE_NAME]
+        ):
             raise InputError(f"{out} holds {first_few(others)}, which loaders would prefer. Choose another folder.")
         release = _release_of(what, stage.target, options, fetcher, needs_resnet=format == "text")
         if format == "text":

@@ -1,5 +1,7 @@
 """`list` and `lock`."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +14,9 @@ from hubtool.recipes.include import included_paths
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.table import stated_route
 from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
+from hubtool.runtime.line_ends import GIT_ATTRIBUTES, with_rules
 from hubtool.runtime.progress import log
+from hubtool.runtime.staging import replace_file
 from hubtool.runtime.workers import worker_scope
 
 
@@ -124,7 +128,17 @@ def _current_pins(path: Path, options: Options) -> lockfile.Entry:
         with workspace(options, limits_disk=True) as fetcher:
             job = resolve(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)
             route = fetch(job)
-            lockfile.protect_line_ends([*paths_of(route), *included_paths(job.recipe).values()])
+            _protect_line_ends([*paths_of(route), *included_paths(job.recipe).values()])
             return lockfile.entry_for(job.recipe, pins_of(route))
     except InputError as error:
         raise InputError(f"{path} cannot be locked. {error}") from None
+
+
+def _protect_line_ends(paths: Iterable[Path]) -> None:
+    """Tells git to leave the line ends of the project's pinned files alone, so that their hashes hold on Windows."""
+    project, attributes = Path.cwd(), Path(GIT_ATTRIBUTES)
+    resolved = (path.parent.resolve() / path.name for path in paths)
+    names = sorted(path.relative_to(project).as_posix() for path in resolved if path.is_relative_to(project))
+    patterns = [re.sub(r'[\s*?\[\\"]', "?", name) for name in names if not name.startswith(".")]
+    if content := with_rules(attributes if attributes.exists() else None, [f"/{each} -text" for each in patterns]):
+        replace_file(attributes, content)

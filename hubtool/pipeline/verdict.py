@@ -53,7 +53,9 @@ def _checks_of_earlier(earlier: Plan, scratch: Path) -> list[Check]:
 def _recording_check(route: Route, plan: Plan, recording: Recording, scratch: Path) -> Check:
     found = compare_with_recording(recording, _replay(plan, scratch), plan.allowance, "Running the recorded inputs")
     if not found.matches and not found.is_explained:
-        raise CheckFailed(f"Verification failed. {_seen(found)} {_likely_cause(route, recording, scratch)}")
+        raise CheckFailed(
+            f"Verification failed. {_seen(found, recording.name)} {_likely_cause(route, recording, scratch)}"
+        )
     loader = plan.loaders[0]
     check = Check(
         kind="recording",
@@ -69,7 +71,8 @@ def _recording_check(route: Route, plan: Plan, recording: Recording, scratch: Pa
     )
     if found.matches:
         return check
-    log.warning(f"{_seen(found)} Rounding or quantizing may explain that, so it passes, but claims no match with them.")
+    seen = _seen(found, recording.name)
+    log.warning(f"{seen} Rounding or quantizing may explain that, so it passes, but claims no match with them.")
     text = "The outputs recorded in training are rounded too coarsely to confirm or rule out this model."
     return replace(check, text=text, outcome="inconclusive")
 
@@ -85,12 +88,12 @@ def _replay(plan: Plan, scratch: Path) -> Replay:
     return Replay(plan.loaders[0], Candidate(folder, plan.tensors))
 
 
-def _seen(found: Comparison) -> str:
+def _seen(found: Comparison, file: str) -> str:
     measure = found.measure
     if math.isinf(measure.error):
-        return f"The release does not give the {measure.name} that training recorded, or gives another shape."
+        return f"The release does not give the {measure.name} of {file}, or gives another shape."
     return (
-        f"The release is {measure.error:.1%} from the {measure.name} that training recorded, where the tolerance for "
+        f"The release is {measure.error:.1%} from the {measure.name} of {file}, where the tolerance for "
         f"{found.dtype} is {measure.tolerance:.1%}."
     )
 

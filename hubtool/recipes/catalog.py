@@ -45,7 +45,7 @@ def read_toml(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Text needs straight quotes, and a Windows path 'single' ones."
         ) from None
     except ValueError as error:
-        raise InputError(f"{path} cannot be read: {error}. Check that it is the right file.") from None
+        raise InputError(f"{path} is not valid TOML for hubtool: {error}. Check that it is the right file.") from None
 
 
 def load_recipe(path: Path, overrides: Mapping[str, object]) -> Recipe:

@@ -1,7 +1,6 @@
 """`hubtool.lock`: each recipe's commits and file hashes, sorted for review."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -13,7 +12,6 @@ from hubtool.recipes.catalog import PROJECT_FOLDER, read_toml
 from hubtool.recipes.schema import Recipe, Source, Table, first_problem
 from hubtool.runtime.cache import exclusive_beside
 from hubtool.runtime.errors import CheckFailed, InputError
-from hubtool.runtime.line_ends import GIT_ATTRIBUTES, with_rules
 from hubtool.runtime.staging import replace_file
 
 LOCK_FILE = Path("hubtool.lock")
@@ -103,16 +101,6 @@ def _write_lock(recipes: dict[str, Entry]) -> None:
     lock = _Lock(format=FORMAT, recipes=recipes).model_dump(mode="json", exclude_defaults=True)
     text = "# Written by `hubtool lock`. Commit this file.\n" + tomlkit.dumps(lock, sort_keys=True)
     replace_file(LOCK_FILE, text.encode())
-
-
-def protect_line_ends(paths: Iterable[Path]) -> None:
-    """Tells git to leave the line ends of the project's pinned files alone, so that their hashes hold on Windows."""
-    project, attributes = Path.cwd(), Path(GIT_ATTRIBUTES)
-    resolved = (path.parent.resolve() / path.name for path in paths)
-    names = sorted(path.relative_to(project).as_posix() for path in resolved if path.is_relative_to(project))
-    patterns = [re.sub(r'[\s*?\[\\"]', "?", name) for name in names if not name.startswith(".")]
-    if content := with_rules(attributes if attributes.exists() else None, [f"/{each} -text" for each in patterns]):
-        replace_file(attributes, content)
 
 
 def pinned(recipe: Recipe, pins: Entry, name: str) -> Recipe:

@@ -19,6 +19,7 @@ _MODEL_FOR_A_RUNTIME = re.compile(
     |(.*/)?(model|weights|ggml|openvino|consolidated|(tf|flax|rust|pytorch)_model)[^/]*\.(bin|safetensors|h5|msgpack|ot|pth?|npz)""",
     re.X,
 )
+_OF_A_CHECKPOINT = re.compile(r"(checkpoint|epoch|step|global_step)[_-]?\d+/[^/]*\.(safetensors|bin|pth?)$")
 _OF_OLLAMA = ("template", "system", "params")
 _OTHER_WEIGHTS = re.compile(
     r".*\.(gguf|ggml|llamafile|onnx|onnx_data|ort|safetensors|bin|pt|pth|ckpt|h5|keras|msgpack|ot|tflite|mlmodel|engine|distcp|tar|data-\d+-of-\d+)"
@@ -35,6 +36,8 @@ def is_loaded_as_settings(name: str) -> bool:
 
 def is_read_by_runtime(name: str, library: str) -> bool:
     """Returns whether some runtime would take the file for the model. Most look in every folder."""
+    if _OF_A_CHECKPOINT.match(name):
+        return False
     return bool(_MODEL_FOR_A_RUNTIME.fullmatch(name.lower())) or (library == "llama.cpp" and name.lower() in _OF_OLLAMA)
 
 

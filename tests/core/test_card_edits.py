@@ -48,7 +48,7 @@ def test_edits_on_the_hub_survive_new_weights(send, cli, adapter, hub, repo):
     old_weights = remote_hashes(hub, repo)["model.safetensors"]
     assert not send(*SUMMARY, "--set", "tags=poetry,draft", "--json").json["built"]
 
-    for seed, flags, dtype in (("b", HALF, "float16"), ("c", (), "float32")):
+    for seed, flags, dtype in (("b", HALF, "float16"), ("c", ("--dtype", "float32"), "float32")):
         write_adapter(adapter.parent, seed=seed)
         send(*SUMMARY, *flags, "--set", "tags=poetry,draft,verse", "--set", "card.limits=It cannot rhyme.")
         card = ModelCard(on_hub(repo))

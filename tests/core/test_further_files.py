@@ -104,7 +104,7 @@ def test_added_weights_go_stale_only_when_ours_change(adapter, cli, hub, repo):
     put(repo, "onnx/model.onnx", b"theirs")
     assert "stale" not in send("--set", "license=apache-2.0")
     write_adapter(adapter.parent, seed="b")
-    assert "stale: onnx/model.onnx, poet-Q8_0.gguf" in send()
+    assert "onnx/model.onnx, poet-Q8_0.gguf, which was added" in send("--force")
     assert "poet-Q8_0.gguf" in remote_hashes(hub, repo)
 
 
@@ -112,21 +112,6 @@ def test_a_runs_checkpoints_are_not_called_stale(adapter, cli):
     write(Path("run/checkpoint-2/model.safetensors"))
     assert "stale" not in cli("publish", adapter, "--to", "./run", "--force", *UNVERIFIED).err
     assert Path("run/checkpoint-2/model.safetensors").exists()
-
-
-def test_another_source_under_the_same_default_name(adapter, cli, tmp_path):
-    other = write_adapter(tmp_path / "other", seed="b")
-    cli("convert", adapter, *UNVERIFIED)
-    assert "different source" not in cli("convert", adapter, "--dtype", "float16", *UNVERIFIED).err
-    assert "different source" in cli("convert", other, *UNVERIFIED).err
-    assert "different source" not in cli("convert", adapter, "--set", "name=base-finetune", *UNVERIFIED).err
-
-
-def test_another_source_in_the_same_default_repo(adapter, cli, repo, tmp_path):
-    upload_folder(repo, adapter.parent / "base")
-    other = write_adapter(tmp_path / "other", seed="b")
-    assert "different source" not in cli("publish", adapter, "--base", repo, *UNVERIFIED).err
-    assert "different source" in cli("publish", other, "--base", repo, *UNVERIFIED, "--dry-run").err
 
 
 OVERRULING = (

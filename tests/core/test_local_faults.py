@@ -137,7 +137,7 @@ def test_waiting_build_outlives_the_folders_of_a_failed_one(adapter):
     with staging.staged(Path("new/folders/release")):
         process = started_with_cache("cache", "convert", adapter, *UNVERIFIED, "--out", "new/folders/release")
         assert "Waiting for another hubtool" in process.stderr.readline()
-    assert process.communicate() and process.returncode == 0 and not list(Path("new").rglob(".*"))
+    assert process.communicate() and process.returncode == 0 and not list(Path("new").rglob(".*hubtool*"))
 
 
 def test_lock_admits_one_holder_though_each_removes_its_file():

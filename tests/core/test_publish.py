@@ -40,13 +40,13 @@ def test_summary_gives_the_url_and_the_loading_line(send, hub, repo):
 def test_old_files_go_and_peoples_files_stay(transport, send, hub, repo):
     send("--max-shard-size", "10KB")
     put(repo, "notes/eval.md", b"mine")
-    planned = send("--dry-run", "--json").json["changes"]
+    planned = send("--dry-run", "--force", "--json").json["changes"]
     assert {"action": "add", "path": "model.safetensors"}.items() <= next(
         c for c in planned if c["action"] == "add"
     ).items()
     assert {change["action"] for change in planned} == {"add", "change", "delete"} and all(c["size"] for c in planned)
     assert commits(hub, repo) == 2
-    send()
+    send("--force")
     assert sorted(remote_hashes(hub, repo)) == [
         "README.md",
         "config.json",
@@ -203,7 +203,7 @@ def test_folder_destination_keeps_what_people_put_there(cli, adapter):
     Path("out").chmod(0o700)
     mode = Path("out").stat().st_mode
     assert "old.safetensors" in to_folder("--force", "--max-shard-size", "10KB").err
-    to_folder()
+    to_folder("--force")
     cli("pull", "out", "--out", "pulled")
     assert [name for name in hashes("out") if "model" in name] == ["ggml-model.bin", "model.safetensors"]
     assert Path("out").stat().st_mode == mode

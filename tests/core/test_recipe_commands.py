@@ -63,11 +63,11 @@ def test_list_names_the_extras(text, extra, cli):
 
 def test_lock_is_written_once_and_only_when_it_changes(project, adapter, cli, lock_writes):
     cli("lock")
-    assert len(lock_writes) == 1 and locked_names() == ["a", "b", "c"]
+    assert len(lock_writes) == 1 and locked_names() == ["a", "b", "c"] and Path(".gitattributes").exists()
     assert "is up to date" in cli("lock").out and len(lock_writes) == 1
     flip_last_byte(adapter / "adapter_model.safetensors")
     assert cli("lock", "b", "--json").json["changed"] == ["b"] and len(lock_writes) == 2
-    assert locked_names() == ["a", "b", "c"] and not list(Path().glob(".*"))
+    assert locked_names() == ["a", "b", "c"] and not list(Path().glob(".*hubtool*"))
 
 
 def test_lock_keeps_what_it_pinned_before_a_failure(project, cli):

@@ -6,7 +6,7 @@ import pytest
 
 from hubtool import InputError
 from hubtool.recipes.catalog import with_overrides
-from tests.support.plain import UNVERIFIED, read_json, write_json
+from tests.support.plain import UNVERIFIED, read_json
 
 
 def labels_in(name, text):
@@ -37,7 +37,7 @@ def test_labels_that_are_numbers():
     [
         ("a.txt", "\n", "is empty"),
         ("a.txt", "cat\n\x1b[32mdog", "control code"),
-        ("a.json", '["cat",\n]', "not valid JSON.*line"),
+        ("a.json", '["cat",\ndog]', "not valid JSON.*line"),
         ("a.json", '{"1": "cat", "2": "dog"}', "no label for index 0"),
         ("a.json", '{"cat": 0, "dog": 0}', "no label for index 1"),
         ("a.json", '["cat", null]', "label 1 is null"),
@@ -50,13 +50,12 @@ def test_bad_label_file_names_the_cause(name, text, cause):
 
 
 def test_quoted_number_in_a_setting(adapter, cli):
-    write_json(Path("sources/base/generation_config.json"), max_new_tokens=2)
-    recipe = "[source]\npath = 'sources/adapter'\n[generation]\nmax_new_tokens = {}\n"
+    recipe = "[source]\npath = 'sources/adapter'\n[config]\nnum_attention_heads = {}\n"
     Path("my.toml").write_text(recipe.format('"4"'))
     assert "Unquote it" in cli("convert", "my.toml", "--out", "out", *UNVERIFIED, code=2).err
     Path("my.toml").write_text(recipe.format(4))
     cli("convert", "my.toml", "--out", "out", *UNVERIFIED)
-    assert read_json("out/generation_config.json")["max_new_tokens"] == 4
+    assert read_json("out/config.json")["num_attention_heads"] == 4
 
 
 def test_recipe_nested_too_deeply(cli):

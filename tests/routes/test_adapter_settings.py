@@ -52,11 +52,10 @@ def test_new_end_token_stops_generation(has_generation_config, chat, cli):
     assert model.generate(torch.tensor([[5]]), max_new_tokens=4, sequence_bias={(3,): 99.0}).tolist() == [[5, 3]]
 
 
-def test_template_whose_end_does_not_stop_generation_is_warned_of(chat, cli):
+def test_template_whose_end_does_not_stop_generation(chat, cli):
     word_tokenizer(chat_template=CHAT_TEMPLATE).save_pretrained(chat.adapter)
-    warning = cli("convert", chat.adapter, "--out", "out").err
-    assert "does not stop" not in cli("convert", chat.adapter, "--out", "out", *advised_setting(warning)).err
-    assert T.GenerationConfig.from_pretrained("out").eos_token_id == [3, 2]
+    assert "will also stop" in cli("convert", chat.adapter, "--out", "out").err
+    assert T.GenerationConfig.from_pretrained("out").eos_token_id == [2, 3]
 
 
 def test_tokens_beyond_the_embedding(chat, cli):
@@ -93,10 +92,12 @@ def test_new_ctc_alphabet_and_its_blank(cli):
 
 def test_whisper_language_that_only_the_tokenizer_knows(cli):
     case = make_case("case", "whisper", lora())
-    word_tokenizer(language="Cantonese").save_pretrained(case.adapter)
-    warning = cli("convert", case.adapter, *UNVERIFIED).err
-    assert "guess" not in cli("convert", case.adapter, "--out", "out", *advised_setting(warning)).err
-    assert T.GenerationConfig.from_pretrained("out").language == "cantonese"
+    prompts = [f"<|{name}|>" for name in ("en", "yue", "transcribe", "translate", "notimestamps")]
+    tokenizer = word_tokenizer(language="Cantonese", extra_special_tokens=prompts)
+    tokenizer.save_pretrained(case.adapter)
+    cli("convert", case.adapter, "--out", "out")  # its base's generation config is too old to list the languages
+    generation = T.GenerationConfig.from_pretrained("out")
+    assert generation.lang_to_id[f"<|{generation.language}|>"] == tokenizer.convert_tokens_to_ids("<|yue|>")
 
 
 def test_own_code_of_a_stock_type_is_refused_until_the_user_says_which(adapter, cli):

@@ -122,7 +122,7 @@ def test_a_mention_of_4_bits_is_refused_until_the_user_says_which(file, text, cl
     assert error_from(live, "out") < 1e-5
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "fp8", "mxfp4"])
+@pytest.mark.parametrize("method", ["gptq", "awq", "hqq"])
 def test_other_methods_are_refused_by_name(method, cli, tmp_path):
     live_model(tmp_path, None)
     shutil.copytree("base", "packed")

@@ -38,7 +38,9 @@ def test_notes_supply_such_settings(cli, tmp_path):
     record(live, "adapter")
     assert verdict(cli, "adapter", "--set", "include_adapter=true") == "recorded" and error_from(live, "out") < 1e-5
     manifest = json.loads(Path("out/hubtool.json").read_text())
-    assert NAME in manifest["sources"]["source"]["files"] and not list(Path("out").rglob(NAME))
+    assert "_trained_outputs.record" in manifest["sources"]["source"]["files"] and not list(
+        Path("out").rglob("*outputs*")
+    )
     assert "match those recorded in training" in Path("out/README.md").read_text()
     assert "against the outputs recorded in training" in cli("verify", "out", "--source", "adapter").out
 
@@ -91,7 +93,7 @@ def test_an_image_model(cli):
     assert verdict(cli, "birds.pth", "--set", "arch=resnet18") == "recorded"
     model.relu = torch.nn.GELU()
     record(model, ".", {"x": torch.randn(2, 3, 32, 32)})
-    assert NAME in cli("convert", "birds.pth", "--set", "arch=resnet18", code=1).err
+    assert "_trained_outputs.record" in cli("convert", "birds.pth", "--set", "arch=resnet18", code=1).err
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_recipes_config_reaches_the_release_and_the_truth(cli):
     ("source", "setting", "expected"),
     [
         (CLASSIFIER, "labels=no,yes", "has 3 classes"),
-        (CLASSIFIER, "labels=no,yes,no", "2 different labels"),
+        (CLASSIFIER, "labels=no,yes,no", "entry 3 repeats"),
         (DATA / "tf" / "bert", "labels=no,yes", "has none"),
         (DATA / "tf" / "mt5", "labels=no,yes", "not to T5"),
         (DATA / "tf" / "bert", "trained_with=mesh-tensorflow", "bert4keras or google"),

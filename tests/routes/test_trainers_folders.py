@@ -263,8 +263,7 @@ def test_generation_settings_that_training_put_in_the_config(cli):
 def test_target_language_that_only_the_tokenizer_knows(cli):
     case = make_case("case", "bart", lora())
     word_tokenizer(tgt_lang="w5").save_pretrained(case.adapter)
-    warning = cli("convert", case.adapter, *UNVERIFIED).err
-    assert "w5" not in cli("convert", case.adapter, "--out", "out", *advised_setting(warning)).err
+    assert "will start with w5" in cli("convert", case.adapter, "--out", "out").err
     assert T.GenerationConfig.from_pretrained("out").forced_bos_token_id == 9
 
 

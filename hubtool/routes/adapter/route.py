@@ -126,10 +126,10 @@ class AdapterRoute(Route):
             base = self._earlier._first_base
         elif "config.json" not in base.tree.names:
             raise InputError(f"The base {base.tree.label} has no config.json. Pass a transformers model with --base.")
-        elif len(request.bases) > 1:
+        elif len(request.bases) > 1 or (not request.bases and request.recipe.base.base):
             raise InputError(
-                f"{base.tree.label} is a whole model, so no --base can follow it. Name the adapters first, from the "
-                "latest to the earliest, and the model last."
+                f"{base.tree.label} is a whole model, so no other base can follow it. Name the adapters first, from "
+                "the latest to the earliest, and the model last."
             )
         else:
             warn_of_another_base(request, config, short_name(source, copy))
