@@ -53,18 +53,18 @@ def _of_whisper(config: dict[str, Any], recipe: Recipe, own: Files, base: Files)
     tables = {} if generation.get("lang_to_id") else _tables_from_tokenizer(carried_paths(base, own))
     ids, tasks = ((generation | tables).get(key) or {} for key in ("lang_to_id", "task_to_id"))
     tokens = {index: token for token, index in (ids | tasks).items()}
-    saved, recording = _values_in(own, _GENERATION), recording_in(own)
+    recording, tokenizer = recording_in(own), _values_in(own, _TOKENIZER)
+    saved = _changed_in_training(own, base, _GENERATION)
+    _refuse_two_languages(saved, tokenizer, recipe)
     # A base's config.json forces English as a placeholder, so only a prompt that training changed is a sign.
-    has_own_prompt = bool(base) and config.get("forced_decoder_ids") != _values_in(base, "config.json").get(
-        "forced_decoder_ids"
-    )
+    own_prompt = _changed_in_training(own, base, "config.json").get("forced_decoder_ids") if base else None
     signs = [
         recipe.generation,
-        saved if saved != _values_in(base, _GENERATION) else {},
-        _values_in(own, _TOKENIZER),
+        saved,
+        tokenizer,
         recording.notes.languages if recording and recording.notes else {},
         _prompted(_recorded_prompt(recording), tokens),
-        _prompted(_forced(config.get("forced_decoder_ids")), tokens) if has_own_prompt else {},
+        _prompted(_forced(own_prompt), tokens),
         {"language": recipe.language[0]} if len(recipe.language) == 1 and code_of(recipe.language[0]) else {},
         generation,
         _prompted(_forced(generation.get("forced_decoder_ids")), tokens),
@@ -81,6 +81,20 @@ def _of_whisper(config: dict[str, Any], recipe: Recipe, own: Files, base: Files)
     task = next((sign["task"] for sign in signs if sign.get("task") in _TASKS), _TASKS[0])
     log.info(f"Generation will {task} speech as {code}, and not guess the language of each clip")
     return Language(tables | {"language": code, "task": task}, code)
+
+
+def _changed_in_training(own: Files, base: Files, name: str) -> dict[str, Any]:
+    inherited = _values_in(base, name)
+    return {key: value for key, value in _values_in(own, name).items() if value != inherited.get(key)}
+
+
+def _refuse_two_languages(generation: dict[str, Any], tokenizer: dict[str, Any], recipe: Recipe) -> None:
+    first, second = (code_of(str(settings.get("language"))) for settings in (generation, tokenizer))
+    if first and second and first != second and "language" not in recipe.generation:
+        raise InputError(
+            f"The generation config has the language {first}, and the tokenizer has {second}. Say which it was trained "
+            f"for, most likely with --set generation.language={second}"
+        )
 
 
 def _tables_from_tokenizer(files: Files) -> dict[str, Any]:
@@ -102,7 +116,7 @@ def _forced(pairs: Any) -> list[Any]:
 
 
 def _recorded_prompt(recording: Recording | None) -> list[int]:
-    """Returns the tokens after the first, for as long as all rows of the recorded decoder's input agree."""
+    """Returns the second and third tokens of the recorded decoder's input, where all its rows have the same."""
     tensor = recording.inputs.get("decoder_input_ids") if recording else None
     rows = tensor.whole().reshape(-1, tensor.shape[-1])[:, 1:3] if tensor else None
     return [] if rows is None else [int(column[0]) for column in rows.T if (column == column[0]).all()]

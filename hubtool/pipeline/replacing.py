@@ -42,6 +42,7 @@ class Origin:
     """The first entry of Trainer's log, which tells two runs in one folder apart."""
     has_default_name: bool
     is_from_recipe_file: bool
+    was_given_a_base: bool
 
     def is_same_run(self, other: "Origin") -> bool:
         logs = (self.first_log, other.first_log)
@@ -54,7 +55,9 @@ def origin_of(job: Job, route: Route) -> Origin:
         first_log = read_json(source.paths["trainer_state.json"])["log_history"][0]
     path = job.options.source or job.recipe.source.path
     run = source.origin.place or str(run_of(Path(path or "").expanduser().resolve()))
-    return Origin(run, first_log, job.has_default_name, job.is_from_recipe_file)
+    return Origin(
+        run, first_log, job.has_default_name, job.is_from_recipe_file, bool(job.options.bases or job.recipe.base.place)
+    )
 
 
 def remember(manifest: Manifest, origin: Origin) -> None:
@@ -80,7 +83,7 @@ def refuse_another_run(origin: Origin, sources: Pins, destination: Destination) 
     if not old or not origin.has_default_name or destination.may_overwrite or old.has_weights_of(sources):
         return
     before = recalled(old)
-    if not (origin.is_same_run(before) if before else origin.run == old.sources["source"].place):
+    if not (origin.is_same_run(before) if before else origin.run == old.sources.get("source", Source()).place):
         raise InputError(
             f"{destination.name} holds the release of another run, which has the same default name. To keep both, "
             "name this one with --set name=OTHER. To replace it, name the place with --to or --out, or use --force."
@@ -113,7 +116,10 @@ def refuse_dropped_flags(job: Job, route: Route, destination: Destination) -> No
     typed |= {"card.text"} if "card.body" in typed else set()
     flags = _dropped(old.recipe, job.recipe.stated(), typed)
     if not (job.options.bases or job.recipe.base.place) and "base" in old.sources:
-        flags += _dropped_bases(old.sources["base"], pins_of(route).get("base"))
+        before, sources = recalled(old), pins_of(route)
+        # Without a record, only the same source shows that a flag is missing. Another may simply have another base.
+        if before.was_given_a_base if before else old.sources.get("source") == sources["source"]:
+            flags += _dropped_bases(old.sources["base"], sources.get("base"))
     _refuse(flags, destination, "Repeat them")
 
 
@@ -158,7 +164,7 @@ def _as_flag(key: str, value: Any) -> str:
     is_bare = isinstance(value, str) and (not key.startswith(("config.", "generation.")) or value.isidentifier())
     text = value if is_bare else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     if key in _OWN_FLAGS:
-        return f"--{key.replace('_', '-')} {text}"
+        return f"--{key.replace('_', '-')} {shlex.quote(text)}"
     if key == "card.text" and len(text) > _LONGEST_VALUE_SHOWN:
         return "--set card.body=FILE"
     return f"--set {shlex.quote(f'{key}={text}')}"

@@ -115,9 +115,9 @@ def _as_typed(text: str) -> object:
     word = text.strip().lower()
     if word in _WORDS and text != "none":  # which some settings take as text
         return _WORDS[word]
-    if re.fullmatch(r"[-+]?\d+(_\d+)*", word):
+    if re.fullmatch(r"[-+]?\d{1,18}(_\d{3}){0,5}", word):
         return int(word)
-    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", word):
+    if re.fullmatch(r"[-+]?(\d{1,18}(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", word):
         return float(word)
     try:
         return parse_json(text) if word.startswith(("[", "{", '"')) else text

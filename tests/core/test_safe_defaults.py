@@ -148,6 +148,11 @@ def test_last_times_flags_are_printed_and_repeating_them_changes_nothing(adapter
     assert "generation_config.json" not in remote_hashes(hub, repo)
 
 
+def test_an_adapter_on_another_base_is_not_told_to_use_the_last_one(adapter, cli, repo):
+    cli("publish", adapter, "--to", repo, *UNVERIFIED)
+    assert "Published" in cli("publish", write_adapter(Path("other"), width=16), "--to", repo, *UNVERIFIED).out
+
+
 def test_a_recipe_file_is_the_whole_truth(adapter, cli, repo):
     Path("model.toml").write_text(f'[source]\npath = "{adapter}"\n')
     for source in ("model.toml", "built"):

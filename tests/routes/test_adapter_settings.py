@@ -98,6 +98,9 @@ def test_whisper_language_that_only_the_tokenizer_knows(cli):
     cli("convert", case.adapter, "--out", "out")  # its base's generation config is too old to list the languages
     generation = T.GenerationConfig.from_pretrained("out")
     assert generation.lang_to_id[f"<|{generation.language}|>"] == tokenizer.convert_tokens_to_ids("<|yue|>")
+    T.GenerationConfig(language="english").save_pretrained(case.adapter)
+    cli("convert", case.adapter, "--out", "out", *advised_setting(cli("convert", case.adapter, code=2).err))
+    assert T.GenerationConfig.from_pretrained("out").language == "yue"
 
 
 def test_own_code_of_a_stock_type_is_refused_until_the_user_says_which(adapter, cli):
