@@ -100,6 +100,47 @@ def test_an_unknown_marker_is_refused_and_the_assumptions_remedy_works(cli):
     assert error_from_live("out") < 1e-5
 
 
+def group_by_expert(count):
+    """Orders the columns of the adapter's lora_B as Unsloth did, and leaves its mark."""
+
+    def grouped(name, tensor):
+        is_of_experts = "experts" in name and "lora_B" in name
+        return tensor.unflatten(1, (-1, count)).transpose(1, 2).flatten(1) if is_of_experts else tensor
+
+    change_tensors("adapter/adapter_model.safetensors", grouped)
+    edit_json("adapter/adapter_config.json", auto_mapping={"unsloth_fixed": True})
+
+
+def test_unsloths_order_together_with_the_axes_of_peft_0_18(cli):
+    copy_case("experts_peft018")
+    config = read_json("base/config.json")
+    group_by_expert(config.get("num_experts") or config["num_local_experts"])
+    cli(*MERGE)
+    assert error_from_live("out") < 1e-5
+
+
+def test_gpt_oss_keeps_its_axes_in_any_version(cli):
+    case = make_case(".", "gpt-oss", lora(target_parameters=["experts.gate_up_proj", "experts.down_proj"]))
+    group_by_expert(3)
+    edit_json("adapter/adapter_config.json", peft_version="0.18.1")
+    cli(*MERGE)
+    assert case.error_of("out") < 1e-5
+
+
+def test_gemma_3n_with_factors_in_layers_that_share_keys_and_values(cli):
+    sizes = {"vocab_size": 64, "vocab_size_per_layer_input": 64, "hidden_size": 16, "hidden_size_per_layer_input": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "intermediate_size": 24}
+    layers = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.0] * 4}
+    kinds = ["sliding_attention", "full_attention"] * 2
+    T.Gemma3nForCausalLM(T.Gemma3nTextConfig(**sizes, **heads, **layers, layer_types=kinds)).save_pretrained("base")
+    case = make_case(".", Path("base"), lora("q_proj", "k_proj", "v_proj"), load_as=T.Gemma3nForCausalLM)
+    for path in ("adapter/adapter_model.safetensors", "base/model.safetensors"):
+        saved = load_file(path)
+        unused = {name.replace(".1.", ".3."): t.clone() for name, t in saved.items() if ".1.self_attn.k_proj" in name}
+        save_file(saved | unused, path)
+    assert "shares keys and values" in cli(*MERGE).err and case.error_of("out") < 1e-5
+
+
 def test_unsloths_old_revision_is_no_branch(adapter, cli, repo):
     commit = upload_folder(repo, adapter.parent / "base")
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=repo, revision="unsloth")
