@@ -104,6 +104,8 @@ def test_a_mismatch_with_recorded_outputs_suggests_an_earlier_adapter(cli):
 def test_bases_that_make_no_stack_are_refused(cli):
     train_in_turn(lora(), lora())
     assert "model last" in cli("convert", "stage-1", "--base", "base", "--base", "stage-0", *UNVERIFIED, code=2).err
+    Path("wrong.toml").write_text('[source]\npath = "stage-1"\n[base]\npath = "base"\n[base.base]\npath = "stage-0"\n')
+    assert "model last" in cli("convert", "wrong.toml", *UNVERIFIED, code=2).err
     Path("stage-0/args.json").write_text('{"quant_bits": 4}')
     assert "by itself" in cli("convert", "stage-1", "--base", "stage-0", *UNVERIFIED, code=2).err
     shutil.copytree("stage-1", "other")

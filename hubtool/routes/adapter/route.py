@@ -121,12 +121,14 @@ class AdapterRoute(Route):
             base = request.fetcher.open("base", source, copy)
         except HubError as error:
             raise HubError(f"{error} If the adapter's base is elsewhere, pass it with --base.") from None
+        # A release's own pins are compared by their hashes, which gives the better message.
+        is_nested = request.recipe.base.base and not (request.bases or request.fetcher.from_manifest)
         if CONFIG_NAME in base.tree.names and base.tree.label != tree.label:
             self._earlier = self._route_of_earlier(base)
             base = self._earlier._first_base
         elif "config.json" not in base.tree.names:
             raise InputError(f"The base {base.tree.label} has no config.json. Pass a transformers model with --base.")
-        elif len(request.bases) > 1 or (not request.bases and request.recipe.base.base):
+        elif len(request.bases) > 1 or is_nested:
             raise InputError(
                 f"{base.tree.label} is a whole model, so no other base can follow it. Name the adapters first, from "
                 "the latest to the earliest, and the model last."
