@@ -72,10 +72,11 @@ def _without_private_parts(readme: Card, *, keeps_samples: bool) -> Card:
     """Returns the README without the samples and the paths in metadata that a library put there."""
     if not is_generated(readme):
         content = str(readme) if readme.front_matter else readme.text
-        if without_home_paths(content) == content:
+        cleaned = without_home_paths(content)
+        if cleaned == content:
             return readme
         log.info("Leaving out the paths in a home folder that the checkpoint's README holds")
-        return parse_card(without_home_paths(content), "the checkpoint's README")
+        return parse_card(cleaned, "the checkpoint's README")
     metadata, text = _without_paths(readme.metadata), readme.text
     if not keeps_samples:
         text = without_samples(text)

@@ -4,7 +4,6 @@ import math
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from hubtool.checkpoints.weights import MODEL_FILES, read_weights, weight_names
 from hubtool.runtime.errors import InputError, first_few
 from hubtool.runtime.files import read_text
 from hubtool.runtime.text import natural_order
-from hubtool.tensors.lazy import LazyTensor, Shape
+from hubtool.tensors.lazy import LazyTensor, Shape, as_source_tensors
 
 _RANK_FILE = re.compile(r"((bf16_)?zero_pp_rank_(?P<rank>\d+)_?)?mp_rank_00_(?P<part>model|optim)_states\.pt")
 _SPLIT_OTHERWISE = re.compile(r".*mp_rank_(?!00)\d+_.*\.pt|layer_\d+.*\.pt|expp_rank_.*\.pt")
@@ -147,7 +146,7 @@ def _join(files: dict[str, dict[int, Path]], contents: dict[Path, Any]) -> dict[
         for alias in rest:
             if original := places.get((tensors[alias].origin, tensors[alias].shape)):
                 joined[alias] = joined[original]
-    return {name: replace(tensor, sources=frozenset({name})) for name, tensor in (tensors | joined).items()}
+    return as_source_tensors(tensors | joined)
 
 
 def _stages_1_and_2(model: Any, states: list[Any]) -> Iterator[tuple[str, LazyTensor]]:

@@ -21,7 +21,7 @@ from hubtool.release.verification import Check
 from hubtool.routes.base import Plan
 from hubtool.routes.table import ADAPTER_FAMILIES
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import write_file
+from hubtool.runtime.files import write_files
 from hubtool.tensors.lazy import LazyTensor, Tensors
 
 Files = Mapping[str, bytes]
@@ -49,8 +49,7 @@ def card_of(plan: Plan, recipe: Recipe, template: str, library: str, **values: o
 
 def side_files(plan: Plan, scratch: Path) -> Path:
     folder = scratch / "side-files"
-    for name, content in plan.files.items():
-        write_file(folder, name, content)
+    write_files(folder, plan.files)
     return folder
 
 

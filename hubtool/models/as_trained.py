@@ -17,7 +17,7 @@ from hubtool.models.stock import StockClass, read_config
 from hubtool.models.vocabulary import spelling
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError, first_few, summary_of
-from hubtool.runtime.files import read_json, read_text
+from hubtool.runtime.files import json_among, read_text
 from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Tensors
 
@@ -110,7 +110,7 @@ class AsTrained:
 
 
 def _tokenizer_settings(files: dict[str, Path]) -> dict[str, Any]:
-    saved = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    saved = json_among(files, "tokenizer_config.json")
     settings = {key: spelling(value) for key, value in saved.items() if key.endswith(("_token", "chat_template"))}
     if "chat_template.jinja" in files:
         settings["chat_template"] = read_text(files["chat_template.jinja"])

@@ -12,7 +12,7 @@ from hubtool.models.vocabulary import read_vocabulary
 from hubtool.models.whisper_languages import CODES_BY_NAME, code_of
 from hubtool.recipes.schema import Recipe
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
+from hubtool.runtime.files import json_among
 from hubtool.runtime.progress import log
 
 Files = Mapping[str, Path]
@@ -47,13 +47,13 @@ def language_of(config: dict[str, Any], class_name: str, recipe: Recipe, own: Fi
 
 
 def _of_whisper(config: dict[str, Any], recipe: Recipe, own: Files, base: Files) -> Language:
-    generation: dict[str, Any] = _values_in({**base, **own}, _GENERATION) | recipe.generation
+    generation: dict[str, Any] = json_among({**base, **own}, _GENERATION) | recipe.generation
     if generation.get("is_multilingual") is False or config.get("vocab_size") == _ENGLISH_ONLY_VOCABULARY:
         return Language()
     tables = {} if generation.get("lang_to_id") else _tables_from_tokenizer(carried_paths(base, own))
     ids, tasks = ((generation | tables).get(key) or {} for key in ("lang_to_id", "task_to_id"))
     tokens = {index: token for token, index in (ids | tasks).items()}
-    recording, tokenizer = recording_in(own), _values_in(own, _TOKENIZER)
+    recording, tokenizer = recording_in(own), json_among(own, _TOKENIZER)
     saved = _changed_in_training(own, base, _GENERATION)
     _refuse_two_languages(saved, tokenizer, recipe)
     # A base's config.json forces English as a placeholder, so only a prompt that training changed is a sign.
@@ -84,8 +84,8 @@ def _of_whisper(config: dict[str, Any], recipe: Recipe, own: Files, base: Files)
 
 
 def _changed_in_training(own: Files, base: Files, name: str) -> dict[str, Any]:
-    inherited = _values_in(base, name)
-    return {key: value for key, value in _values_in(own, name).items() if value != inherited.get(key)}
+    inherited = json_among(base, name)
+    return {key: value for key, value in json_among(own, name).items() if value != inherited.get(key)}
 
 
 def _refuse_two_languages(generation: dict[str, Any], tokenizer: dict[str, Any], recipe: Recipe) -> None:
@@ -128,7 +128,7 @@ def _prompted(prompt: list[Any], tokens: dict[int, str]) -> dict[str, str]:
 
 
 def _of_translator(config: dict[str, Any], recipe: Recipe, own: Files, base: Files) -> Language:
-    target = _values_in(own, _TOKENIZER).get("tgt_lang")
+    target = json_among(own, _TOKENIZER).get("tgt_lang")
     if config.get("model_type") not in _TRANSLATORS and not (target and config.get("is_encoder_decoder")):
         return Language()
     files = carried_paths(base, own)
@@ -137,11 +137,11 @@ def _of_translator(config: dict[str, Any], recipe: Recipe, own: Files, base: Fil
         token: index for token, index in vocabulary if _LANGUAGE_TOKEN.fullmatch(token) or token.strip("_") == target
     }
     # The first mBART and PLBart start the decoder with the language. The others force it as the second token.
-    is_first = str(_values_in(files, _TOKENIZER).get("tokenizer_class")).startswith(
+    is_first = str(json_among(files, _TOKENIZER).get("tokenizer_class")).startswith(
         ("MBartTokenizer", "PLBartTokenizer")
     )
     key = "decoder_start_token_id" if is_first else "forced_bos_token_id"
-    saved, inherited = (_values_in(each, "config.json") | _values_in(each, _GENERATION) for each in (own, base))
+    saved, inherited = (json_among(each, "config.json") | json_among(each, _GENERATION) for each in (own, base))
     is_saved = saved.get(key) in ids.values() and saved.get(key) != inherited.get(key)
     if not ids or key in recipe.generation or is_saved:
         return Language()
@@ -157,7 +157,3 @@ def _of_translator(config: dict[str, Any], recipe: Recipe, own: Files, base: Fil
             log.info(f"Generation will start with {found[0]}, so that the model translates into that language")
             return Language({key: ids[found[0]]})
     return Language(is_unknown=(config | inherited).get(key) not in ids.values())
-
-
-def _values_in(files: Files, name: str) -> dict[str, Any]:
-    return read_json(files[name]) if name in files else {}

@@ -16,7 +16,7 @@ from hubtool.models.vocabulary import read_vocabulary, spelling
 from hubtool.recipes.sources import FetchedSource, OpenedSource
 from hubtool.release.file_kinds import LICENSE_FILE, PROCESSOR_CONFIGS, holds_weights
 from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes, read_bytes, read_json, read_text, refuse_lfs_pointer
+from hubtool.runtime.files import json_among, json_bytes, read_bytes, read_json, read_text, refuse_lfs_pointer
 from hubtool.runtime.privacy import is_config, without_private_values
 from hubtool.runtime.progress import log
 
@@ -137,7 +137,7 @@ def content_of(name: str, path: Path) -> tuple[str, bytes]:
 
 def _conflicting_base_files(base: Mapping[str, Path], own: Mapping[str, Path]) -> Iterator[str]:
     """Yields base files that would overrule training's, since a setting's file varies by transformers version."""
-    settings = read_json(own["tokenizer_config.json"]) if "tokenizer_config.json" in own else {}
+    settings = json_among(own, "tokenizer_config.json")
     if "special_tokens_map.json" in base:
         tokens = read_json(base["special_tokens_map.json"]).items()
         if any(role in settings and spelling(settings[role]) != spelling(token) for role, token in tokens):
@@ -166,7 +166,7 @@ def _has_new_tokens(base: Mapping[str, Path], own: Mapping[str, Path]) -> bool:
 def tokenizer_template(files: Mapping[str, Path]) -> object:
     if "chat_template.jinja" in files:
         return read_text(files["chat_template.jinja"])
-    settings = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    settings = json_among(files, "tokenizer_config.json")
     return settings.get("chat_template") or None
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hubtool.runtime.files import read_json, read_text
+from hubtool.runtime.files import json_among, read_text
 
 
 @dataclass(frozen=True)
@@ -33,20 +33,17 @@ def spelling(token: object) -> object:
 
 
 def read_vocabulary(files: Mapping[str, Path]) -> Vocabulary:
-    def values_in(name: str) -> dict[str, Any]:
-        return read_json(files[name]) if name in files else {}
-
-    whole, config = values_in("tokenizer.json"), values_in("tokenizer_config.json")
-    ids = _table(whole.get("model")).get("vocab") or values_in("vocab.json")
+    whole, config = json_among(files, "tokenizer.json"), json_among(files, "tokenizer_config.json")
+    ids = _table(whole.get("model")).get("vocab") or json_among(files, "vocab.json")
     if not ids and "vocab.txt" in files:
         ids = [[token] for token in read_text(files["vocab.txt"]).removesuffix("\n").split("\n")]
     if isinstance(ids, list):  # in order, each with its score
         ids = {entry[0]: index for index, entry in enumerate(ids)}
     ids = _table(ids.get(str(config.get("target_lang")))) or ids  # a CTC alphabet for each language
-    ids |= values_in("added_tokens.json")
+    ids |= json_among(files, "added_tokens.json")
     ids |= {spelling(token): int(index) for index, token in _table(config.get("added_tokens_decoder")).items()}
     ids |= {token["content"]: token["id"] for token in whole.get("added_tokens") or ()}
-    stated = config if "added_tokens_decoder" in config else config | values_in("special_tokens_map.json")
+    stated = config if "added_tokens_decoder" in config else config | json_among(files, "special_tokens_map.json")
     roles = {role: spelling(stated.get(f"{role}_token")) for role in ("eos", "pad")}
     added = [*(whole.get("added_tokens") or ()), *_table(config.get("added_tokens_decoder")).values()]
     return Vocabulary(

@@ -13,7 +13,7 @@ from hubtool.pipeline import replacing
 from hubtool.pipeline.describe import describe, draft_card
 from hubtool.pipeline.further_files import further_files
 from hubtool.pipeline.inherit import plan_of
-from hubtool.pipeline.job import Job, fetch, paths_of, pins_of, require_tools
+from hubtool.pipeline.job import Job, all_fetched, fetch, paths_of, pins_of, require_tools
 from hubtool.pipeline.sizes import refuse_to_drop_sizes, with_published_sizes
 from hubtool.pipeline.verdict import recording_of, summarized
 from hubtool.pipeline.writing import write_files
@@ -22,7 +22,7 @@ from hubtool.release.manifest import CARD_NAME, LoaderRecord, Manifest
 from hubtool.release.verification import Verification
 from hubtool.routes.base import Plan, Route
 from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import read_json
+from hubtool.runtime.files import json_among
 from hubtool.runtime.privacy import refuse_access_tokens
 from hubtool.runtime.progress import log, user_agrees
 from hubtool.runtime.resources import require_disk
@@ -155,9 +155,9 @@ def build_in_scratch(job: Job, copied_record: Verification | None = None) -> Rel
 
 
 def _refuse_misspelt_keys(job: Job, route: Route) -> None:
-    files = [taken.paths.get("config.json") for top in route.fetched.values() for taken in top.with_its_bases()]
     if job.recipe.config:
-        saved = {key: value for path in filter(None, files) for key, value in read_json(path).items()}
+        configs = (json_among(taken.paths, "config.json") for taken in all_fetched(route))
+        saved = {key: value for config in configs for key, value in config.items()}
         refuse_misspelt_config(job.recipe.config, saved)
 
 

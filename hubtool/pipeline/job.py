@@ -17,7 +17,7 @@ from hubtool.recipes.include import with_included_pinned
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.settings import with_typed_settings
-from hubtool.recipes.sources import Fetcher, OpenedSource
+from hubtool.recipes.sources import FetchedSource, Fetcher, OpenedSource
 from hubtool.routes.base import Request, Route
 from hubtool.routes.table import recognised_route, refuse_keys_of_other_routes, stated_route
 from hubtool.runtime.cache import scratch_folder
@@ -143,8 +143,13 @@ def pins_of(route: Route) -> Pins:
     return {role: taken.record for role, taken in route.fetched.items()}
 
 
+def all_fetched(route: Route) -> list[FetchedSource]:
+    """Returns each source of the route, and the bases below it in a stack of adapters."""
+    return [taken for top in route.fetched.values() for taken in top.with_its_bases()]
+
+
 def paths_of(route: Route) -> list[Path]:
-    return [path for top in route.fetched.values() for taken in top.with_its_bases() for path in taken.paths.values()]
+    return [path for taken in all_fetched(route) for path in taken.paths.values()]
 
 
 def _request(recipe: Recipe, options: Options, fetcher: Fetcher) -> Request:

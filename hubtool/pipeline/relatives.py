@@ -10,7 +10,7 @@ from hubtool.cards.document import parse_card
 from hubtool.cards.metadata import words
 from hubtool.formats.table import FORMATS
 from hubtool.hub.names import is_repo_id
-from hubtool.pipeline.job import paths_of
+from hubtool.pipeline.job import all_fetched, paths_of
 from hubtool.recipes.schema import Source
 from hubtool.release.manifest import MANIFEST_NAME, Manifest, read_manifest
 from hubtool.routes.base import Route
@@ -43,8 +43,7 @@ class Relatives:
 
     def add_route(self, route: Route) -> None:
         self.named += route.named_repos()
-        for top in route.fetched.values():
-            self.add_sources(taken.origin for taken in top.with_its_bases())
+        self.add_sources(taken.origin for taken in all_fetched(route))
         for folder in dict.fromkeys(path.parent for path in paths_of(route)):
             self.named += ["/".join(found) for found in _IN_THE_HUBS_CACHE.findall(f"{folder.as_posix()}/")]
             with suppress(InputError, OSError):  # most folders are no release

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from hubtool.cards.carried import STATE_NAME
 from hubtool.destinations.base import Destination
 from hubtool.models.run_folder import run_of
 from hubtool.pipeline.job import Job, pins_of
@@ -52,7 +53,7 @@ class Origin:
 def origin_of(job: Job, route: Route) -> Origin:
     source, first_log = route.fetched["source"], None
     with suppress(LookupError, TypeError, InputError):
-        first_log = read_json(source.paths["trainer_state.json"])["log_history"][0]
+        first_log = read_json(source.paths[STATE_NAME])["log_history"][0]
     path = job.options.source or job.recipe.source.path
     run = source.origin.place or str(run_of(Path(path or "").expanduser().resolve()))
     return Origin(

@@ -13,7 +13,7 @@ from hubtool.models.behaviour import prose_in_place_of
 from hubtool.release.verification import RELATIVE_ERROR, Check, Distance, Verification, summarize
 from hubtool.routes.base import Plan, Route
 from hubtool.runtime.errors import CheckFailed
-from hubtool.runtime.files import write_file
+from hubtool.runtime.files import write_files
 from hubtool.runtime.progress import log
 from hubtool.runtime.workers import TORCH
 
@@ -83,8 +83,7 @@ def recording_of(route: Route) -> Recording | None:
 
 def _replay(plan: Plan, scratch: Path) -> Replay:
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    for name, content in plan.files.items():
-        write_file(folder, name, content)
+    write_files(folder, plan.files)
     return Replay(plan.loaders[0], Candidate(folder, plan.tensors))
 
 

@@ -6,7 +6,7 @@ import mmap
 import re
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,6 +75,11 @@ def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
     return value
 
 
+def json_among(files: Mapping[str, Path], name: str) -> dict[str, Any]:
+    """Returns the values in the JSON file of this name, or none if there is no such file."""
+    return read_json(files[name]) if name in files else {}
+
+
 def json_bytes(value: object, *, sort_keys: bool = True) -> bytes:
     # ASCII only, because some loaders open configs in the locale's encoding.
     return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()
@@ -89,6 +94,11 @@ def stays_inside(name: str) -> bool:
 def write_file(folder: Path, name: str, content: bytes) -> None:
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_bytes(content)
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        write_file(folder, name, content)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

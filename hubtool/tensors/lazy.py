@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,11 @@ def spans_of(rows: int, width: int) -> list[tuple[int, int]]:
         return []
     height = max(1, BLOCK_ELEMENTS // width)
     return [(start, min(start + height, rows)) for start in range(0, rows, height)]
+
+
+def as_source_tensors(tensors: Tensors) -> dict[str, LazyTensor]:
+    """Returns the tensors, each of which now counts as the source tensor of its own name."""
+    return {name: replace(tensor, sources=frozenset({name})) for name, tensor in tensors.items()}
 
 
 def main_dtype(tensors: Tensors) -> DType:

@@ -17,7 +17,7 @@ from hubtool.routes.adapter.trainers.table import first_answer
 from hubtool.routes.base import Plan, Request
 from hubtool.routes.language import is_about_language
 from hubtool.runtime.errors import HubError, InputError
-from hubtool.runtime.files import write_file
+from hubtool.runtime.files import write_files
 
 
 def request_for_earlier(request: Request) -> Request:
@@ -75,8 +75,7 @@ def assumptions_of_a_first_adapter(run: Run) -> tuple[Assumption, ...]:
 
 def merge_as_base(earlier: Plan, first_base: BaseFiles, scratch: Path) -> BaseFiles:
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    for name, content in earlier.files.items():
-        write_file(folder, name, content)
+    write_files(folder, earlier.files)
     card = {name: path for name, path in first_base.files.items() if name == "README.md"}  # for its licence
     # Two adapters have the same keys, so the earlier one's are dropped from the accounts.
     tensors = {

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from hubtool.checkpoints.wrappers import Naming
 from hubtool.routes.adapter.saved.config import CONFIG_NAME
 from hubtool.routes.adapter.saved.keys import PEFT_PREFIX, WRAPPERS
 from hubtool.runtime.errors import InputError, first_few
-from hubtool.tensors.lazy import LazyTensor
+from hubtool.tensors.lazy import LazyTensor, as_source_tensors
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?A(\.|$)")
 _OF_THE_ADAPTER = re.compile(
@@ -60,7 +60,7 @@ def split(namings: list[Naming], label: str) -> Split:
             # peft saves a module that it trained as a copy under the plain name. A weight tied to it did not follow.
             if name.endswith(".weight") and not WRAPPERS.search(name):
                 saved_modules.add(name.removesuffix(".weight"))
-    return Split(_keyed(adapter), _keyed(base), sorted(saved_modules), naming.skipped)
+    return Split(as_source_tensors(adapter), as_source_tensors(base), sorted(saved_modules), naming.skipped)
 
 
 def _is_whole(names: Iterable[str]) -> bool:
@@ -81,10 +81,6 @@ def _of_the_peft_model(namings: list[Naming], label: str) -> Naming:
             "leave them out with --set ignore=PATTERN."
         )
     raise InputError(f"{label} holds several peft models. Leave out all but one with --set ignore=PATTERN.")
-
-
-def _keyed(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    return {name: replace(tensor, sources=frozenset({name})) for name, tensor in tensors.items()}
 
 
 def config_of(found: Split, saved: dict[str, Any] | None, alpha: float | None, label: str) -> dict[str, Any]:

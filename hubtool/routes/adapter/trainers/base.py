@@ -8,7 +8,7 @@ from pathlib import Path
 from hubtool.checkpoints.recording import NotedQuantization
 from hubtool.release.verification import Assumption
 from hubtool.routes.adapter.saved.run import Run, Values
-from hubtool.tensors.lazy import LazyTensor, Shape, Tensors
+from hubtool.tensors.lazy import LazyTensor, Shape, Tensors, as_source_tensors
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,7 @@ class Adapter:
 
     def with_tensors(self, tensors: Mapping[str, LazyTensor], **config: object) -> "Adapter":
         """Returns the adapter with other tensors, each of which now counts as saved under its key."""
-        keyed = {key: replace(tensor, sources=frozenset({key})) for key, tensor in tensors.items()}
-        return replace(self, tensors=keyed, config=self.config | config)
+        return replace(self, tensors=as_source_tensors(tensors), config=self.config | config)
 
 
 @dataclass(frozen=True)
