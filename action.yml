@@ -7,6 +7,8 @@ inputs:
     required: true
   to:
     description: The repo, as NAMESPACE/NAME. The default is the recipe's own.
+  format:
+    description: One format, or several with commas. The default is the recipe's own.
   token:
     description: A token that may write to the repo. Without one, trusted publishing is used.
   read-token:
@@ -35,6 +37,7 @@ runs:
       shell: bash
       env:
         RECIPE: ${{ inputs.recipe }}
+        FORMAT: ${{ inputs.format }}
         REPO: ${{ inputs.to }}
         NEEDS_REPO: "true"
         STREAM_OVER: ${{ inputs.stream-over }}
@@ -59,6 +62,7 @@ runs:
       shell: bash
       env:
         RECIPE: ${{ inputs.recipe }}
+        FORMAT: ${{ inputs.format }}
         REPO: ${{ fromJSON(steps.plan.outputs.recipes)[0].repo }}
         HUBTOOL_READ_TOKEN: ${{ inputs.read-token || env.HF_TOKEN }}
       run: |
@@ -67,7 +71,7 @@ runs:
       if: steps.plan.outputs.small != '[]'
       shell: bash
       env:
-        REPO: ${{ fromJSON(steps.plan.outputs.recipes)[0].repo }}
+        RELEASES: ${{ fromJSON(steps.plan.outputs.recipes)[0].releases }}
         TAG: ${{ inputs.tag }}
         HF_TOKEN: ${{ inputs.token }}
       run: |
@@ -77,7 +81,9 @@ runs:
       shell: bash
       env:
         RECIPE: ${{ inputs.recipe }}
+        FORMAT: ${{ inputs.format }}
         REPO: ${{ fromJSON(steps.plan.outputs.recipes)[0].repo }}
+        RELEASES: ${{ fromJSON(steps.plan.outputs.recipes)[0].releases }}
         TAG: ${{ inputs.tag }}
         HF_TOKEN: ${{ inputs.token }}
         HUBTOOL_READ_TOKEN: ${{ inputs.read-token || env.HF_TOKEN }}

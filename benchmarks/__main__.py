@@ -1,4 +1,4 @@
-"""Runs the named jobs, or all of them, and rewrites the figures and the chart in the docs once every job has run."""
+"""Runs the named jobs, or all of them, and fails if one needs more memory or disk than its limit."""
 
 import argparse
 import os
@@ -8,23 +8,18 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import checkpoints, inputs, many_cores, streaming
+from benchmarks import checkpoints, inputs, streaming
 from benchmarks.jobs import JOBS, OUT, ROUNDS
-from benchmarks.measure import measure_in_turn
-from benchmarks.report import draw_chart, tables
-from benchmarks.targets import targets
+from benchmarks.limits import Results, limits
+from benchmarks.measure import Cost, measure_in_turn
+from benchmarks.report import draw_chart, table
 
 PAGE = Path("docs/performance.md")
-# Jobs with a result of their own kind. Each module has `measure`, `targets` and `summary`.
-SPECIAL_JOBS = {"many-cores": many_cores, "streaming": streaming}
-NAMES = [*JOBS, *SPECIAL_JOBS]
+NAMES = [*JOBS, "streaming"]
 LATEST = inputs.FOLDER / "latest"
 
 
-def run(job: str, rounds: int | None) -> object:
-    if job in SPECIAL_JOBS:
-        print(f"Timing: Llama of 7B, {job}", file=sys.stderr)
-        return SPECIAL_JOBS[job].measure()
+def run(job: str, rounds: int | None) -> dict[str, Cost]:
     title, prepare = JOBS[job]
     commands = prepare()
     print(f"Timing: {title}", file=sys.stderr)
@@ -38,30 +33,32 @@ def run(job: str, rounds: int | None) -> object:
     return costs
 
 
-def report(jobs: list[str]) -> tuple[str, bool]:
-    """The latest figures of these jobs, and whether they reach what they must."""
-    results = {job: pickle.loads((LATEST / job).read_bytes()) for job in jobs}
-    special = {module: results.pop(job) for job, module in SPECIAL_JOBS.items() if job in results}
-    judged = [*targets(results), *(target for module, found in special.items() for target in module.targets(found))]
-    text = "\n\n".join([tables(results, judged), *(module.summary(found) for module, found in special.items())])
-    if jobs == NAMES:
-        draw_chart(results, PAGE.with_suffix(".png"))
-        page = re.sub(r"(?s)(?<=<!-- figures -->).*(?=<!-- end -->)", lambda _: f"\n{text}\n", PAGE.read_text("utf-8"))
-        PAGE.write_text(page, "utf-8")
-    return text, all(target.meets(target.must) for target in judged)
+def update_page(results: Results) -> None:
+    LATEST.mkdir(parents=True, exist_ok=True)
+    for job, costs in results.items():
+        (LATEST / job).write_bytes(pickle.dumps(costs))
+    latest = {job: pickle.loads((LATEST / job).read_bytes()) for job in JOBS if (LATEST / job).exists()}
+    draw_chart(latest, PAGE.with_suffix(".png"))
+    figures = r"(?s)(?<=<!-- figures -->).*(?=<!-- end -->)"
+    PAGE.write_text(re.sub(figures, lambda _: f"\n{table(latest)}\n", PAGE.read_text("utf-8")), "utf-8")
 
 
 parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
 parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(NAMES))
 parser.add_argument("--rounds", type=int, help="timed runs after the sampled one; the default depends on the job")
+parser.add_argument("--update-page", action="store_true", help="rewrite the table and the chart in the docs")
 arguments = parser.parse_args()
 if unknown := set(arguments.jobs) - set(NAMES):
     parser.error(f"there is no job {unknown.pop()}; choose from {', '.join(NAMES)}")
 
-LATEST.mkdir(parents=True, exist_ok=True)
-for name in arguments.jobs or NAMES:
-    (LATEST / name).write_bytes(pickle.dumps(run(name, arguments.rounds)))
-has_all = all((LATEST / name).exists() for name in NAMES)
-figures, is_reached = report(NAMES if has_all else arguments.jobs)
-print(figures)
-sys.exit(not is_reached)
+chosen = arguments.jobs or NAMES
+measured = {job: run(job, arguments.rounds) for job in chosen if job in JOBS}
+judged = list(limits(measured))
+if "streaming" in chosen:
+    judged += streaming.limits(streaming.measure())
+if measured:
+    print(table(measured))
+if measured and (arguments.update_page or not arguments.jobs):
+    update_page(measured)
+print(*judged, sep="\n")
+sys.exit(not all(limit.is_met for limit in judged))

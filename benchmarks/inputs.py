@@ -182,8 +182,3 @@ class _Noise(Rows):
 
 def _random(name: str, shape: tuple[int, ...]) -> LazyTensor:
     return LazyTensor(shape, np.dtype(ml_dtypes.bfloat16), _Noise(zlib.crc32(name.encode()), math.prod(shape[1:])))
-
-
-def mergekit() -> Path | None:
-    """Its command, if it has been installed in an environment of its own."""
-    return command if (command := FOLDER / "mergekit" / "bin" / "mergekit-yaml").exists() else None

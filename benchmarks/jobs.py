@@ -1,15 +1,16 @@
 """What is timed: for each job, the command of each contender."""
 
-import json
+import shlex
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from benchmarks import checkpoints, gguf_job, inputs
-from benchmarks.measure import EMPTY_CACHE, Command
-from benchmarks.targets import MANY_CORES
-from hubtool.runtime.cores import core_count
+from benchmarks.measure import EMPTY_CACHE, Command, run_once
+from hubtool.common.files import sha256_of
+from hubtool.release.file_kinds import holds_weights
+from hubtool.release.formats import FORMATS
 
 OUT = inputs.FOLDER / "work" / "out"
 HUBTOOL = Path(sys.executable).with_name("hubtool")
@@ -42,7 +43,6 @@ def _t5() -> dict[str, Command]:
     return converting("t5-pegasus-base", "--source", source) | {
         "script": _script("usual/t5", source / "model.ckpt"),
         "floor": _script("floor", source),
-        "import": [sys.executable, "-c", "import tensorflow"],
     }
 
 
@@ -58,23 +58,22 @@ def _text() -> dict[str, Command]:
 def _llama(size: str) -> dict[str, Command]:
     adapter, base = inputs.llama(size)
     commands = converting(adapter) | {"floor": _script("floor", base)}
-    if size == "5 GB":
-        commands |= {f"{name} again": each for name, each in converting(adapter, is_first_build=False).items()}
-    if size != "7B" or core_count() >= MANY_CORES:  # on fewer cores, `many-cores` runs the 7B's script
-        commands["script"] = usual_merge(adapter)
-        if mergekit := inputs.mergekit():
-            model = {"model": {"model": str(base), "lora": str(adapter)}}
-            config = inputs.FOLDER / "mergekit.yml"
-            config.write_text(json.dumps({"merge_method": "passthrough", "dtype": "bfloat16", "models": [model]}))
-            cache = OUT / "cache"
-            commands["mergekit"] = [
-                mergekit,
-                config,
-                OUT / "merged",
-                "--lora-merge-cache",
-                cache,
-                "--no-copy-tokenizer",
-            ]
+    return commands if size == "7B" else commands | {"script": usual_merge(adapter)}  # it holds the whole model
+
+
+def _formats() -> dict[str, Command]:
+    """One build of three formats. Its peer is three builds, which must give the same weights."""
+    adapter, _ = inputs.whisper()
+    formats, convert = ("safetensors", "adapter", "ctranslate2"), [HUBTOOL, "convert", adapter, "--format"]
+    together = [*convert, ",".join(formats), "--out", OUT / "model"]
+    each = [shlex.join(map(str, [*convert, name, "--out", OUT / f"model{FORMATS[name].suffix}"])) for name in formats]
+    commands = {"verified": together, "script": ["sh", "-c", " && ".join(each)]}
+    hashes = []
+    for command in commands.values():
+        run_once(command, OUT)
+        hashes.append({path: sha256_of(path) for path in OUT.rglob("*") if holds_weights(path.name)})
+    if hashes[0] != hashes[1] or len(hashes[0]) != len(formats):
+        raise SystemExit("One build of three formats gives other weights than three builds.")
     return commands
 
 
@@ -121,14 +120,10 @@ def _gguf(types: str) -> dict[str, Command]:
     return commands | {"floor": _script("floor", base)}
 
 
-def _start_up() -> dict[str, Command]:
-    unchanged = [HUBTOOL, "publish", "resnet50-a1", "--to", inputs.resnet()[0]]
-    return {"--help": [HUBTOOL, "--help"], "list": [HUBTOOL, "list"], "unchanged": unchanged}
-
-
 # By name: a title, and what makes the inputs and returns the commands.
 JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "whisper": ("whisper-small, rank-32 LoRA", _whisper),
+    "formats": ("The same, as safetensors, adapter and CTranslate2", _formats),
     "t5": ("T5-PEGASUS base's shapes", _t5),
     "text": ("ResNet-50 as text", _text),
     "llama-0.5": ("Llama of 0.5 GB, rank-32 LoRA", partial(_llama, "0.5 GB")),
@@ -139,8 +134,7 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "experts": ("Mixture of experts of 5 GB, rank-8 LoRA on each", _experts),
     **{kind: (f"Llama of about 1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},
     "gguf-5": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 GGUF", partial(_gguf, "q8_0")),
-    "gguf-sizes": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 and Q4_K_M", partial(_gguf, "q8_0,q4_k_m")),
-    "start": ("Start-up", _start_up),
+    "gguf-types": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 and Q4_K_M", partial(_gguf, "q8_0,q4_k_m")),
 }
 # Timed runs after the sampled one. Any other job runs once.
-ROUNDS = {"whisper": 5, "t5": 5, "start": 3, "llama-0.5": 1, "llama-5": 5, "experts": 1, "zero3": 3, "bin": 5}
+ROUNDS = {"whisper": 5, "t5": 5, "formats": 3, "llama-0.5": 1, "llama-5": 5, "experts": 1, "zero3": 3, "bin": 5}

@@ -1,59 +1,43 @@
-"""The results as Markdown tables, and as a chart."""
+"""The results as one Markdown table, and as a chart."""
 
-from collections.abc import Iterable
+import platform
+import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import processor
 from benchmarks.jobs import JOBS
-from benchmarks.targets import Results, Target
+from benchmarks.limits import Results
+from benchmarks.measure import Cost
+from hubtool.common.cores import core_count
 
 CONTENDERS = {
-    "hubtool": ("hubtool", "#1b6ac9"),
-    "verified": ("hubtool, verified", "#8fb8ea"),
-    "script": ("Usual script", "#d9822b"),
-    "mergekit": ("mergekit", "#b05fa8"),
+    "verified": ("hubtool", "#1b6ac9"),
+    "hubtool": ("hubtool, `--verify none`", "#8fb8ea"),
+    "script": ("Peer", "#d9822b"),
     "floor": ("Copy and hash", "#8a8f98"),
 }
-_OTHERS = {
-    "hubtool again": "the 5 GB Llama once its base's hashes are known",
-    "verified again": "the same, verified,",
-    "import": "`import tensorflow`",
-    "--help": "`hubtool --help`",
-    "list": "`hubtool list`",
-    "unchanged": "publishing an unchanged `resnet50-a1` to a folder",
-}
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+def table(results: Results) -> str:
+    def cell(costs: dict[str, Cost], name: str) -> str:
+        if name not in costs:
+            return ""
+        has_ratio = "script" in costs and name in ("verified", "hubtool")
+        ratio = f" (**{costs[name].seconds / costs['script'].seconds:.2f}×**)" if has_ratio else ""
+        return f"{costs[name].seconds:.1f} s{ratio}, {costs[name].mebibytes:,.0f} MiB"
+
+    header = ["Job", *(title for title, _ in CONTENDERS.values())]
+    rows = [[JOBS[job][0], *(cell(costs, name) for name in CONTENDERS)] for job, costs in results.items()]
+    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+    return "\n".join([f"Measured on {_processor()}. The ratio is hubtool's time over its peer's.", "", *lines])
 
 
-def tables(results: Results, targets: list[Target]) -> str:
-    ran = [name for name in CONTENDERS if any(name in row for row in results.values())]
-    costs = [
-        [JOBS[job][0], *(f"{c.seconds:.1f} s, {c.mebibytes:,.0f} MiB" if (c := row.get(n)) else "" for n in ran)]
-        for job, row in results.items()
-        if row.keys() & CONTENDERS.keys()
-    ]
-    others = [f"{_OTHERS[n]} {c.seconds:.2f} s" for row in results.values() for n, c in row.items() if n in _OTHERS]
-
-    def verdict(target: Target, bound: float | None) -> str:
-        sign, outcome = "≥" if target.at_least else "≤", "met" if target.meets(bound) else "**missed**"
-        return "" if bound is None else f"{sign} {bound:g}: {outcome}"
-
-    verdicts = [
-        [t.title, f"{t.value:,.0f}" if t.value >= 100 else f"{t.value:.4g}", verdict(t, t.must), verdict(t, t.aim)]
-        for t in targets
-    ]
-    parts = [
-        f"Measured on {processor.description()}.",
-        _table(["Job", *(CONTENDERS[name][0] for name in ran)], costs),
-        f"Also timed: {'; '.join(others)}." if others else "",
-        _table(["Target", "Measured", "Must reach", "Aim"], verdicts),
-    ]
-    return "\n\n".join(filter(None, parts))
+def _processor() -> str:
+    info = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", info)
+    has_sha = "with" if re.search(r"\b(sha_ni|sha2)\b", info) else "without"
+    return f"{core_count()} cores of {name[1] if name else platform.machine()}, {has_sha} SHA instructions"
 
 
 def draw_chart(results: Results, path: Path) -> None:
@@ -63,7 +47,11 @@ def draw_chart(results: Results, path: Path) -> None:
         names = [name for name in reversed(CONTENDERS) if name in row]
         titles, colours = zip(*(CONTENDERS[name] for name in names), strict=True)
         for axes, field, unit in zip(pair, ("seconds", "mebibytes"), ("{:.1f} s", "{:,.0f} MiB"), strict=True):
-            bars = axes.barh(titles, [getattr(row[name], field) for name in names], color=colours)
+            bars = axes.barh(
+                [title.replace("`", "") for title in titles],
+                [getattr(row[name], field) for name in names],
+                color=colours,
+            )
             axes.bar_label(bars, fmt=unit, padding=3, fontsize=9)
             axes.set_xticks([])
             axes.margins(x=0.22)

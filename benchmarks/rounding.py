@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import hubtool
+from hubtool.release.checks import NOISE
 from tests.support.faint_adapters import kl_from, merge_with_peft, train_lora
 
 SMOLLM2, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
@@ -20,7 +21,8 @@ def verdict_on(folder: Path, adapter: Path) -> str:
     except hubtool.CheckFailed as failure:
         shares = re.findall(r"\d+%", str(failure))
         return f"fails: {shares[0]} of the change, {shares[1]} of the effect"
-    return f"passes: {report.delta_kept:.0%} of the effect, noise {report.delta_lost:.2f}"
+    noise = next(check.value for check in report.results if check.metric == NOISE)
+    return f"passes: {report.delta_kept:.0%} of the effect, noise {noise:.2f}"
 
 
 divergences = ["| LoRA | The base | peft's merge | hubtool |", "|---|---|---|---|"]

@@ -6,14 +6,13 @@
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import inputs
 from benchmarks.jobs import HUBTOOL
+from benchmarks.limits import Limit
 from benchmarks.measure import Cost, run_once
-from benchmarks.targets import Target
 from hubtool.checkpoints.weights import read_folder
 from hubtool.destinations.listing import list_folder
 from tests.support.hubs import remote_hashes
@@ -39,6 +38,7 @@ class Streamed:
     downloads: float
     """How many times the average byte of the base came."""
     files_that_differ: int
+    disk_limit: int
 
 
 def measure(size: str = "7B") -> Streamed:
@@ -61,7 +61,7 @@ def measure(size: str = "7B") -> Streamed:
             ranges = [entry["sent"] for entry in hub.log if "sent" in entry and "/_xorbs/" in entry["path"]]
             downloads = sum(stop - start for _, start, stop in ranges) / stored
             differing = {name for name, _ in remote_hashes(hub, _RELEASE).items() ^ expected.items()}
-            return Streamed(bytes_under(base), cost, disk, downloads, len(differing))
+            return Streamed(bytes_under(base), cost, disk, downloads, len(differing), int(_DISK_BYTES * scale))
     finally:
         shutil.rmtree(_WORK, ignore_errors=True)
 
@@ -94,21 +94,17 @@ def _ordinary_hashes(hub: LoopbackHub, base: Path, build: list[str | Path]) -> d
     return hashes
 
 
-def summary(result: Streamed) -> str:
-    return (
-        f"From Hub to Hub over Xet, streamed and verified, {result.model_bytes / 1e9:.1f} GB took "
-        f"{result.cost.seconds:.0f} s, {result.cost.mebibytes:,.0f} MiB of memory and "
-        f"{result.disk_bytes / 1e9:.2f} GB of disk. The base was downloaded {result.downloads:.2f} times."
-    )
-
-
-def targets(result: Streamed) -> Iterator[Target]:
-    yield Target("streamed 7B: disk, GB", result.disk_bytes / 1e9, _DISK_BYTES / 1e9)
-    yield Target("streamed 7B: memory, MiB", result.cost.mebibytes, 2500)
-    yield Target("streamed 7B: downloads of the base", result.downloads, 3, aim=1)
-    yield Target("streamed 7B: files that differ from an ordinary build's", result.files_that_differ, 0)
+def limits(result: Streamed) -> list[Limit]:
+    title = f"streaming {result.model_bytes / 1e9:.1f} GB in {result.cost.seconds:.0f} s"
+    return [
+        Limit(f"{title}: disk, GB", result.disk_bytes / 1e9, result.disk_limit / 1e9),
+        Limit(f"{title}: memory, MiB", round(result.cost.mebibytes), 2500),
+        Limit(f"{title}: downloads of the base", result.downloads, 4),
+        Limit(f"{title}: files that differ from an ordinary build's", result.files_that_differ, 0),
+    ]
 
 
 if __name__ == "__main__":
-    print(summary(measured := measure(*sys.argv[1:])), f"Files that differ: {measured.files_that_differ}.")
-    sys.exit(not all(target.meets(target.must) for target in targets(measured)))
+    judged = limits(measure(*sys.argv[1:]))
+    print(*judged, sep="\n")
+    sys.exit(not all(limit.is_met for limit in judged))

@@ -7,22 +7,22 @@ command line starts quickly.
 import importlib
 from typing import TYPE_CHECKING
 
-from hubtool.runtime.errors import CheckFailed, HubError, HubtoolError, InputError
-from hubtool.runtime.version import __version__
+from hubtool.common.errors import CheckFailed, HubError, HubtoolError, InputError
+from hubtool.common.version import __version__
 
 if TYPE_CHECKING:
     from hubtool.destinations.listing import Change
-    from hubtool.pipeline.build import Needs
     from hubtool.pipeline.convert import Converted, convert
     from hubtool.pipeline.diff import ConfigChange, Differences, TensorChange, diff
     from hubtool.pipeline.export import Exported, export
     from hubtool.pipeline.inspect import Inspected, TensorInfo, inspect
+    from hubtool.pipeline.needs import Needs
     from hubtool.pipeline.options import Options
     from hubtool.pipeline.publish import Published, publish
     from hubtool.pipeline.pull import Pulled, pull
     from hubtool.pipeline.reproduce import Reproduced, reproduce
     from hubtool.pipeline.verify import Verified, verify
-    from hubtool.release.verification import Assumption, Check, Distance, Drift, Measure, Verification
+    from hubtool.release.checks import Assumption, Check, Distance, Drift, Measure, Verification
 
 __all__ = [
     "Assumption",
@@ -69,10 +69,10 @@ _NAMES_BY_MODULE = {
     "pipeline.publish": ("Published", "publish"),
     "pipeline.pull": ("Pulled", "pull"),
     "pipeline.reproduce": ("Reproduced", "reproduce"),
-    "pipeline.build": ("Needs",),
+    "pipeline.needs": ("Needs",),
     "pipeline.verify": ("Verified", "verify"),
     "destinations.listing": ("Change",),
-    "release.verification": ("Assumption", "Check", "Distance", "Drift", "Measure", "Verification"),
+    "release.checks": ("Assumption", "Check", "Distance", "Drift", "Measure", "Verification"),
 }
 
 if not TYPE_CHECKING:

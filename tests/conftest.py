@@ -47,7 +47,7 @@ def pytest_unconfigure():
 @pytest.fixture(scope="session", autouse=True)
 def _shared_workers():
     """Saves importing the frameworks for each command."""
-    from hubtool.runtime.workers import worker_scope
+    from hubtool.common.workers import worker_scope
 
     with worker_scope():
         yield

@@ -1,7 +1,7 @@
 """Turns `hubtool list --json` into job matrices, as lines for $GITHUB_OUTPUT. It needs only the core install.
 
 RECIPES picks some by name. A recipe goes to REPO, else to its own `repo`, else to NAMESPACE/NAME. It is large if its
-sources are over the size STREAM_OVER.
+sources are over the size STREAM_OVER. FORMAT overrides its formats.
 """
 
 import json
@@ -12,9 +12,10 @@ from pathlib import Path
 
 from source_size import source_size
 
-from hubtool import HubtoolError
-from hubtool.formats.table import FORMATS
-from hubtool.runtime.text import format_size, parse_size
+from hubtool import HubtoolError, Options
+from hubtool.common.text import format_size, parse_size
+from hubtool.pipeline.job import recipe_for
+from hubtool.release.formats import FORMATS, formats_in, place_of, with_suffix
 
 # With the frameworks and a release of twice the size, this fills a runner's 14 GB.
 DEFAULT_STREAM_OVER = "3GB"
@@ -34,12 +35,25 @@ def chosen_recipes():
             sys.exit(broken[name])
         if name not in known:
             sys.exit(f"There is no recipe {name!r}. Choose from {', '.join(known)}.")
-    return [known[name] for name in dict.fromkeys(names)]
+    return [with_formats(known[name], os.environ.get("FORMAT")) for name in dict.fromkeys(names)]
+
+
+def with_formats(recipe, formats):
+    if not formats:
+        return recipe
+    try:
+        changed = recipe_for(recipe["name"], Options(format=formats))
+        extras = [FORMATS[format].extra for format in formats_in(changed.format)]
+    except HubtoolError as error:
+        sys.exit(str(error))
+    extra = ",".join(dict.fromkeys([*recipe["extra"].split(","), *filter(None, extras)]))
+    return recipe | {"format": changed.format, "repo": changed.repo, "extra": extra}
 
 
 def destination(recipe):
-    namespace, suffix = os.environ.get("NAMESPACE"), FORMATS[recipe["format"]].name_suffix
-    name = recipe["name"].removesuffix(suffix) + suffix
+    """With several formats, this is the name that each release adds its suffix to."""
+    namespace, formats = os.environ.get("NAMESPACE"), formats_in(recipe["format"])
+    name = with_suffix(recipe["name"], formats[0], formats) if len(formats) == 1 else recipe["name"]
     repo = os.environ.get("REPO") or recipe["repo"] or (f"{namespace}/{name}" if namespace else "")
     if not repo and os.environ.get("NEEDS_REPO") == "true":
         sys.exit(f"{recipe['name']} has no destination. Give it a `repo`, or see docs/ci.md in hubtool for other ways.")
@@ -65,12 +79,14 @@ def is_large(recipe):
 
 
 def job_for(recipe):
-    source = Path(recipe["source"] or "")
+    source, formats, repo = Path(recipe["source"] or ""), formats_in(recipe["format"]), destination(recipe)
+    releases = [f"{place_of('release', format, formats)}:{place_of(repo, format, formats)}" for format in formats]
     return {
         "name": recipe["name"],
         "extra": recipe["extra"],
-        "llama": recipe["format"] == "gguf",
-        "repo": destination(recipe),
+        "llama": any("llama.cpp" in FORMATS[format].programs for format in formats),
+        "repo": repo,
+        "releases": " ".join(releases),  # each as FOLDER:REPO
         "local_source": os.path.relpath(source) if source.is_absolute() else "",
         "large": is_large(recipe),
     }
@@ -78,12 +94,13 @@ def job_for(recipe):
 
 def main():
     jobs = [job_for(recipe) for recipe in chosen_recipes()]
+    single = [job | {"repo": release.partition(":")[2]} for job in jobs for release in job["releases"].split()]
     matrices = {
         "recipes": jobs,
         "small": [job for job in jobs if not job["large"]],
         "large": [job for job in jobs if job["large"]],
         # GitHub's Arm runners have no conda to install llama.cpp with.
-        "rebuilds": [job | {"os": system} for job in jobs for system in ([X86] if job["llama"] else [X86, ARM])],
+        "rebuilds": [job | {"os": system} for job in single for system in ([X86] if job["llama"] else [X86, ARM])],
     }
     for name, matrix in matrices.items():
         print(f"{name}={json.dumps(matrix)}")

@@ -5,8 +5,7 @@ import json
 import sys
 
 
-def main() -> None:
-    result = json.load(sys.stdin)
+def print_release(result: dict) -> None:
     report = result["verification"]
     if "destination" in result:
         title, outcome = result["destination"], f"{'Published' if result['changed'] else 'Already'} at {result['url']}"
@@ -19,6 +18,13 @@ def main() -> None:
         if check["value"] is not None:
             what = html.escape(f"{check['subject']}: {check['name']}")
             print(f"| {what} | {check['runtime']} | {check['metric']} | {check['value']:.1e} | {check['limit']:g} |")
+    print()
+
+
+def main() -> None:
+    result = json.load(sys.stdin)
+    for release in (result, *result["others"]):
+        print_release(release)
     for warning in result["warnings"]:
         print(f"\n<pre>{html.escape(warning)}</pre>")
 

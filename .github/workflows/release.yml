@@ -93,7 +93,7 @@ jobs:
         if: github.event_name != 'pull_request'
         with:
           name: release-${{ matrix.recipe.name }}
-          path: ${{ runner.temp }}/release
+          path: ${{ runner.temp }}/releases
           if-no-files-found: error
           include-hidden-files: true # `include` may name one, and the manifest then lists it
           overwrite: true # for a job that is run again
@@ -130,15 +130,15 @@ jobs:
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: release-${{ matrix.recipe.name }}
-          path: ${{ runner.temp }}/release
+          path: ${{ runner.temp }}/releases
       - uses: actions/attest-build-provenance@4d101475d8b20a2381f78447822ac1eab6504dd8 # v4.2.2
         # GitHub attests for a private repository only on its Enterprise Cloud plan.
         if: ${{ !github.event.repository.private }}
         with:
-          subject-path: ${{ runner.temp }}/release/hubtool.json
+          subject-path: ${{ runner.temp }}/releases/*/hubtool.json
       - name: Publish
         env:
-          REPO: ${{ matrix.recipe.repo }}
+          RELEASES: ${{ matrix.recipe.releases }}
           TAG: ${{ github.ref_type == 'tag' && github.ref_name || '' }}
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
         run: .github/scripts/publish
@@ -178,6 +178,7 @@ jobs:
         env:
           RECIPE: ${{ matrix.recipe.name }}
           REPO: ${{ matrix.recipe.repo }}
+          RELEASES: ${{ matrix.recipe.releases }}
           TAG: ${{ github.ref_type == 'tag' && github.ref_name || '' }}
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
           HUBTOOL_READ_TOKEN: ${{ secrets.HF_READ_TOKEN }}
@@ -186,4 +187,4 @@ jobs:
         # Never for a release that was on the Hub already, which this run cannot vouch for.
         if: steps.built.outputs.commit && !github.event.repository.private
         with:
-          subject-path: ${{ runner.temp }}/hubtool.json
+          subject-path: ${{ runner.temp }}/releases/*/hubtool.json

@@ -13,13 +13,13 @@ from hubtool.cards.markdown import closed, paragraphs
 from hubtool.cards.metadata import words
 from hubtool.cards.render import LICENSE_KEYS
 from hubtool.cards.results import entries_of, training_section
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_json, read_text
+from hubtool.common.privacy import without_home_paths, without_local_paths
+from hubtool.common.progress import log
 from hubtool.hub.names import is_repo_id
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import CARD_NAME
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json, read_text
-from hubtool.runtime.privacy import without_home_paths, without_local_paths
-from hubtool.runtime.progress import log
 
 STATE_NAME = "trainer_state.json"
 # A base that lists more is multilingual, and its fine-tune is most likely for only one of them.
@@ -53,7 +53,7 @@ def inherited_card(
     try:
         entries_of(metadata.get("model-index"))
     except InputError as error:
-        log.warning(f"{own[CARD_NAME]}: {error} Until then it is left out of the card.")
+        log.warning(f"{own[CARD_NAME]}: {error} For now, it is left out of the card.")
         del metadata["model-index"]
     languages = words(inherited.metadata.get("language"))
     if not metadata.get("language") and len(languages) <= _MOST_LANGUAGES_INHERITED:
@@ -75,7 +75,7 @@ def _without_private_parts(readme: Card, *, keeps_samples: bool) -> Card:
         cleaned = without_home_paths(content)
         if cleaned == content:
             return readme
-        log.info("Leaving out the paths in a home folder that the checkpoint's README holds")
+        log.info("Removing home folder paths from the checkpoint's README")
         return parse_card(cleaned, "the checkpoint's README")
     metadata, text = _without_paths(readme.metadata), readme.text
     if not keeps_samples:
@@ -100,7 +100,7 @@ def _readme(files: Mapping[str, Path]) -> Card:
     try:
         return parse_card(content, str(files[CARD_NAME]))
     except InputError as error:
-        log.warning(f"{error} Until then it is left out of the card.")
+        log.warning(f"{error} For now, it is left out of the card.")
         return Card({}, split_card(content)[1])
 
 
@@ -111,7 +111,7 @@ def _card_of_base(files: Mapping[str, Path]) -> Card:
     try:
         return parse_card(read_card_loosely(files[CARD_NAME]), "the base's README")
     except InputError as error:
-        log.warning(f"{error} Until then no licence is taken from it.")
+        log.warning(f"{error} For now, no licence is taken from it.")
         return Card({}, "")
 
 
@@ -155,6 +155,6 @@ def _with_training(readme: Card, prose: Prose, own: Mapping[str, Path]) -> Prose
     try:
         section = training_section(read_json(own[STATE_NAME]))
     except InputError as error:
-        log.warning(f"{error} Until then the card says nothing of the training.")
+        log.warning(f"{error} For now, the card has no training details.")
         return prose
     return replace(prose, details=paragraphs(section, closed(prose.details)))

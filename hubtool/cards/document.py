@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.cards.metadata import as_yaml, read_metadata, words
-from hubtool.runtime.errors import InputError
+from hubtool.common.errors import InputError
 
 MAX_CARD_BYTES = 2_000_000
 OUR_KEYS = ("library_name", "base_model", "base_model_relation")
@@ -47,7 +47,9 @@ def parse_card(content: str, label: str) -> Card:
     try:
         metadata = read_metadata(front_matter)
     except ValueError as error:
-        raise InputError(f"The metadata at the top of {label} is not valid YAML: {error}. Mend it.") from None
+        raise InputError(
+            f"The metadata at the top of {label} is not valid YAML: {error}. Fix it, and run the command again."
+        ) from None
     if metadata is None:  # a card may open with a horizontal rule
         return Card({}, _with_markers_alone(content))
     return Card(metadata, _with_markers_alone(text), front_matter)

@@ -10,12 +10,12 @@ from typing import Any
 from hubtool.cards.adopt import adopt_card
 from hubtool.cards.document import MAX_CARD_BYTES, SECTION, Card, fault_in, parse_card, read_card_loosely
 from hubtool.cards.merge import Conflict, MergedCard, merge_cards
+from hubtool.common.cache import cache_folder, cache_key
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_bytes, read_text
+from hubtool.common.staging import replace_file
 from hubtool.recipes.lockfile import Pins
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord, Manifest
-from hubtool.runtime.cache import cache_folder, cache_key
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes, read_text
-from hubtool.runtime.staging import replace_file
 
 _LINES_SHOWN = 40
 
@@ -93,7 +93,7 @@ def with_converted_edits(converted: EditedCard | None, card: NewCard, repo: str 
     # Several models can share a default name, so the folder must be of the same sources or for the same repo.
     if converted.manifest.recipe.get("repo") != repo and not converted.manifest.has_weights_of(card.sources):
         return replace(
-            card, warnings=(f"{converted.label} is of other sources, so the edits to its card are left out.",)
+            card, warnings=(f"{converted.label} was built from other sources, so the edits to its card are left out.",)
         )
     return replace(with_edits_of(converted, card, force=force), edited_in=converted.path.parent)
 
@@ -107,8 +107,8 @@ def with_edits_of(place: EditedCard | None, new: NewCard, *, force: bool) -> New
         if force or (sent and sent.edited == found):
             return new
         raise InputError(
-            f"The card of {place.label} was edited, and a release of hubtool 0.1.0 cannot take edits over. "
-            "Publish its recipe or checkpoint, which keeps them, or replace that card with --force."
+            f"The card of {place.label} was edited, and a release of hubtool 0.1.0 cannot merge those edits. Publish "
+            "from the recipe or checkpoint to keep them, or replace that card with --force."
         )
     try:
         theirs = place.parse()
@@ -121,9 +121,9 @@ def with_edits_of(place: EditedCard | None, new: NewCard, *, force: bool) -> New
     warnings = [*new.warnings, *merged.warnings]
     if merged.conflicts and not force:
         raise InputError(
-            f"The card of {place.label} was edited in lines that this release writes too:\n"
-            f"{_format_conflicts(merged.conflicts, place.label)}\n"
-            "Make the two agree, or use --force, which takes this release's lines there and keeps the other edits."
+            f"The card of {place.label} was edited by hand, and this release changes the same lines:\n"
+            f"{_format_conflicts(merged.conflicts, place.label)}\nEdit one side so that they agree. Or use --force, "
+            "which overwrites these lines and keeps the other edits."
         )
     if merged.conflicts:
         warnings.append(f"Replacing edits to the card:\n{_format_conflicts(merged.conflicts, place.label)}")

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from hubtool.runtime.text import format_size
+from hubtool.common.text import format_size
 from hubtool.tensors.dtypes import is_float
 from hubtool.tensors.lazy import Tensors
 

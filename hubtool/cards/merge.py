@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any
 
-from merge3 import Merge3
-
 from hubtool.cards.document import OUR_KEYS, SECTION, START, Card
+from hubtool.cards.matching import matching_lines
 from hubtool.cards.metadata import as_yaml, rewritten, words
 
 _SET_KEYS = ("tags", "language", "datasets", "metrics")
@@ -25,10 +24,14 @@ class Conflict:
 
 @dataclass
 class MergedText:
-    text: str = ""
+    parts: list[str] = field(default_factory=list)
     conflicts: list[Conflict] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """Our changes to lines that they had deleted."""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts).strip("\n")
 
 
 @dataclass(frozen=True)
@@ -91,17 +94,19 @@ def merge_texts(ancestor: str, theirs: str, ours: str) -> MergedText:
     """Merges two edited copies of a text line by line, and takes our side where both changed the same lines."""
     merged = MergedText()
     base, their_lines, our_lines = _lines(ancestor), _lines(theirs), _lines(ours)
-    merger = Merge3(_stripped(base), _stripped(their_lines), _stripped(our_lines))
-    done = (0, 0, 0)
-    for start, end, their_start, their_end, our_start, our_end in merger.find_sync_regions():
-        changed = base[done[0] : start], their_lines[done[1] : their_start], our_lines[done[2] : our_start]
-        for old, their_part, our_part in _line_by_line(*changed):
+    in_theirs = matching_lines(_stripped(base), _stripped(their_lines))
+    in_ours = matching_lines(_stripped(base), _stripped(our_lines))
+    unchanged = [(line, in_theirs[line], in_ours[line]) for line in sorted(in_theirs.keys() & in_ours.keys())]
+    start = their_start = our_start = 0
+    for line, their_line, our_line in [*unchanged, (len(base), len(their_lines), len(our_lines))]:
+        changed = base[start:line], their_lines[their_start:their_line], our_lines[our_start:our_line]
+        for old, their_part, our_part in _line_by_line(*changed) if any(changed) else ():
             _resolve(merged, old, their_part, our_part)
-        same = zip(base[start:end], their_lines[their_start:their_end], our_lines[our_start:our_end], strict=True)
-        # These differ at most in the space around them.
-        merged.text += "".join(our_line if their_line == old else their_line for old, their_line, our_line in same)
-        done = end, their_end, our_end
-    merged.text = merged.text.strip("\n")
+        if line < len(base):  # the three differ at most in the space around them
+            merged.parts.append(
+                our_lines[our_line] if their_lines[their_line] == base[line] else their_lines[their_line]
+            )
+        start, their_start, our_start = line + 1, their_line + 1, our_line + 1
     return merged
 
 
@@ -136,20 +141,20 @@ def _can_split_off_line(old: list[str], theirs: list[str], ours: list[str], end:
 
 def _resolve(merged: MergedText, old: str, theirs: str, ours: str) -> None:
     if _same_lines(ours, old):
-        merged.text += theirs
+        merged.parts.append(theirs)
     elif _same_lines(theirs, old):
-        merged.text += ours
+        merged.parts.append(ours)
     elif theirs == ours or _contains(theirs, ours):
-        merged.text += theirs
+        merged.parts.append(theirs)
     elif _contains(ours, theirs):
-        merged.text += ours
+        merged.parts.append(ours)
     elif not old and SequenceMatcher(None, theirs.split(), ours.split()).ratio() < _MIN_SIMILARITY:
         # A new heading goes last, or it would take the other side's lines into its section.
-        merged.text += ours + theirs if theirs.lstrip().startswith("#") else theirs + ours
+        merged.parts.append(ours + theirs if theirs.lstrip().startswith("#") else theirs + ours)
     elif not theirs:
         merged.left_out.append(ours.strip())
     else:
-        merged.text += ours
+        merged.parts.append(ours)
         merged.conflicts.append(Conflict(theirs.strip(), ours.strip()))
 
 

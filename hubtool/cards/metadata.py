@@ -15,8 +15,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from hubtool.runtime.errors import InputError, summary_of
-from hubtool.runtime.nesting import check_yaml_size
+from hubtool.common.errors import InputError, summary_of
+from hubtool.common.nesting import check_yaml_size
 
 # Their values are names, so `1.10` and `0123` mean that very text.
 _NAME_KEYS = ("tags", "language", "datasets", "metrics", "license", "license_name", "base_model")
@@ -71,8 +71,8 @@ def rewritten(typed: str, metadata: Mapping[str, Any], others: Sequence[str] = (
     result = "".join(parts) + ending
     if not _holds(result, metadata):
         raise InputError(
-            "The card's metadata cannot be changed without rewriting what was typed. Put each key at the start of a "
-            "line of its own, with no & or * references."
+            "hubtool cannot update the card's YAML metadata and keep its layout. Put each key at the start of a line "
+            "of its own, with no & or * references."
         )
     known = {*_comments_in(result), *_comments_in(outdated)}
     return result + "".join(dict.fromkeys(c for text in others for c in _comments_in(text) if c not in known))

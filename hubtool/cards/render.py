@@ -19,11 +19,12 @@ from hubtool.cards.markdown import (
 )
 from hubtool.cards.metadata import rewritten, words
 from hubtool.cards.results import model_index, results_section
+from hubtool.common.errors import InputError
+from hubtool.common.version import __version__
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe, Source
-from hubtool.release.verification import Verification
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.version import __version__
+from hubtool.release.checks import Verification
+from hubtool.release.formats import FORMATS
 
 if TYPE_CHECKING:
     import jinja2
@@ -57,6 +58,7 @@ def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: V
     values = {
         "page": page,
         "repo": recipe.repo,
+        "related": {spec.title: recipe.related[name] for name, spec in FORMATS.items() if name in recipe.related},
         "card": stated,
         "sources": _by_title(sources),
         "verification": verification,

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from hubtool.cards.markdown import as_text, paragraphs, table
+from hubtool.common.errors import InputError
 from hubtool.hub.names import is_repo_id
 from hubtool.recipes.schema import Result
-from hubtool.runtime.errors import InputError
 
 Entry = dict[str, Any]
 _ABOUT_THE_MACHINE = re.compile(r"runtime|_per_second|_time$|num_tokens")
@@ -33,7 +33,7 @@ def _replaces(result: Result, entry: Entry) -> bool:
 
 def _entry(result: Result, task: str | None) -> Entry:
     if not (result.task or task):
-        raise InputError("The Hub files each result under a task. Set pipeline_tag, or `task` in each of [[results]].")
+        raise InputError("The Hub needs a task for each result. Set pipeline_tag, or `task` in each of [[results]].")
     dataset = {"type": result.dataset, "name": result.dataset, "config": result.config, "split": result.split}
     return {
         "task": {"type": result.task or task},
@@ -54,7 +54,9 @@ def entries_of(index: Any) -> list[Entry]:
                     own = {key: value for key, value in metric.items() if key != "verifyToken"} | {"verified": False}
                     entries.append(result | {"dataset": {"name": dataset["type"]} | dataset, "metrics": [own]})
     except (KeyError, TypeError):
-        raise InputError("Each result of a model-index needs a task, a dataset and metrics. Mend it.") from None
+        raise InputError(
+            "Each result of a model-index needs a task, a dataset and metrics. Fix it, and run the command again."
+        ) from None
     return entries
 
 

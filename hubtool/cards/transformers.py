@@ -10,8 +10,8 @@ from hubtool.cards.examples import sentence_example, transformers_example
 from hubtool.cards.facts import CardFacts
 from hubtool.cards.metadata import words
 from hubtool.cards.tasks import purpose_of, task_of
+from hubtool.common.errors import first_few
 from hubtool.release.manifest import LoaderRecord
-from hubtool.runtime.errors import first_few
 
 _SENTENCE_TASKS = {
     "SentenceTransformer": "sentence-similarity",
@@ -101,5 +101,5 @@ def _table(task: str | None, model: ReleasedModel) -> dict[str, str]:
 def _json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
     try:
         return dict(json.loads(files.get(name, b"{}")))
-    except (ValueError, TypeError):  # the gate reports a broken file, if it runs
+    except (ValueError, TypeError):  # verification reports a broken file, if it runs
         return {}

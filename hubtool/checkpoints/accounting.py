@@ -9,9 +9,9 @@ import re
 from collections.abc import Collection, Sequence
 
 from hubtool.checkpoints.tree import Tree, fetch_one
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import read_text
-from hubtool.runtime.nesting import parse_json
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import read_text
+from hubtool.common.nesting import parse_json
 
 _WEIGHTS = r"\.(safetensors|bin|pt|pth|pkl)"
 # Each is matched against a file's whole name, in lower case.
@@ -77,8 +77,8 @@ def is_ignored(name: str, patterns: Sequence[str]) -> bool:
 def refuse_unaccounted(tree: Tree, names: Sequence[str]) -> None:
     if names:
         raise InputError(
-            f"{tree.label} also holds {first_few(names, 6)}, which may be a part of the trained model, and hubtool "
-            f"cannot use it. If it is no part of the model, say so: {advice_to_ignore(names)}"
+            f"{tree.label} also holds {first_few(names, 6)}, which may be a part of the trained model, but hubtool "
+            f"cannot use it. If the model does not need it, pass {advice_to_ignore(names)}"
         )
 
 

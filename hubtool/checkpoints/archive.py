@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Self
 
-from hubtool.runtime.errors import InputError, summary_of
-from hubtool.runtime.files import CHUNK_BYTES, refuse_lfs_pointer, stays_inside
-from hubtool.runtime.progress import step
-from hubtool.runtime.resources import require_disk
-from hubtool.runtime.text import format_size
+from hubtool.common.errors import InputError, summary_of
+from hubtool.common.files import CHUNK_BYTES, refuse_lfs_pointer, stays_inside
+from hubtool.common.progress import step
+from hubtool.common.resources import require_disk
+from hubtool.common.text import format_size
 
 MAX_UNPACKED_BYTES = 200_000_000_000
 MAX_ENTRIES = 100_000

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from hubtool.runtime.errors import InputError, summary_of
+from hubtool.common.errors import InputError, summary_of
 from hubtool.tensors.dtypes import named
 from hubtool.tensors.lazy import Tensors
 from hubtool.tensors.quantization import Stored4Bit, Stored8Bit

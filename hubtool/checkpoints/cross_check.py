@@ -4,7 +4,7 @@ import numpy as np
 
 from hubtool.checkpoints.checkpoint import SecondReading
 from hubtool.checkpoints.torch_pickle import OPEN_FILES
-from hubtool.runtime.errors import CheckFailed
+from hubtool.common.errors import CheckFailed
 from hubtool.tensors.dtypes import is_half
 from hubtool.tensors.lazy import Array, LazyTensor, Tensors
 
@@ -27,9 +27,9 @@ def cross_check(tensors: Tensors, second_readings: list[SecondReading]) -> tuple
 def _disagreement(name: str, reading: SecondReading) -> str:
     if reading.is_rounded:
         return (
-            f"{name}, joined from the ranks' float32 files, is not what the checkpoint's own copy of the model holds. "
-            "The files may come from different steps or runs: copy the checkpoint again. To publish that copy, "
-            "pass the path of its file."
+            f"{name} differs between the ranks' float32 files and the checkpoint's own copy of the model. The files "
+            "may come from different steps or runs: copy the checkpoint again. To publish that copy, pass the path of "
+            "its file."
         )
     return f"hubtool and the format's own reader get different values for {name}. Save the checkpoint again."
 

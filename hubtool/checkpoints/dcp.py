@@ -19,8 +19,8 @@ from hubtool.checkpoints.torch_pickle import through_safetensors
 from hubtool.checkpoints.tree import DCP_METADATA, Tree
 from hubtool.checkpoints.unpickler import DataUnpickler, Unpickled
 from hubtool.checkpoints.weights import MODEL_FILES, with_alternative
-from hubtool.runtime.errors import InputError, first_few, summary_of
-from hubtool.runtime.text import natural_order
+from hubtool.common.errors import InputError, first_few, summary_of
+from hubtool.common.text import natural_order
 from hubtool.tensors.dtypes import is_known, named
 from hubtool.tensors.lazy import LazyTensor, Shape
 
@@ -75,7 +75,7 @@ def _metadata_in(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         saved = DataUnpickler(file).read()
     if saved.foreign:
-        raise InputError(f"{path} names {first_few(saved.foreign)}, and loading that runs code. Do not use it.")
+        raise InputError(f"{path} refers to {first_few(saved.foreign)}, and loading that runs code. Do not use it.")
     return fields_of(saved.content)
 
 
@@ -131,7 +131,9 @@ class _Listing:
             tiles.append(Tile(corner, through_safetensors(file, {name: chunk})[name] if through_library else chunk))
         whole = joined(tiles, listed.shape, listed.dtype, key)
         if whole is None:
-            raise InputError(f"The chunks that {self._path} lists do not make up {name}. {GATHER_ADVICE}")
+            raise InputError(
+                f"The chunks that {self._path} lists do not add up to the whole of {name}. {GATHER_ADVICE}"
+            )
         return whole
 
     def _chunk(self, name: str, corner: Shape) -> tuple[Path, LazyTensor]:

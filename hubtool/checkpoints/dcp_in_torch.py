@@ -14,7 +14,7 @@ from typing import Any
 
 from hubtool.checkpoints.stand_ins import stand_in_for
 from hubtool.checkpoints.torch_pickle import as_rows
-from hubtool.runtime.frameworks import torch
+from hubtool.common.frameworks import torch
 from hubtool.tensors.dtypes import SAFETENSORS_CODES
 from hubtool.tensors.lazy import Array, Rows
 

@@ -14,7 +14,7 @@ from hubtool.checkpoints.safetensors_reader import read_safetensors
 from hubtool.checkpoints.torch_pickle import through_safetensors
 from hubtool.checkpoints.tree import Tree
 from hubtool.checkpoints.weights import MODEL_FILES
-from hubtool.runtime.errors import InputError
+from hubtool.common.errors import InputError
 from hubtool.tensors.lazy import LazyTensor, Shape
 
 CLAIM = "Each chunk of every tensor, as hubtool reads it, equals what the safetensors library reads."
@@ -61,5 +61,5 @@ def _whole(name: str, tiles: list[Tile], folder: Path) -> LazyTensor:
     ends = [[first + size for first, size in zip(t.corner, t.tensor.shape, strict=False)] for t in tiles]
     whole = joined(tiles, tuple(map(max, zip(*ends, strict=False))), tiles[0].tensor.dtype, name)
     if whole is None:
-        raise InputError(f"The chunks in {folder} do not make up {name}. {GATHER_ADVICE}")
+        raise InputError(f"The chunks in {folder} do not add up to the whole of {name}. {GATHER_ADVICE}")
     return whole

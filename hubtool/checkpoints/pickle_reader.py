@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from hubtool.checkpoints.unpickler import DataUnpickler, NotPlain, Storage, UnknownPlacement, Unpickled
-from hubtool.runtime.errors import InputError, summary_of
-from hubtool.runtime.files import refuse_lfs_pointer
+from hubtool.common.errors import InputError, summary_of
+from hubtool.common.files import refuse_lfs_pointer
 from hubtool.tensors.dtypes import DType
 
 SUFFIXES = (".bin", ".pt", ".pth", ".pth.tar", ".ckpt")

@@ -10,7 +10,7 @@ from hubtool.checkpoints.pieces import Tile, joined
 from hubtool.checkpoints.tree import Tree
 from hubtool.checkpoints.unpickler import Share
 from hubtool.checkpoints.weights import MODEL_FILES, open_with_shares
-from hubtool.runtime.errors import InputError, first_few
+from hubtool.common.errors import InputError, first_few
 from hubtool.tensors.lazy import LazyTensor, Shape
 
 RANK_FILE = re.compile(
@@ -62,7 +62,9 @@ def read(paths: Mapping[str, Path]) -> Checkpoint:
             tiles = [Tile(corner, pieces[rank]) for corner, rank in places.items()]
             whole = joined(tiles, tensor.origin.whole, tensor.dtype, name)
             if whole is None:
-                raise InputError(f"The ranks' files in {files[0].parent} do not make up {name}. {GATHER_ADVICE}")
+                raise InputError(
+                    f"The ranks' files in {files[0].parent} do not add up to the whole of {name}. {GATHER_ADVICE}"
+                )
             result[name] = whole
     others = [*first.others, *([first.alternative.key] if first.alternative else [])]
     return replace(

@@ -8,7 +8,7 @@ from hubtool.checkpoints import dcp, dcp_safetensors, ranks, tf_checkpoint, weig
 from hubtool.checkpoints.checkpoint import Checkpoint, Reader
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
 from hubtool.checkpoints.tree import Tree
-from hubtool.runtime.errors import InputError, first_few
+from hubtool.common.errors import InputError, first_few
 
 
 def _locate_tensorflow(tree: Tree) -> list[str]:

@@ -12,8 +12,8 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from safetensors import safe_open
 
 from hubtool.checkpoints.safetensors_reader import read_safetensors
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.text import format_size
+from hubtool.common.errors import InputError
+from hubtool.common.text import format_size
 from hubtool.tensors.dtypes import FLOAT32, is_float, named
 from hubtool.tensors.lazy import Array, Tensors
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from hubtool.runtime.errors import InputError, summary_of
-from hubtool.runtime.files import MAX_TEXT_BYTES, refuse_lfs_pointer
-from hubtool.runtime.resources import memory_for
+from hubtool.common.errors import InputError, summary_of
+from hubtool.common.files import MAX_TEXT_BYTES, refuse_lfs_pointer
+from hubtool.common.resources import memory_for
 from hubtool.tensors.dtypes import NAMES_BY_CODE, DType, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hubtool.runtime.errors import InputError
+from hubtool.common.errors import InputError
 from hubtool.tensors.dtypes import is_float
 from hubtool.tensors.lazy import LazyTensor, Tensors
 from hubtool.tensors.scaled_floats import MXFP4_BLOCK, StoredFp8, StoredMxfp4

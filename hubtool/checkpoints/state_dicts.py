@@ -8,7 +8,7 @@ from typing import Any
 
 from hubtool.checkpoints.stand_ins import StandIn
 from hubtool.checkpoints.unpickler import Unpickled
-from hubtool.runtime.errors import InputError, first_few
+from hubtool.common.errors import InputError, first_few
 from hubtool.tensors.lazy import LazyTensor
 
 Keys = tuple[Any, ...]
@@ -46,7 +46,7 @@ def find_state_dicts(saved: Unpickled, path: Path) -> StateDicts:
     if saved.foreign:
         advice = f'torch.save({loaded}{_subscripts(usual or ())}, "weights.pth")'
         raise InputError(
-            f"{path} names {first_few(saved.foreign)}, and loading that runs code. "
+            f"{path} refers to {first_few(saved.foreign)}, and loading that runs code. "
             + ("It has no weights." if usual is None else f"If you trust it, resave its weights: {advice}")
         )
     if usual is None and saved.content == {}:

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from hubtool.checkpoints.tree import Tree, fetch_one
-from hubtool.runtime import extras
-from hubtool.runtime.cores import cached_for_threads
-from hubtool.runtime.errors import InputError, first_few, summary_of
-from hubtool.runtime.files import read_text, refuse_lfs_pointer
-from hubtool.runtime.frameworks import tf
-from hubtool.runtime.progress import log
-from hubtool.runtime.resources import release_freed_memory
-from hubtool.runtime.workers import TENSORFLOW
+from hubtool.common import extras
+from hubtool.common.cores import cached_for_threads
+from hubtool.common.errors import InputError, first_few, summary_of
+from hubtool.common.files import read_text, refuse_lfs_pointer
+from hubtool.common.frameworks import tf
+from hubtool.common.progress import log
+from hubtool.common.resources import release_freed_memory
+from hubtool.common.workers import TENSORFLOW
 from hubtool.tensors.dtypes import is_known, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
 

@@ -11,8 +11,8 @@ from hubtool.checkpoints.pickle_reader import unpickle
 from hubtool.checkpoints.stand_ins import stand_in_for
 from hubtool.checkpoints.state_dicts import Keys, entry_at, find_state_dicts
 from hubtool.checkpoints.unpickler import DTENSOR_NAMES
-from hubtool.runtime.errors import InputError, first_few, summary_of
-from hubtool.runtime.frameworks import torch
+from hubtool.common.errors import InputError, first_few, summary_of
+from hubtool.common.frameworks import torch
 from hubtool.tensors.dtypes import named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows
 
@@ -23,7 +23,7 @@ _REMAP_AFTER_BYTES = 256 << 20
 def torch_load(path: Path) -> Any:
     saved = unpickle(path)
     if saved.foreign:
-        raise InputError(f"{path} names {first_few(saved.foreign)}, and loading that runs code. Do not use it.")
+        raise InputError(f"{path} refers to {first_few(saved.foreign)}, and loading that runs code. Do not use it.")
     stand_ins = [(_dtensor_stand_in() if n in DTENSOR_NAMES else stand_in_for(n), n) for n in saved.stood_in]
     # Importing torch.distributed allows its real classes, which would compete with the stand-ins.
     allowed_before = torch.serialization.get_safe_globals()

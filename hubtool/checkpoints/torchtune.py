@@ -4,7 +4,7 @@ import re
 
 from hubtool.checkpoints.tree import Tree, config_in, fetch_one
 from hubtool.checkpoints.weights import ADAPTER_FILES, MODEL_FILES, read_tensor_file
-from hubtool.runtime.errors import InputError
+from hubtool.common.errors import InputError
 from hubtool.tensors.dtypes import FLOAT32
 from hubtool.tensors.lazy import Tensors
 

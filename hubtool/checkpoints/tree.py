@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_json
 
 # Deep enough for a zip's inner folder that holds a Trainer's checkpoint folders.
 _DEPTH = 3

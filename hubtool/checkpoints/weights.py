@@ -13,9 +13,9 @@ from hubtool.checkpoints.state_dicts import Keys, StateDicts, dotted, entry_at, 
 from hubtool.checkpoints.torch_pickle import through_safetensors, through_torch
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.checkpoints.unpickler import Share
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import read_json
-from hubtool.runtime.progress import log
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import read_json
+from hubtool.common.progress import log
 from hubtool.tensors.lazy import LazyTensor, Tensors
 
 # In transformers' order of preference.

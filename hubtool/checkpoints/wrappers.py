@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from hubtool.checkpoints.accounting import is_ignored
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.state_dicts import is_average
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log
+from hubtool.common.errors import InputError
+from hubtool.common.progress import log
 from hubtool.tensors.lazy import LazyTensor
 
 IGNORED = "the recipe's `ignore`"

@@ -14,16 +14,16 @@ from hubtool.checkpoints.state_dicts import tensors_at
 from hubtool.checkpoints.torch_pickle import through_torch
 from hubtool.checkpoints.tree import Tree, fetch_one
 from hubtool.checkpoints.weights import MODEL_FILES, read_weights, weight_names
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import read_text
-from hubtool.runtime.text import natural_order
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import read_text
+from hubtool.common.text import natural_order
 from hubtool.tensors.lazy import LazyTensor, Shape, as_source_tensors
 
 _RANK_FILE = re.compile(r"((bf16_)?zero_pp_rank_(?P<rank>\d+)_?)?mp_rank_00_(?P<part>model|optim)_states\.pt")
 _SPLIT_OTHERWISE = re.compile(r".*mp_rank_(?!00)\d+_.*\.pt|layer_\d+.*\.pt|expp_rank_.*\.pt")
 _COPY_AGAIN = "Copy the step's folder from every node of the run into one."
 _PARTITIONS = "Each rank's partition of the weights equals what `torch.load` reads from its file."
-_NO_COPY = " The checkpoint has no whole copy by the same names, so how they were joined was compared with nothing."
+_NO_COPY = " The checkpoint has no whole copy by the same names, so the way that they were joined could not be checked."
 _COPY = "The weights, joined from the ranks' float32 partitions, round to the checkpoint's own copy of the model."
 
 
@@ -93,7 +93,7 @@ def _content(path: Path) -> Any:
     saved = unpickle(path)
     if saved.foreign:
         raise InputError(
-            f"{path} names {first_few(saved.foreign)}, and loading that runs code. If you trust it, join the "
+            f"{path} refers to {first_few(saved.foreign)}, and loading that runs code. If you trust it, join the "
             "weights with DeepSpeed's zero_to_fp32.py, and pass what that writes."
         )
     return saved.content

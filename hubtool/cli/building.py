@@ -11,13 +11,13 @@ import typer
 import hubtool
 from hubtool.cli.flags import BASE, BUILDING, Endpoint, Force, Json, What, examples, with_options
 from hubtool.cli.output import columns, run, usage_rows
+from hubtool.common.text import format_size
 from hubtool.pipeline.options import Options
 from hubtool.release.report import report_rows
-from hubtool.runtime.text import format_size
 
 if TYPE_CHECKING:
-    from hubtool.pipeline.build import Needs
     from hubtool.pipeline.convert import Converted
+    from hubtool.pipeline.needs import Needs
     from hubtool.pipeline.publish import Published
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ app = typer.Typer()
 @app.command(
     epilog=examples(
         "publish output/checkpoint-500 --to me/my-model --tag v1",
-        "publish output/checkpoint-500 --format gguf --quantize q8_0",
+        "publish output/checkpoint-500 --format safetensors,gguf --quantize q8_0",
         "publish t5-pegasus-small",
         "publish my.pth --set arch=resnet18 --to ./release",
     )
@@ -92,10 +92,16 @@ def publish(
 
 
 def _describe_published(result: "Published") -> list[str]:
+    releases = [result, *result.others]
+    needs = next((release.needs for release in releases if release.dry_run and release.changes and release.needs), None)
+    return [*(line for release in releases for line in _describe_release(release)), *_describe_needs(needs)]
+
+
+def _describe_release(result: "Published") -> list[str]:
     place = unquote(result.url.removeprefix("file://"))
     if result.dry_run and result.changes:
         rows = [(change.action, change.path, format_size(change.size), change.reason) for change in result.changes]
-        return [f"Dry run. Publishing to {place} would:", *columns(rows, "  "), *_describe_needs(result.needs)]
+        return [f"Dry run. Publishing to {place} would:", *columns(rows, "  ")]
     if result.pull_request:
         headline = f"{'Opened' if result.changed else 'Already proposed in'} {result.pull_request}"
     else:
@@ -113,8 +119,8 @@ def _starting_torch(options: Options, action: Callable[[], T]) -> Callable[[], T
     """Returns the action, preceded by the start of torch's import. Every verified build waits for that the longest."""
 
     def started() -> T:
-        from hubtool.runtime.frameworks import preload_module
-        from hubtool.runtime.workers import TORCH
+        from hubtool.common.frameworks import preload_module
+        from hubtool.common.workers import TORCH
 
         if options.verify != "none":
             TORCH.submit(preload_module, "torch")
@@ -154,7 +160,8 @@ def convert(
 def _describe_converted(result: "Converted") -> list[str]:
     verb = "Built" if result.built else "Up to date:"
     headline = f"{verb} {result.path} ({len(result.files)} files, {format_size(result.size)})"
-    return [headline, *columns([*report_rows(result.verification), *usage_rows(result.load, result.commands)], "  ")]
+    rows = columns([*report_rows(result.verification), *usage_rows(result.load, result.commands)], "  ")
+    return [headline, *rows, *(line for other in result.others for line in _describe_converted(other))]
 
 
 @app.command(

@@ -10,10 +10,10 @@ import typer
 import hubtool
 from hubtool.cli.flags import BASE, Endpoint, Force, Json, Offline, ReleaseName, examples, with_options
 from hubtool.cli.output import columns, run, usage_rows
+from hubtool.common.errors import CheckFailed, first_few
+from hubtool.common.text import format_size
 from hubtool.pipeline.options import Options
 from hubtool.release.report import report_rows
-from hubtool.runtime.errors import CheckFailed, first_few
-from hubtool.runtime.text import format_size
 
 if TYPE_CHECKING:
     from hubtool.pipeline.diff import Differences
@@ -42,7 +42,7 @@ def pull(
 
 
 def _describe_pulled(result: "Pulled") -> list[str]:
-    hashes = "match the manifest" + (", but for the edited card" if result.card_edited else "")
+    hashes = "match the manifest" + (", except for the edited card" if result.card_edited else "")
     facts = [
         ("commit", result.commit),
         ("hashes", hashes),

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from hubtool.runtime.privacy import masked
-from hubtool.runtime.progress import Advance, Display, ShowLayers, displayed_by, log
-from hubtool.runtime.text import format_size
+from hubtool.common.privacy import masked
+from hubtool.common.progress import Advance, Display, ShowLayers, displayed_by, log
+from hubtool.common.text import format_size
 
 if TYPE_CHECKING:
     from rich import progress

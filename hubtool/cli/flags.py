@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from hubtool.pipeline.options import Options
+from hubtool.release.formats import DEFAULT_FORMAT, FORMATS
 
 
 def _recipe_names(incomplete: str) -> list[str]:
@@ -36,7 +37,11 @@ ReleaseName = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Force = Annotated[
-    bool, typer.Option("--force", help="Replace edited or foreign files, another run's release, or earlier settings.")
+    bool,
+    typer.Option(
+        "--force",
+        help="Overwrite edited files, files that hubtool did not write, another run's release, or earlier settings.",
+    ),
 ]
 Offline = Annotated[bool, typer.Option("--offline", help="Use no network.")]
 Endpoint = Annotated[
@@ -67,25 +72,40 @@ _BUILD_FLAGS = {
         metavar="KIND",
     ),
     "merge_into": _flag(
-        str | None, None, "For QLoRA: trained, the dequantized weights and the default, or original.", metavar="WEIGHTS"
+        str | None,
+        None,
+        "For QLoRA, what to merge into: trained (the dequantized weights, the default) or original.",
+        metavar="WEIGHTS",
     ),
     "set": _flag(
         list[str] | None, None, "Override a recipe key, such as license=mit. Repeatable.", metavar="KEY=VALUE"
     ),
     "dtype": _flag(str | None, None, "float32, float16 or bfloat16. The default is the source's.", metavar="TYPE"),
-    "max_shard_size": _flag(str | None, None, "Such as 500MB. The default is 4GB.", metavar="SIZE"),
-    "verify": _flag(Level, Level.forward, "Compare outputs, check only names and shapes, or neither."),
+    "max_shard_size": _flag(
+        str | None, None, "The largest weights file, such as 500MB. The default is 4GB.", metavar="SIZE"
+    ),
+    "verify": _flag(
+        Level,
+        Level.forward,
+        "forward compares outputs, load checks only tensor names and shapes, and none checks nothing.",
+    ),
     "offline": _flag(bool, False, "Use no network.", "--offline"),
     "locked": _flag(bool, False, "Fail unless every source is pinned, and matches its pin.", "--locked"),
     "trust_remote_code": _flag(bool, False, "Let code from a checkpoint or a release run.", "--trust-remote-code"),
 }
 # These go only to the commands that name them.
 _OTHER_FLAGS = {
-    "format": _flag(str | None, None, "safetensors (the default), adapter, gguf or ctranslate2.", metavar="FORMAT"),
+    "format": _flag(
+        list[str] | None,
+        None,
+        f"{', '.join(FORMATS)}. The default is {DEFAULT_FORMAT}. A list with commas makes a release of each.",
+        metavar="FORMAT",
+    ),
     "quantize": _flag(
         list[str] | None,
         None,
-        "With --format gguf: q4_k_m, q8_0 or another of llama.cpp's types. Repeatable, or a list with commas.",
+        " ".join(f"For {name}: {spec.quantize_help}." for name, spec in FORMATS.items() if spec.quantize_help)
+        + " Repeatable, or a list with commas.",
         metavar="TYPE",
     ),
     "max_disk": _flag(

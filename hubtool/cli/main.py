@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from hubtool.cli import building, checking, recipes
-from hubtool.cli.output import fail
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.version import __version__
+from hubtool.cli.output import INTERRUPTED, fail
+from hubtool.common.errors import InputError
+from hubtool.common.version import __version__
 
 _HELP_FLAGS = ["-h", "--help"]
 
@@ -94,5 +94,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up as Ctrl-C does
     sys.unraisablehook = _repeat_lost_interrupt
     exit_code = invoke(sys.argv[1:])
+    if exit_code == INTERRUPTED:  # the command has cleaned up, and Python would now wait for the jobs in its threads
+        sys.stdout.flush()
+        os._exit(exit_code)
     gc.freeze()  # spares the interpreter's last collection
     sys.exit(exit_code)

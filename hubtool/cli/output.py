@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import typer
 
 from hubtool.cli.display import printable, say, showing_progress
-from hubtool.runtime.errors import HubtoolError, InputError, summary_of
-from hubtool.runtime.resources import memory_for
+from hubtool.common.errors import HubtoolError, InputError, summary_of
+from hubtool.common.resources import memory_for
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def run(action: Callable[[], T], describe: Callable[[T], Iterable[str]], as_json
 
 
 def _unexpected(error: Exception) -> str:
-    from hubtool.runtime.workers import WorkerBug, is_debugging
+    from hubtool.common.workers import WorkerBug, is_debugging
 
     if is_debugging():
         say("".join(traceback.format_exception(error)))

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hubtool.cards.edits import NewCard, SentCard, card_of_release, remember_sent, with_converted_edits, with_edits_of
+from hubtool.common.cache import scratch_folder
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_text
+from hubtool.common.progress import log
+from hubtool.common.resources import require_disk
 from hubtool.destinations.listing import Change, FileListing, Release, is_release_folder, list_folder, with_reasons
+from hubtool.release.checks import Verification
 from hubtool.release.manifest import CARD_NAME, FileRecord, LoaderRecord
-from hubtool.release.verification import Verification
-from hubtool.runtime.cache import scratch_folder
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_text
-from hubtool.runtime.progress import log
-from hubtool.runtime.resources import require_disk
 from hubtool.streaming.disk_plan import DiskPlan
 
 if TYPE_CHECKING:
@@ -65,8 +65,8 @@ class Destination(ABC):
         old = self.listing.manifest
         if old and old.release_format != format and not self.may_overwrite:
             raise InputError(
-                f"{self.name} holds a {old.release_format} release, which a {format} one would delete. Give each "
-                "format a place of its own, or replace it with --force."
+                f"{self.name} holds a {old.release_format} release, which the {format} release would delete. "
+                "Give each format its own repo or folder, or replace it with --force."
             )
 
     def choose_visibility(self, stated: bool | None, private_relative: "Callable[[Hub], str | None]") -> None:  # noqa: B027
@@ -93,12 +93,23 @@ class Destination(ABC):
     def put(self, name: str, record: FileRecord) -> None:  # noqa: B027
         """Accepts a finished file in `begin`'s folder, and deletes it if the disk plan drops it."""
 
+    def check_commit(self, release: Release) -> None:
+        """Raises if `commit` would refuse the release, so that a build can ask each destination before it uses any."""
+        release.refuse_access_tokens()
+        self.refuse_to_lose_work()
+        if not self.may_overwrite:
+            self.listing.refuse_to_lose_work(release.files, "--force")
+        self.listing.changes(release.files, may_leave_stale=self.is_forced)
+        self.card_with_edits(card_of_release(release.manifest, release.path(CARD_NAME)))
+
     def commit(self, release: Release, verification: Verification) -> CommitResult:
         """Commits the release, keeping people's edits to the card. The release may have been built elsewhere."""
         result = self._commit_with_edits(release, verification)
         if result.is_new and (deleted := [change.path for change in result.changes if change.action == "delete"]):
             log.info(f"{'The pull request deletes' if result.pull_request else 'Deleted'} {', '.join(deleted)}")
-        return replace(result, changes=with_reasons(result.changes, release.manifest.included))
+        return replace(
+            result, changes=with_reasons(result.changes, release.manifest.included, release.manifest.release_format)
+        )
 
     def _commit_with_edits(self, release: Release, verification: Verification) -> CommitResult:
         if CARD_NAME not in release.manifest.files:

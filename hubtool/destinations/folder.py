@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from hubtool.common.errors import CheckFailed, InputError
+from hubtool.common.files import CHUNK_BYTES
+from hubtool.common.line_ends import GIT_ATTRIBUTES
+from hubtool.common.progress import step
+from hubtool.common.resources import require_disk
+from hubtool.common.staging import Stage, staged
 from hubtool.destinations.base import CommitResult, Destination
 from hubtool.destinations.listing import Change, Files, Release, list_folder
+from hubtool.release.checks import Verification
 from hubtool.release.manifest import LoaderRecord
-from hubtool.release.verification import Verification
-from hubtool.runtime.errors import CheckFailed, InputError
-from hubtool.runtime.files import CHUNK_BYTES
-from hubtool.runtime.line_ends import GIT_ATTRIBUTES
-from hubtool.runtime.progress import step
-from hubtool.runtime.resources import require_disk
-from hubtool.runtime.staging import Stage, staged
 from hubtool.streaming.disk_plan import DiskPlan
 
 

@@ -10,15 +10,15 @@ import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+from hubtool.common.line_ends import GIT_ATTRIBUTES
+from hubtool.common.progress import log
+from hubtool.common.text import format_size
 from hubtool.destinations.listing import Change, Release
 from hubtool.hub import retry
 from hubtool.hub.refs import Refs
 from hubtool.hub.snapshot import list_commit
 from hubtool.hub.upload import Uploader
 from hubtool.release.manifest import FileRecord
-from hubtool.runtime.line_ends import GIT_ATTRIBUTES
-from hubtool.runtime.progress import log
-from hubtool.runtime.text import format_size
 
 
 @dataclass(frozen=True)

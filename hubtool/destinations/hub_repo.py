@@ -11,6 +11,12 @@ from typing import TYPE_CHECKING
 from huggingface_hub import constants
 
 from hubtool.cards.edits import NewCard
+from hubtool.common.cache import cache_folder, cache_key, exclusive, scratch_folder
+from hubtool.common.errors import HubError, InputError
+from hubtool.common.files import read_text
+from hubtool.common.progress import log, user_agrees
+from hubtool.common.resources import require_disk
+from hubtool.common.text import format_size
 from hubtool.destinations.base import DIST, CommitResult, Destination
 from hubtool.destinations.hub_commit import BackgroundUploader, HubCommit, PendingCommit
 from hubtool.destinations.listing import Change, Release, is_release_folder, list_snapshot
@@ -20,15 +26,9 @@ from hubtool.hub.names import is_name
 from hubtool.hub.refs import Refs
 from hubtool.hub.snapshot import Snapshot, list_commit
 from hubtool.hub.upload import Uploader, UploadRecord, has_lost_upload
+from hubtool.release.checks import Verification
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord, LoaderRecord
 from hubtool.release.report import report_rows
-from hubtool.release.verification import Verification
-from hubtool.runtime.cache import cache_folder, cache_key, exclusive, scratch_folder
-from hubtool.runtime.errors import HubError, InputError
-from hubtool.runtime.files import read_text
-from hubtool.runtime.progress import log, user_agrees
-from hubtool.runtime.resources import require_disk
-from hubtool.runtime.text import format_size
 from hubtool.streaming.disk_plan import DiskPlan
 
 if TYPE_CHECKING:
@@ -162,7 +162,7 @@ class HubDestination(Destination):
 
     def _commit(self, release: Release, verification: Verification) -> CommitResult:
         if (named := release.manifest.recipe.get("repo")) != self.repo:
-            log.warning(f"The card's snippets name {named or 'no repo'}. To mend that, use --set repo={self.repo}.")
+            log.warning(f"The card's snippets name {named or 'no repo'}. To correct that, use --set repo={self.repo}.")
         if (changes := self._changes(release)) and CARD_NAME in release.files:
             self._validate_card(read_text(release.path(CARD_NAME)))
         if self.dry_run:

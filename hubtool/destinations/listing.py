@@ -9,7 +9,20 @@ from typing import TYPE_CHECKING, Literal
 from hubtool.cards.document import read_card_loosely
 from hubtool.cards.edits import EditedCard
 from hubtool.checkpoints.weights import is_loaded_as_weights
+from hubtool.common.errors import CheckFailed, InputError, first_few
+from hubtool.common.files import CHUNK_BYTES
+from hubtool.common.hashing import Hashing
+from hubtool.common.line_ends import (
+    GIT_ATTRIBUTES,
+    HAS_OTHER_LINE_ENDS,
+    KEEP_LINE_ENDS,
+    differs_by_line_ends,
+    with_rules,
+)
+from hubtool.common.privacy import is_linked_outside, refuse_access_tokens
+from hubtool.common.progress import log
 from hubtool.release.file_kinds import holds_weights, is_loaded, is_loaded_as_settings, reason_for
+from hubtool.release.formats import DEFAULT_FORMAT
 from hubtool.release.manifest import (
     CARD_NAME,
     MANIFEST_NAME,
@@ -19,18 +32,6 @@ from hubtool.release.manifest import (
     Manifest,
     read_manifest,
 )
-from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.files import CHUNK_BYTES
-from hubtool.runtime.hashing import Hashing
-from hubtool.runtime.line_ends import (
-    GIT_ATTRIBUTES,
-    HAS_OTHER_LINE_ENDS,
-    KEEP_LINE_ENDS,
-    differs_by_line_ends,
-    with_rules,
-)
-from hubtool.runtime.privacy import is_linked_outside, refuse_access_tokens
-from hubtool.runtime.progress import log
 
 if TYPE_CHECKING:
     from hubtool.hub.snapshot import Snapshot
@@ -49,9 +50,9 @@ class Change:
     """Why the file is in the release, or why it goes."""
 
 
-def with_reasons(changes: list[Change], included: Collection[str]) -> list[Change]:
+def with_reasons(changes: list[Change], included: Collection[str], format: str) -> list[Change]:
     gone = "the new release does not have it"
-    return [replace(c, reason=gone if c.action == "delete" else reason_for(c.path, included)) for c in changes]
+    return [replace(c, reason=gone if c.action == "delete" else reason_for(c.path, included, format)) for c in changes]
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,8 @@ class FileListing:
     def require_manifest(self) -> Manifest:
         if MANIFEST_NAME not in self.sizes:
             raise InputError(
-                f"{self.label} has no manifest ({MANIFEST_NAME}), so hubtool did not make it and cannot check it. "
-                "`hf download` fetches any repo, and `hubtool verify --source` judges any folder."
+                f"{self.label} has no manifest ({MANIFEST_NAME}), so hubtool did not make it and cannot check it. `hf "
+                "download` fetches any repo, and `hubtool verify --source` checks any folder against its checkpoint."
             )
         if self.sizes[MANIFEST_NAME] > MAX_MANIFEST_BYTES:
             raise InputError(f"{MANIFEST_NAME} of {self.label} is over the limit of 20 MB. It is not hubtool's.")
@@ -100,7 +101,7 @@ class FileListing:
             del faults[CARD_NAME]
             if (card := self.edited_card()) and (fault := card.fault(manifest)):
                 faults[CARD_NAME] = fault
-        strays = self.strays(manifest.files, manifest.loader.library)
+        strays = self.strays(manifest.files, manifest.release_format)
         return faults | dict.fromkeys(strays, "is not in the manifest, and loaders read it")
 
     def _how_it_differs(self, name: str, record: FileRecord) -> str:
@@ -111,7 +112,7 @@ class FileListing:
 
     def faults_in_copy(self, manifest: Manifest) -> dict[str, str]:
         """Returns the faults that matter when the manifest's files are copied elsewhere, ignoring card edits."""
-        strays = self.strays(manifest.files, manifest.loader.library)
+        strays = self.strays(manifest.files, manifest.release_format)
         harmless = [name for name in strays if not is_loaded_as_weights(name)]
         if CARD_NAME in self.sizes:
             harmless.append(CARD_NAME)
@@ -121,9 +122,9 @@ class FileListing:
         """Returns whether every file of the release is intact, ignoring added files and allowed card edits."""
         return not self.faults(manifest).keys() & manifest.files.keys()
 
-    def strays(self, files: Files, library: str = "") -> list[str]:
+    def strays(self, files: Files, format: str = DEFAULT_FORMAT) -> list[str]:
         """Returns the files that loaders read and that are not among `files`."""
-        return [name for name in self.sizes if name not in files and is_loaded(name, library)]
+        return [name for name in self.sizes if name not in files and is_loaded(name, format)]
 
     def in_the_way(self, files: Files) -> list[str]:
         """Returns the strays that transformers would load in place of a release. Only these are ever deleted."""
@@ -190,7 +191,7 @@ class FileListing:
         outgoing = self.manifest.files if self.manifest else self.in_the_way(incoming)
         gone = sorted(name for name in outgoing if name in self.sizes and name not in incoming)
         if gone and not self.manifest:
-            log.warning(f"The release takes the place of {first_few(gone, 8)} in {self.label}.")
+            log.warning(f"The release replaces {first_few(gone, 8)} in {self.label}.")
         changes += [Change("delete", name, self.sizes[name]) for name in gone]
         added = [name for name in self.sizes if name not in incoming and name not in gone]
         if kept := [name for name in added if is_loaded_as_settings(name)]:
@@ -198,9 +199,11 @@ class FileListing:
         changes_weights = any(holds_weights(change.path) for change in changes)
         stale = [name for name in added if is_loaded(name) and name not in kept]
         if changes_weights and stale:
-            problem = f"The weights change, so {first_few(stale)}, which was added to {self.label}, would be stale"
+            problem = (
+                f"Someone added {first_few(stale)} to {self.label}. The weights are changing, so it would be stale"
+            )
             if not may_leave_stale:
-                raise InputError(f"{problem}. Delete it there, or use --force to leave it and make it again.")
+                raise InputError(f"{problem}. Delete it there, or use --force to keep it, and then regenerate it.")
             log.warning(f"{problem}. Make it again, or delete it.")
         return changes
 
@@ -272,7 +275,7 @@ def open_checked(folder: Path) -> Release:
     own = (*manifest.files, MANIFEST_NAME, *GENERATED_FILES)
     if added := [name for name in listing.sizes if name not in own and not name.startswith(".")]:
         log.warning(
-            f"{first_few(added)} in {folder} is no part of the release, and is not published. "
-            "To publish a file, name it in the recipe's `include` and convert again."
+            f"{first_few(added)} in {folder} is not part of the release, and is not published. To publish a file, "
+            "name it in the recipe's `include` and convert again."
         )
     return Release(folder, manifest)

@@ -1,14 +1,16 @@
 """Where the user asked a release to go, and how. Opening it gives the destination."""
 
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hubtool.common.errors import InputError
 from hubtool.destinations.base import Destination
 from hubtool.destinations.folder import folder_destination
 from hubtool.hub.names import is_repo_id, spelled_as_path, split_revision, without_hub_address
-from hubtool.runtime.errors import InputError
+from hubtool.release.formats import place_of
 
 _BAD_REF = re.compile(r"[\s~^:?*\[\\\x00-\x1f]|\.\.|@\{|//|^[-./]|[./]$|\.lock$|^$")
 
@@ -52,6 +54,13 @@ class Target:
         """Whether the release is written in hubtool's cache, and so shares the free disk with the downloads."""
         return self._folder is None
 
+    def for_format(self, format: str, formats: Sequence[str]) -> "Target":
+        """Returns the target of one of a build's releases."""
+        if self.to is None or len(formats) == 1:
+            return self
+        to = folder_of(self._folder, format, formats) if self._folder else place_of(str(self.to), format, formats)
+        return replace(self, to=to)
+
     def open(self, name: str, default_repo: str | None, *, is_finished: bool) -> AbstractContextManager[Destination]:
         """Opens the destination. `is_finished` means that the release exists, so earlier builds are ignored."""
         if self._folder:
@@ -64,3 +73,9 @@ class Target:
     def _folder(self) -> Path | None:
         is_path = isinstance(self.to, Path) or (self.to is not None and spelled_as_path(self.to))
         return Path(str(self.to)).expanduser() if is_path else None
+
+
+def folder_of(named: Path, format: str, formats: Sequence[str]) -> Path:
+    """Returns the folder of one of a build's releases. The others are beside it."""
+    folder = named.resolve() if named.name in ("", "..") else named
+    return folder.parent / place_of(folder.name, format, formats)

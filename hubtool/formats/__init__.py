@@ -1,1 +1,1 @@
-"""How a plan becomes the files of a release or an export."""
+"""The exporters, one folder for each format in `release.formats`."""

@@ -1,144 +1,156 @@
-"""What a format gives the pipeline: the files that a plan becomes, and how to verify them."""
+"""The interface of an exporter, which turns a converted model into the files of one format. See docs/design.md."""
 
-import hashlib
+import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
 from hubtool.cards.facts import CardFacts, weight_rows
-from hubtool.gate.prove import Gate
+from hubtool.common.files import write_files
+from hubtool.formats.files import PlannedFile, StoredFiles, small_file
 from hubtool.recipes.schema import Recipe
-from hubtool.release.manifest import FileRecord, LoaderRecord
-from hubtool.release.verification import Check, Level
-from hubtool.routes.base import Plan
-from hubtool.runtime.progress import Advance
-from hubtool.streaming.disk_plan import SizedFile
-from hubtool.tensors.lazy import Tensors
-
-
-@dataclass(frozen=True)
-class WrittenFile:
-    record: FileRecord
-    tools: Mapping[str, str] = field(default_factory=dict)
-    """The version of each other program that wrote its bytes."""
-
-
-@dataclass(frozen=True)
-class Kept:
-    """What verifying needs of a file that is about to be sent and deleted."""
-
-    tensors: Tensors
-    note: object = None
-    """Anything else, for the format's own `prove`."""
+from hubtool.release.checks import Check, Level
+from hubtool.release.file_kinds import LICENSE_FILE, holds_weights
+from hubtool.release.formats import DEFAULT_FORMAT, FORMATS, FormatSpec
+from hubtool.release.manifest import LoaderRecord, Manifest
+from hubtool.routes.base import ConvertedModel
+from hubtool.routes.table import ADAPTER_FAMILIES
+from hubtool.verification.base import Artifact, Runtime
+from hubtool.verification.verifier import Verifier, verify_outputs
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlannedFile(SizedFile):
-    """A file of the release, before it is written."""
+class ExportPlan:
+    """What an exporter knows before it writes anything."""
 
-    write: Callable[[Path, Advance], WrittenFile]
-    """Takes the file's path, and a function that counts the bytes written."""
-    tensors: Tensors = field(default_factory=dict)
-    """The tensors that `write` reads in this process, block by block."""
-    is_independent: bool = False
-    """Whether `write` may run in any thread, at the same time as other files'."""
-    keep_for_verifying: Callable[[Path], Kept] | None = None
-
-
-@dataclass(frozen=True)
-class StoredFiles:
-    """The files that `Format.prove` verifies."""
-
-    folder: Path
-    remote: Mapping[str, Tensors] = field(default_factory=dict)
-    """The tensors of each file that is on the Hub, and not in the folder."""
-    is_foreign: bool = False
-    """Whether another tool made the files. If so, what they lack of the source is a warning, not a failure."""
-    file: str | None = None
-    """The one file to verify, for a format with a `single_file_suffix`."""
-    notes: Mapping[str, object] = field(default_factory=dict)
-    """The note that was kept of each deleted file."""
+    files: Sequence[PlannedFile] = ()
+    """The files that it can write one at a time, in this order. Only these can be streamed."""
+    estimated: Mapping[str, int] = field(default_factory=dict)
+    """The rough size of what `export` writes, by name or pattern."""
+    loader: LoaderRecord
+    scratch_size: int = 0
+    """The most bytes that writing and verifying hold in the scratch folder at once."""
+    source_reads: int = 7
+    """How often a build may read each byte of the source's weights."""
+    advise_smaller_files: Callable[[int], str] = lambda largest: ""
+    """Returns what the user can do to keep each file under a size, if anything."""
 
 
 @dataclass(frozen=True)
-class Format(ABC):
-    plan: Plan
+class Exporter:
+    """A simple format overrides only `export` and `runtimes`."""
+
+    model: ConvertedModel
     recipe: Recipe
     level: Level
     scratch: Path
+    """A folder of its own, which is deleted once its release has been verified."""
 
-    name_suffix: ClassVar[str] = ""
-    """The ending of the release's default name, since each format gets a repo of its own."""
-    extra: ClassVar[str | None] = None
-    single_file_suffix: ClassVar[str | None] = None
-    """The file ending, if one file is a whole model that can be passed to `verify`."""
-    most_source_reads: ClassVar[int] = 4
-    """How often a build may read each byte of the source's weights."""
+    quant_types: ClassVar[Collection[str]] = ()
+    """What `--quantize` may name, in lower case."""
+    verifies_model: ClassVar[bool] = False
+    """Whether `verify` runs the model's own tensors in its own runtimes. If not, the pipeline does that first."""
 
     @staticmethod
-    @abstractmethod
-    def check_recipe(recipe: Recipe) -> None:
-        """Raises if the recipe asks for something that the format does not do."""
-
-    @staticmethod  # noqa: B027
-    def require_tools(recipe: Recipe, level: Level) -> None:
-        """Raises if a library or a program is missing. It is called before anything is fetched."""
+    def unused_options(recipe: Recipe) -> dict[str, str]:
+        """Returns the stated keys that the format has no use for, each with the error to give if no format has."""
+        return {}
 
     @staticmethod
-    @abstractmethod
-    def disk_ratio(recipe: Recipe) -> int:
-        """Returns about how many bytes a build writes for each byte of a source, whose type is not yet known."""
-
-    @abstractmethod
-    def files(self) -> list[PlannedFile]:
-        """Returns the files in the order of writing, and writes none. Raises if the format cannot hold the plan."""
-
-    def scratch_size(self) -> int:
-        """Returns the most bytes that writing and verifying hold in the scratch folder at once."""
-        return 0
-
-    def advise_smaller_files(self, largest: int) -> str:
-        """Returns what the user can do to keep each file under this size, if anything."""
-        return ""
-
-    @abstractmethod
-    def prove(self, gate: Gate, stored: StoredFiles) -> list[Check]:
-        """Verifies the files, whoever wrote them. Raises CheckFailed at any difference."""
+    def require_programs(recipe: Recipe, level: Level) -> None:
+        """Raises if a program is missing. It is called before anything is downloaded."""
 
     @staticmethod
-    def sizes_in(names: Iterable[str]) -> list[str]:
-        """Returns the sizes among a release's files, for a format whose sizes add up in one release."""
-        return []
-
-    @staticmethod
-    def with_sizes(recipe: Recipe, sizes: Collection[str]) -> Recipe:
-        return recipe
-
-    def sizes(self) -> list[str]:
-        return []
+    def version_of(program: str) -> str:
+        """Returns the version of one of the format's programs, for `doctor`. Raises if it is missing or too old."""
+        raise NotImplementedError
 
     @staticmethod
     def commands(names: Collection[str], repo: str | None, folder: Path) -> list[str]:
         """Returns shell commands that run a release of these files, from its repo or else from its folder."""
         return []
 
+    def plan(self) -> ExportPlan:
+        """Raises if the format cannot hold the model."""
+        size = sum(tensor.nbytes for tensor in self.model.tensors.values())
+        loader = LoaderRecord(library=self.spec.runtime, name="model")
+        return ExportPlan(files=self.license_files(), estimated={self.spec.weights: size}, loader=loader)
+
+    def export(self, folder: Path) -> dict[str, str]:
+        """Writes the files that are not planned one by one. Returns the version of each program that wrote them."""
+        return {}
+
+    def runtimes(self) -> Sequence[Runtime]:
+        raise NotImplementedError
+
+    def verify(self, verifier: Verifier, stored: StoredFiles) -> list[Check]:
+        """Runs the files, whoever wrote them, on the reference model's samples. Raises CheckFailed if they differ."""
+        artifact = Artifact(stored.folder, {})
+        return [check for runtime in self.runtimes() for check in verify_outputs(verifier, artifact, runtime)]
+
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
-        """Returns the card's facts, given the size of each file."""
-        return self.plan.card
+        """Returns the card's facts, given the size of each file that this exporter wrote."""
+        metadata = self.model.card.metadata | {"library_name": self.recipe.format}
+        is_on_the_hub = self.model.family not in ADAPTER_FAMILIES
+        same_model = self.recipe.related.get(DEFAULT_FORMAT) or (self.recipe.source.hub if is_on_the_hub else None)
+        if same_model:
+            metadata |= {"base_model": same_model, "base_model_relation": "quantized"}
+        values = {
+            "base": metadata.get("base_model"),
+            "relation": metadata.get("base_model_relation"),
+            "spec": self.spec,
+        }
+        facts = replace(self.model.card, template=self.spec.template, metadata=metadata, values=values)
+        return self.with_weight_rows(facts, sizes)
 
-    def weight_rows(self, size: int) -> dict[str, str]:
-        """Returns the card's table rows about the weights, whose files have `size` bytes."""
-        return weight_rows(self.plan.stored(self.recipe.dtype), size)
+    @property
+    def spec(self) -> FormatSpec:
+        return FORMATS[self.recipe.format]
 
-    def loader_record(self) -> LoaderRecord:
-        return self.plan.loader_record
+    @property
+    def dtype(self) -> str | None:
+        """The type of the weights before any quantizing, or None for the source's."""
+        return self.recipe.dtype
+
+    def with_weight_rows(self, facts: CardFacts, sizes: Mapping[str, int]) -> CardFacts:
+        size = sum(size for name, size in sizes.items() if holds_weights(name))
+        return replace(facts, table=weight_rows(self.model.stored(self.dtype), size) | facts.table)
+
+    def license_files(self) -> list[PlannedFile]:
+        """Returns the licence files, which go with the weights in any format."""
+        return [small_file(name, content) for name, content in self.model.files.items() if LICENSE_FILE.fullmatch(name)]
+
+    def side_files(self) -> Path:
+        """Returns a folder with the model's config, tokenizer and other small files."""
+        write_files(self.scratch / "side-files", self.model.files)
+        return self.scratch / "side-files"
 
 
-def small_file(name: str, content: bytes) -> PlannedFile:
-    def write(path: Path, advance: Advance) -> WrittenFile:
-        advance(path.write_bytes(content))
-        return WrittenFile(FileRecord(size=len(content), sha256=hashlib.sha256(content).hexdigest()))
+@dataclass(frozen=True)
+class MultiTypeExporter(Exporter, ABC):
+    """A format with several quantizations in one repo, to which a later build can add."""
 
-    return PlannedFile(name=name, size=len(content), write=write)
+    kept_types: Collection[str] = ()
+    """The types that the destination already has, verified. They are on the card, but are not written or run."""
+
+    @staticmethod
+    @abstractmethod
+    def files_by_type(names: Iterable[str]) -> dict[str, list[str]]:
+        """Returns the weights files among a release's files, by quantization type."""
+
+    @abstractmethod
+    def types(self) -> list[str]:
+        """Returns the release's types, in the order of `files_by_type`."""
+
+
+def exporter_for(format: str) -> type[Exporter]:
+    exporter: type[Exporter] = pkgutil.resolve_name(FORMATS[format].exporter)
+    return exporter
+
+
+def commands_for(manifest: Manifest | None, repo: str | None, folder: Path) -> list[str]:
+    if manifest is None or manifest.release_format not in FORMATS:
+        return []
+    return exporter_for(manifest.release_format).commands(manifest.files, repo, folder)

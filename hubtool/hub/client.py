@@ -8,8 +8,8 @@ from typing import TypeVar
 import httpx2
 from huggingface_hub import HfApi, constants, errors, get_token, set_client_factory
 
+from hubtool.common.errors import HubError, HubtoolError, InputError, summary_of
 from hubtool.hub import client_internals, retry, xet
-from hubtool.runtime.errors import HubError, HubtoolError, InputError, summary_of
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class Hub:
         if disk_error := xet.system_error(error):
             return disk_error
         if status == 401 and xet.is_failure(error):
-            return HubError(f"{failed} Run the same command again: it goes on from what has arrived.")
+            return HubError(f"{failed} Run the same command again: it resumes the transfer.")
         if retry.is_transient(error):
             return HubError(f"{failed} Check the connection, then run the same command again.")
         if isinstance(error, errors.HFValidationError) or str(error).startswith("Invalid metadata"):
@@ -91,7 +91,9 @@ class Hub:
                 "publisher names this workflow."
             )
         if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError) and status is None:
-            return HubError(f"Could not {doing}: it is not in the cache, and the Hub is out of reach or switched off.")
+            return HubError(
+                f"Could not {doing}: it is not in the cache, and the Hub is unreachable or offline mode is on."
+            )
         if status is None:
             return error if isinstance(error, OSError) and error.errno else HubError(f"{failed} {summary_of(error)}")
         if isinstance(error, errors.GatedRepoError):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from huggingface_hub import GitRefs
 
+from hubtool.common.progress import log
 from hubtool.hub.client import Hub, Refused, RevisionNotFound
-from hubtool.runtime.progress import log
 
 _RECENT_PULL_REQUESTS = 20
 

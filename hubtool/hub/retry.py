@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import httpx2
 
+from hubtool.common.errors import InputError
+from hubtool.common.progress import log
 from hubtool.hub import xet
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ def describe_failure(error: BaseException) -> str:
     if (response := response_of(error)) is not None:
         return f"HTTP {status} {response.headers.get('X-Error-Message', response.reason_phrase)}".strip()
     if status:
-        return "the transfer outlasted its token" if status == 401 else f"HTTP {status}"
+        return "the token expired during the transfer" if status == 401 else f"HTTP {status}"
     if xet.is_failure(error):
         return "the transfer broke off or stalled"
     return type(list(causes(error))[-1] if isinstance(error, RuntimeError) else error).__name__

@@ -11,13 +11,13 @@ from pydantic import BaseModel, TypeAdapter
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from hubtool.checkpoints.tree import LocalTree
+from hubtool.common.cache import cache_folder, cache_key
+from hubtool.common.errors import CheckFailed, HubError, InputError, did_you_mean
+from hubtool.common.files import stays_inside, write_atomically
+from hubtool.common.hashing import Hashing
+from hubtool.common.progress import Advance, log, step
+from hubtool.common.resources import require_disk
 from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, IS_GATED, Hub, Refused, RevisionNotFound
-from hubtool.runtime.cache import cache_folder, cache_key
-from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
-from hubtool.runtime.files import stays_inside, write_atomically
-from hubtool.runtime.hashing import Hashing
-from hubtool.runtime.progress import Advance, log, step
-from hubtool.runtime.resources import require_disk
 
 DOWNLOAD_ATTEMPTS = 3
 _LARGE_BYTES = 5_000_000

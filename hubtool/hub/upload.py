@@ -10,11 +10,11 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd
 
+from hubtool.common.cache import cache_folder, cache_key
+from hubtool.common.errors import CheckFailed, InputError
+from hubtool.common.progress import log
 from hubtool.hub import client_internals, retry, xet
 from hubtool.hub.client import ATTEMPTS_OVER_CLIENT, Hub
-from hubtool.runtime.cache import cache_folder, cache_key
-from hubtool.runtime.errors import CheckFailed, InputError
-from hubtool.runtime.progress import log
 
 _SMALL_BYTES = 1_000_000
 
@@ -95,7 +95,7 @@ class Uploader:
                     with xet.empty_cache():
                         preupload()
                 elif retry.status_of(error) == 401:
-                    log.info("The token ran out during the upload, which goes on with a new one")
+                    log.info("The token expired during the upload. Continuing with a new one")
                     preupload()
                 else:
                     raise

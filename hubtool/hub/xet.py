@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hubtool.runtime.cache import scratch_folder
+from hubtool.common.cache import scratch_folder
 
 # Xet's defaults grow with the machine's memory, to several gigabytes.
 _DOWNLOAD_BOUNDS = {

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hubtool.gate.base import Expected, Trial, Truth
-from hubtool.gate.torch_run import fingerprints, watch_weights
+from hubtool.common.errors import InputError, first_few, summary_of
+from hubtool.common.files import json_among, read_text
+from hubtool.common.progress import log
 from hubtool.models import behaviour, sentences
 from hubtool.models.input_search import run_on_some_input
 from hubtool.models.inputs import what_inputs_cover
@@ -16,10 +17,9 @@ from hubtool.models.side_files import has_tokenizer, sets_tokenizer, tokenizer_t
 from hubtool.models.stock import StockClass, read_config
 from hubtool.models.vocabulary import spelling
 from hubtool.recipes.schema import Recipe
-from hubtool.runtime.errors import InputError, first_few, summary_of
-from hubtool.runtime.files import json_among, read_text
-from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Tensors
+from hubtool.verification.base import Expected, Reference, Samples
+from hubtool.verification.torch_run import fingerprints, watch_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class AsTrained:
         checks = what_inputs_cover(model, inputs)
         if tokenizer is None and has_tokenizer(self.own_files | self.base_files):
             checks.append("The tokenizer's files were copied, but it did not load, so it is unverified.")
-        return Expected(Trial(inputs, texts, with_weights=True), run, checks=tuple(checks))
+        return Expected(Samples(inputs, texts, with_weights=True), run, checks=tuple(checks))
 
     def _tokenizer(self, config: Any) -> Any:
         files, settings = self.own_files, {}
@@ -118,8 +118,8 @@ def _tokenizer_settings(files: dict[str, Path]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class StockTruth(Truth):
-    """The truth of a full checkpoint: the model in the class that it was trained in."""
+class StockReference(Reference):
+    """The reference model of a full checkpoint: the model in the class that it was trained in."""
 
     model: AsTrained
 
@@ -140,6 +140,6 @@ class StockTruth(Truth):
         model, absent = load(stock, self.model.read_config(), as_state(self.model.tensors, whole=whole))
         if absent:
             raise InputError(
-                f"{stock.name} needs {first_few(absent)}, which the checkpoint lacks. Save it again, whole."
+                f"{stock.name} needs {first_few(absent)}, which the checkpoint lacks. Save the whole model again."
             )
         return model

@@ -1,4 +1,4 @@
-"""In a worker: gathers the facts that the gate compares, which decide a model's behaviour but show in no logits."""
+"""In a worker: gathers the facts that verification compares, which decide a model's behaviour but show in no logits."""
 
 import json
 import re
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from hubtool.checkpoints.tree import LocalTree
+from hubtool.common.files import read_json, sha256_of
+from hubtool.common.frameworks import transformers
+from hubtool.common.privacy import without_private_values
 from hubtool.models.chat_template import ANSWER, ANSWERED_TURN
 from hubtool.models.side_files import has_tokenizer, loaded_files, tokenizer_template
 from hubtool.models.tokenizer_files import code_files
-from hubtool.runtime.files import read_json, sha256_of
-from hubtool.runtime.frameworks import transformers
-from hubtool.runtime.privacy import without_private_values
 from hubtool.tensors.lazy import Array
 
 SETTINGS, GENERATION, STOP_TOKENS, PREPROCESSING = "settings", "generation settings", "stop tokens", "preprocessing"
@@ -47,7 +47,7 @@ PROSE = (
     "asked them to write down three things that they had seen on the way."
 )
 
-# Keys that steer training or saving, or that the gate judges in another way: ties by the weights, and special
+# Keys that steer training or saving, or that verification judges in another way: ties by the weights, and special
 # tokens' ids by the stop tokens and the tokenizer.
 _NOT_BEHAVIOUR = re.compile(
     r"_.*|.*_version|(torch_)?dtype|architectures|auto_map|use_cache|quantization_config|gradient_checkpointing"

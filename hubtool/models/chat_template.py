@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hubtool.common.files import read_json
 from hubtool.models.side_files import tokenizer_template
 from hubtool.models.vocabulary import read_vocabulary, spelling
-from hubtool.runtime.files import read_json
 
 ANSWER = "Yes."
 ANSWERED_TURN = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": ANSWER}]

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from hubtool.checkpoints.recording import NotedQuantization
+from hubtool.common.cores import cached_for_threads
+from hubtool.common.errors import CheckFailed, first_few
+from hubtool.common.frameworks import bitsandbytes, torch
 from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, read_config
-from hubtool.runtime.cores import cached_for_threads
-from hubtool.runtime.errors import CheckFailed, first_few
-from hubtool.runtime.frameworks import bitsandbytes, torch
 from hubtool.tensors.lazy import Array, LazyTensor
 from hubtool.tensors.ops import in_float32
 from hubtool.tensors.quantization import (

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hubtool.runtime.frameworks import torch
+from hubtool.common.frameworks import torch
 from hubtool.tensors.lazy import Array
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from hubtool.checkpoints.recording import recording_in
-from hubtool.gate.base import Run
+from hubtool.common.errors import HubtoolError, summary_of
+from hubtool.common.frameworks import torch, transformers
 from hubtool.models.inputs import inputs_for, noise
 from hubtool.models.running import NoInput, run_model
-from hubtool.runtime.errors import HubtoolError, summary_of
-from hubtool.runtime.frameworks import torch, transformers
 from hubtool.tensors.lazy import Array
+from hubtool.verification.base import Run
 
 Inputs = dict[str, Array]
 _TEXT = "a photo of a cat"
@@ -21,7 +21,7 @@ _TEXT = "a photo of a cat"
 
 def run_on_some_input(model: Any, files: Mapping[str, Path], trained_tokens: Sequence[int]) -> tuple[Inputs, Run]:
     """Returns the first inputs that the model runs on, and that run."""
-    from hubtool.gate.lazy_weights import NotLazy
+    from hubtool.verification.lazy_weights import NotLazy
 
     makers: list[Callable[[], Inputs]] = [lambda: inputs_for(model, trained_tokens)]
     if processor := next((path for name, path in files.items() if name.endswith("processor_config.json")), None):

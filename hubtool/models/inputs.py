@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.runtime.frameworks import torch
-from hubtool.runtime.progress import log
+from hubtool.common.frameworks import torch
+from hubtool.common.progress import log
 from hubtool.tensors.lazy import Array, Shape
 
 _TEXT_LENGTH, _LONGEST_TEXT = 32, 256
 _DECODER_SEED = 2
 _SPECTROGRAM_FRAMES = 16
-_WHISPER_POSITIONS = 150  # three seconds of its thirty, which would take most of the gate's time
+_WHISPER_POSITIONS = 150  # three seconds of its thirty, which would take most of the verifier's time
 _POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_target_positions")
 Media = dict[str, Array]
 # T5's last relative-position bucket starts below 128, so this length reaches every one.
@@ -178,7 +178,7 @@ def image_shape(config: Any) -> Shape:
 
 def with_media(model: Any, text: dict[str, Array]) -> dict[str, Array]:
     """Returns the text with a picture or sound and its placeholders, or alone if the model takes no usual form."""
-    from hubtool.gate.lazy_weights import NotLazy
+    from hubtool.verification.lazy_weights import NotLazy
 
     for kind, forms in (("image", _pictures), ("audio", _sounds)):
         token = getattr(model.config, f"{kind}_token_id", None)

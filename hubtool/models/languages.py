@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.checkpoints.recording import Recording, recording_in
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_among
+from hubtool.common.progress import log
 from hubtool.models.side_files import carried_paths
 from hubtool.models.vocabulary import read_vocabulary
 from hubtool.models.whisper_languages import CODES_BY_NAME, code_of
 from hubtool.recipes.schema import Recipe
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_among
-from hubtool.runtime.progress import log
 
 Files = Mapping[str, Path]
 _GENERATION, _TOKENIZER = "generation_config.json", "tokenizer_config.json"

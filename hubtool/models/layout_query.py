@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hubtool.common.errors import InputError, summary_of
+from hubtool.common.frameworks import transformers
 from hubtool.models.layout import Layout
 from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, read_config, with_sizes
-from hubtool.runtime.errors import InputError, summary_of
-from hubtool.runtime.frameworks import transformers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from hubtool.common.errors import CheckFailed, first_few
+from hubtool.common.files import read_json
+from hubtool.common.frameworks import torch
+from hubtool.common.text import natural_order
 from hubtool.models.layout import StoredExperts
 from hubtool.models.stock import StockClass, config_for, read_config
-from hubtool.runtime.errors import CheckFailed, first_few
-from hubtool.runtime.files import read_json
-from hubtool.runtime.frameworks import torch
-from hubtool.runtime.text import natural_order
 from hubtool.tensors.lazy import Shape
 
 

@@ -7,6 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.checkpoints.tree import FetchedTree
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import json_bytes, read_json, read_text
+from hubtool.common.privacy import without_private_values
+from hubtool.common.progress import log
 from hubtool.models.behaviour import reads_padding, token_list
 from hubtool.models.chat_template import tokens_after_an_answer
 from hubtool.models.older_readers import config_for_both_versions, tokenizer_settings_for_both_versions
@@ -15,10 +19,6 @@ from hubtool.models.side_files import carried_paths, content_of, has_tokenizer, 
 from hubtool.models.tokenizer_files import code_files
 from hubtool.models.vocabulary import Vocabulary, read_vocabulary
 from hubtool.recipes.schema import Recipe
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import json_bytes, read_json, read_text
-from hubtool.runtime.privacy import without_private_values
-from hubtool.runtime.progress import log
 
 _GENERATION, _TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
@@ -130,11 +130,18 @@ def _check_inherited_tokenizer(config: dict[str, Any], class_name: str, base_fil
     if old != new and has_tokenizer(base_files):
         change = f"Training changed the vocabulary from {old} to {new} tokens, and its tokenizer was not saved"
         if class_name.endswith("ForCTC"):
-            raise InputError(f"{change}. The base's would spell other letters, so save yours beside the weights.")
+            raise InputError(
+                f"{change}. The base model's tokenizer would give the wrong characters, so save yours beside the "
+                "weights."
+            )
         is_padding = isinstance(new, int) and isinstance(old, int) and (new < old or new % _PADDED_TO == 0)
         if not is_padding:
-            raise InputError(f"{change}. The base's lacks the new tokens, so save yours beside the weights.")
-        log.warning(f"{change}, so the release has the base's. If you changed it, save it beside the weights.")
+            raise InputError(
+                f"{change}. The base model's tokenizer lacks the new tokens, so save yours beside the weights."
+            )
+        log.warning(
+            f"{change}, so the release has the base model's tokenizer. If you changed it, save it beside the weights."
+        )
 
 
 def processor_files(carried: Mapping[str, Path], own: Mapping[str, Path]) -> dict[str, bytes]:

@@ -10,11 +10,11 @@ from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.ranks import RANK_FILE
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.checkpoints.weights import ADAPTER_FILES, MODEL_FILES, is_loaded_as_weights
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_json
+from hubtool.common.progress import log
 from hubtool.models.side_files import VOCABULARIES
 from hubtool.recipes.sources import OpenedSource
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
-from hubtool.runtime.progress import log
 
 _CHECKPOINT = re.compile(r"(checkpoint|epoch|step|global_step)[_-]?\d+|(last|best|final)[_-]checkpoint")
 _STEP = re.compile(rf"{_CHECKPOINT.pattern}|(checkpoint[_-])?(best|final|last)([_-](model|adapter))?|actor")

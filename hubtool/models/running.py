@@ -6,18 +6,18 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 from unittest import mock
 
-from hubtool.gate.base import Run
-from hubtool.gate.prove import BYTES_PER_PARAMETER_HELD, VERIFY_LOAD_ADVICE
-from hubtool.gate.torch_run import sampling_blocks
+from hubtool.common.errors import HubtoolError, InputError, summary_of
+from hubtool.common.frameworks import torch
+from hubtool.common.progress import log
+from hubtool.common.resources import require_memory
+from hubtool.common.workers import is_debugging
 from hubtool.models.inputs import is_whisper
 from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, config_for
-from hubtool.runtime.errors import HubtoolError, InputError, summary_of
-from hubtool.runtime.frameworks import torch
-from hubtool.runtime.progress import log
-from hubtool.runtime.resources import require_memory
-from hubtool.runtime.workers import is_debugging
 from hubtool.tensors.lazy import Array, Tensors
+from hubtool.verification.base import Run
+from hubtool.verification.torch_run import sampling_blocks
+from hubtool.verification.verifier import BYTES_PER_PARAMETER_HELD, VERIFY_LOAD_ADVICE
 
 T = TypeVar("T")
 
@@ -40,29 +40,29 @@ def lazily_or_whole(tensors: Tensors, action: Callable[[bool], T]) -> T:
         if is_debugging():
             log.info(traceback.format_exc())
     need = BYTES_PER_PARAMETER_HELD * sum(tensor.size for tensor in tensors.values())
-    purpose = f"This model does not run on weights that are read as it goes ({cause}), and holding all of it"
+    purpose = f"This model does not support lazy loading ({cause}), and loading all of it"
     require_memory(need, purpose, VERIFY_LOAD_ADVICE)
     try:
         result = action(True)
     except NoInput as error:
         raise InputError(
-            f"hubtool cannot make an input that {error.args[0]} runs on ({error}). Record outputs in training, with "
-            "hubtool-record, and their inputs are used. Or pass --verify load, which checks names and shapes only, "
-            "and marks the release as unverified."
+            f"hubtool cannot generate sample inputs for {error.args[0]} ({error}). Record outputs in training with "
+            "hubtool-record, and hubtool will use those inputs. Or pass --verify load, which checks names and shapes "
+            "only, and marks the release as unverified."
         ) from None
-    log.info(f"The model was loaded whole, as it does not run on weights that are read as it goes ({cause})")
+    log.info(f"The model was loaded whole, as it does not support lazy loading ({cause})")
     return result
 
 
 def as_state(tensors: Tensors, *, whole: bool) -> dict[str, Any]:
-    from hubtool.gate.lazy_weights import as_weight
+    from hubtool.verification.lazy_weights import as_weight
 
     return {name: as_weight(tensor, whole=whole) for name, tensor in tensors.items()}
 
 
 def load(stock: StockClass, config: Any, state: dict[str, Any], **options: Any) -> tuple[Any, list[str]]:
     """Returns the model in float32, and the names of the weights that `state` did not supply."""
-    from hubtool.gate.lazy_weights import make_parameters_writable
+    from hubtool.verification.lazy_weights import make_parameters_writable
 
     # An auto class takes no state, so it only chooses the class.
     model_class = type(MetaModel(config, stock).model) if stock.is_auto else stock.resolve()

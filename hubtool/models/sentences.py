@@ -13,11 +13,11 @@ from typing import Any
 from unittest import mock
 
 from hubtool.checkpoints.tree import Tree, fetch_one
-from hubtool.gate.base import Run
-from hubtool.runtime import extras
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json, read_text
-from hubtool.runtime.nesting import parse_json
+from hubtool.common import extras
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_json, read_text
+from hubtool.common.nesting import parse_json
+from hubtool.verification.base import Run
 
 MODULES = "modules.json"
 EMBEDDING_SETTINGS = "prompts, longest input and similarity"

@@ -8,13 +8,13 @@ from typing import Any
 
 from hubtool.checkpoints.accounting import advice_to_ignore, is_training_arguments
 from hubtool.checkpoints.recording import Notes, notes_in
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_json
+from hubtool.common.privacy import without_private_values
+from hubtool.common.progress import log
 from hubtool.models.behaviour import steers_behaviour, token_list
 from hubtool.models.layout import Layout
 from hubtool.recipes.schema import Recipe
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
-from hubtool.runtime.privacy import without_private_values
-from hubtool.runtime.progress import log
 
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 # Keys that say how or where training ran. The release has the base's value for each, or none.
@@ -255,8 +255,8 @@ def runs_own_code(config: dict[str, Any], recipe: Recipe, notes: Notes | None, *
     is_known_as_stock = "architectures" in recipe.config or (notes is not None and notes.is_stock_class)
     if not is_known_as_stock and any(name.startswith(("AutoModel", "AutoConfig")) for name in config["auto_map"]):
         raise InputError(
-            "The model comes with its own code, which may compute something else than a stock class. If it was "
-            "trained with trust_remote_code=True, read that code and pass --trust-remote-code. If it was trained in "
-            "the stock class, say so: --set config.architectures=CLASS"
+            "The model comes with its own code, which may give other outputs than the class in transformers. If it "
+            "was trained with trust_remote_code=True, read that code and pass --trust-remote-code. If it was trained "
+            "with the class in transformers, pass --set config.architectures=CLASS"
         )
     return False

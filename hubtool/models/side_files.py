@@ -10,15 +10,15 @@ from pathlib import Path
 
 from hubtool.checkpoints.tree import FetchedTree, Tree
 from hubtool.checkpoints.weights import read_tensor_file
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_among, json_bytes, read_bytes, read_json, read_text, refuse_lfs_pointer
+from hubtool.common.privacy import is_config, without_private_values
+from hubtool.common.progress import log
 from hubtool.models import sentences
 from hubtool.models.tokenizer_files import code_files, vocabulary_files
 from hubtool.models.vocabulary import read_vocabulary, spelling
 from hubtool.recipes.sources import FetchedSource, OpenedSource
 from hubtool.release.file_kinds import LICENSE_FILE, PROCESSOR_CONFIGS, holds_weights
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_among, json_bytes, read_bytes, read_json, read_text, refuse_lfs_pointer
-from hubtool.runtime.privacy import is_config, without_private_values
-from hubtool.runtime.progress import log
 
 VOCABULARIES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 # What every tokenizer, processor or model reads.
@@ -111,7 +111,7 @@ def carried_paths(base: Mapping[str, Path], trainer: Mapping[str, Path]) -> dict
         if own[name].read_bytes() != inherited[name].read_bytes():
             raise InputError(f"{own[name]} is not the base's {name}. Pass a base that has this code, with --base.")
     for name in sorted(set(_conflicting_base_files(inherited, own)) & inherited.keys() - own.keys()):
-        log.info(f"Leaving out the base's {name}, which would overrule the files that training saved")
+        log.info(f"Leaving out the base's {name}, which would override the files that training saved")
         del inherited[name]
     return inherited | own
 

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.frameworks import preload_module, transformers
+from hubtool.common.errors import InputError
+from hubtool.common.frameworks import preload_module, transformers
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,7 @@ class StockClass:
 
 def preload(*class_names: str) -> None:
     """Imports what all models share, and these classes, ahead of time, while the parent is still writing."""
-    # transformers imports scipy, which is slow, for the losses of detectors. Nothing is trained here.
-    with mock.patch.object(transformers.utils, "is_scipy_available", lambda: False):
-        preload_module("transformers.modeling_utils")
+    preload_module("transformers.modeling_utils")
     for name in class_names:
         getattr(transformers, name, None)
 

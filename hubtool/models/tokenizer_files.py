@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from hubtool.checkpoints.tree import Tree, fetch_one
+from hubtool.common.files import read_json, read_text
 from hubtool.release.file_kinds import PROCESSOR_CONFIGS
-from hubtool.runtime.files import read_json, read_text
 
 # By the files, besides tokenizer.json. Gemma, SigLIP 2 and XGLM read theirs only in transformers 4.
 _CLASSES_BY_FILES = {

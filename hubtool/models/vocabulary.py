@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hubtool.runtime.files import json_among, read_text
+from hubtool.common.files import json_among, read_text
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The commands, as functions: recipe, fetch, plan, write, verify, describe, publish."""
+"""The commands as functions, and the steps of a build. Start at `build.py`."""

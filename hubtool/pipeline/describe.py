@@ -1,28 +1,31 @@
 """Makes written files a release, by adding the card and the manifest."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from hubtool.cards.edits import NewCard
+from hubtool.cards.facts import CardFacts
 from hubtool.cards.markdown import linked_files
 from hubtool.cards.render import card_metadata, render_card
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import write_file
+from hubtool.common.progress import log
+from hubtool.common.version import __version__
 from hubtool.destinations.base import Destination
 from hubtool.destinations.listing import Release
-from hubtool.formats.base import Format, WrittenFile
+from hubtool.formats.base import Exporter
+from hubtool.formats.files import WrittenFile
 from hubtool.pipeline.job import Job, pins_of
+from hubtool.release.checks import Verification
 from hubtool.release.file_kinds import holds_weights
-from hubtool.release.manifest import CARD_NAME, FORMAT, MANIFEST_NAME, FileRecord, Manifest
-from hubtool.release.verification import Verification
+from hubtool.release.manifest import CARD_NAME, FORMAT, MANIFEST_NAME, FileRecord, LoaderRecord, Manifest
 from hubtool.routes.base import Route
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import write_file
-from hubtool.runtime.progress import log
-from hubtool.runtime.version import __version__
 
 
-def draft_card(job: Job, route: Route, format: Format, names: Mapping[str, int], destination: Destination) -> NewCard:
+def draft_card(
+    job: Job, route: Route, exporter: Exporter, names: Mapping[str, int], destination: Destination
+) -> NewCard:
     """Returns the card as far as it is known before the build, and refuses what `describe` would refuse after."""
     if job.recipe.license == "other" and not job.recipe.license_link and "LICENSE" not in names:
         raise InputError(
@@ -39,7 +42,7 @@ def draft_card(job: Job, route: Route, format: Format, names: Mapping[str, int],
         for role, taken in route.fetched.items()
     }
     verification = old.verification if old else Verification("none")
-    card = render_card(format.card(names), job.recipe, sources, verification, format.plan.reproducible)
+    card = render_card(_card_facts(exporter, names), job.recipe, sources, verification, exporter.model.reproducible)
     linkable = {*names, *present.sizes, MANIFEST_NAME, CARD_NAME}
     if absent := [name for name in linked_files(card) if name not in linkable and not holds_weights(name)]:
         log.warning(f"The card links to {first_few(absent)}, which the release lacks. Name it in `include`.")
@@ -47,32 +50,52 @@ def draft_card(job: Job, route: Route, format: Format, names: Mapping[str, int],
 
 
 def describe(
-    job: Job, route: Route, format: Format, folder: Path, written: Mapping[str, WrittenFile], verification: Verification
+    job: Job,
+    route: Route,
+    exporter: Exporter,
+    loader: LoaderRecord,
+    folder: Path,
+    written: Mapping[str, WrittenFile],
+    verification: Verification,
 ) -> Release:
     """Writes the card and the manifest in `folder`, and returns the finished release."""
-    plan, recipe, sources = format.plan, job.recipe, pins_of(route)
+    model, recipe, sources = exporter.model, job.recipe, pins_of(route)
     files = {name: file.record for name, file in written.items()}
-    facts = format.card({name: record.size for name, record in files.items()})
-    of_model = [name for name in files if name not in recipe.included.files and not name.startswith("adapter/")]
-    rows = format.weight_rows(sum(files[name].size for name in of_model if holds_weights(name)))
-    card = render_card(replace(facts, table=rows | facts.table), recipe, sources, verification, plan.reproducible)
+    facts = _card_facts(exporter, {name: record.size for name, record in files.items()})
+    card = render_card(facts, recipe, sources, verification, model.reproducible)
     write_file(folder, CARD_NAME, card.encode())
     manifest = Manifest(
         format=FORMAT,
         hubtool=__version__,
-        family=plan.family,
+        family=model.family,
         recipe=recipe.stated(),
-        inferred=plan.inferred,
+        inferred=model.inferred,
         sources=sources,
-        skipped=Counter(plan.skipped.values()),
+        skipped=Counter(model.skipped.values()),
         license=card_metadata(facts, recipe).get("license"),
-        reproducible=plan.reproducible,
+        reproducible=model.reproducible,
         ran_source_code=route.runs_source_code or None,
-        tools={tool: version for file in written.values() for tool, version in file.tools.items()} or None,
+        tools=_tool_versions(written.values()) or None,
         verification=verification,
-        loader=format.loader_record(),
+        loader=loader,
         card=card,
         files=files | {CARD_NAME: FileRecord.of(folder / CARD_NAME)},
     )
     write_file(folder, MANIFEST_NAME, manifest.to_bytes())
     return Release(folder, manifest)
+
+
+def _card_facts(exporter: Exporter, sizes: Mapping[str, int]) -> CardFacts:
+    included = exporter.recipe.included.files
+    return exporter.card(
+        {name: size for name, size in sizes.items() if name not in included and not name.startswith("adapter/")}
+    )
+
+
+def _tool_versions(files: Iterable[WrittenFile]) -> dict[str, str]:
+    """Files that are kept from an earlier build may have been written by another version of the same program."""
+    versions: dict[str, set[str]] = {}
+    for file in files:
+        for tool, version in file.tools.items():
+            versions.setdefault(tool, set()).update(version.split(" and "))
+    return {tool: " and ".join(sorted(used)) for tool, used in versions.items()}

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hubtool.common.progress import step
+from hubtool.common.text import natural_order
 from hubtool.pipeline.inspect import open_checkpoint
 from hubtool.pipeline.job import workspace
 from hubtool.pipeline.options import Options
-from hubtool.runtime.progress import step
-from hubtool.runtime.text import natural_order
 from hubtool.tensors.lazy import LazyTensor, Tensors
 from hubtool.tensors.ops import distance
 

@@ -1,19 +1,18 @@
 """`doctor`: what works on this machine, and the remedy for each thing that does not."""
 
-import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hubtool.common import extras
+from hubtool.common.cache import cache_folder
+from hubtool.common.errors import HubError, InputError
+from hubtool.common.resources import available_memory
+from hubtool.common.text import format_size
+from hubtool.common.version import __version__
+from hubtool.formats.base import exporter_for
 from hubtool.hub.client import connect
-from hubtool.loaders.llama_programs import QUANTIZER, SERVER, output_of, require_program, version_of_server
-from hubtool.loaders.ollama import OLLAMA
-from hubtool.runtime import extras
-from hubtool.runtime.cache import cache_folder
-from hubtool.runtime.errors import HubError, InputError
-from hubtool.runtime.resources import available_memory
-from hubtool.runtime.text import format_size
-from hubtool.runtime.version import __version__
+from hubtool.release.formats import FORMATS
 
 _ENOUGH_DISK, _ENOUGH_MEMORY = 20_000_000_000, 3_000_000_000  # to merge and verify a 7B model
 
@@ -33,7 +32,8 @@ class Diagnosis:
 
 
 def doctor(endpoint: str | None, *, offline: bool) -> Diagnosis:
-    findings = [*map(_extra, extras.EXTRAS), _llama_cpp(), _ollama(), _login(endpoint, offline=offline), *_resources()]
+    of_formats = [finding for name in FORMATS for finding in _format(name)]
+    findings = [*map(_extra, extras.EXTRAS), *of_formats, _login(endpoint, offline=offline), *_resources()]
     return Diagnosis(__version__, findings)
 
 
@@ -43,23 +43,19 @@ def _extra(name: str) -> Finding:
     return Finding(f"{name} extra", True, "installed")
 
 
-def _llama_cpp() -> Finding:
-    try:
-        for program in (SERVER, QUANTIZER):
-            require_program(program, "GGUF")
-        return Finding("llama.cpp", True, version_of_server())
-    except InputError as error:
-        found, _, remedy = str(error).partition(". ")
-        return Finding("llama.cpp", False, found, remedy)
-
-
-def _ollama() -> Finding:
-    if not shutil.which(OLLAMA):
-        remedy = "It is optional: with it, a GGUF release is also run in Ollama. Get it from https://ollama.com."
-        return Finding("Ollama", False, "not on PATH", remedy)
-    # With no server at that address, it tells its own version, and no running one's.
-    found = re.search(r"version is (\S+)", output_of(OLLAMA, "--version", OLLAMA_HOST="127.0.0.1:0"))
-    return Finding("Ollama", True, found[1] if found else "unknown version")
+def _format(name: str) -> Iterator[Finding]:
+    spec = FORMATS[name]
+    absent = extras.missing((*spec.modules, *spec.runtime_modules))
+    if absent and spec.extra:
+        yield Finding(f"{name} format", False, f"lacks {', '.join(absent)}", extras.install_command(spec.extra))
+    else:
+        yield Finding(f"{name} format", True, f"for {spec.runtime}")
+    for program in spec.programs:
+        try:
+            yield Finding(program, True, exporter_for(name).version_of(program))
+        except InputError as error:
+            found, _, remedy = str(error).partition(". ")
+            yield Finding(program, False, found, remedy)
 
 
 def _login(endpoint: str | None, *, offline: bool) -> Finding:

@@ -1,6 +1,7 @@
 """`export`: a release in an older form, as per-layer text or as a torch pickle."""
 
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,13 @@ from typing import Literal
 
 from hubtool.checkpoints.torch_pickle import save_as_pickle
 from hubtool.checkpoints.weights import is_loaded_as_weights, read_folder
+from hubtool.common import extras
+from hubtool.common.cores import core_count
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.progress import step
+from hubtool.common.resources import require_disk
+from hubtool.common.staging import staged
+from hubtool.common.workers import TORCH
 from hubtool.destinations.folder import refuse_to_overwrite
 from hubtool.destinations.listing import Release, is_release_folder, list_folder, raise_faults
 from hubtool.formats import layer_text
@@ -19,13 +27,6 @@ from hubtool.pipeline.releases import find_release
 from hubtool.recipes.sources import Fetcher
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
 from hubtool.routes.image.resnet_layers import text_files
-from hubtool.runtime import extras
-from hubtool.runtime.cores import core_count
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.progress import step
-from hubtool.runtime.resources import require_disk
-from hubtool.runtime.staging import staged
-from hubtool.runtime.workers import TORCH
 from hubtool.tensors.lazy import LazyTensor, from_array
 
 _BYTES_PER_LINE = 26
@@ -59,7 +60,7 @@ def export(
     with workspace(replace(options, max_disk=None)) as fetcher, staged(Path(out).expanduser()) as stage:
         present = list_folder(stage.target)
         if MANIFEST_NAME in present.sizes:
-            raise InputError(f"{out} is a release, which an export would spoil. Choose another folder.")
+            raise InputError(f"{out} is a release, and an export would overwrite its files. Choose another folder.")
         if present.sizes and not force:
             raise InputError(
                 f"{out} already holds {first_few(present.sizes, 2)}. Choose an empty folder, or use --force."
@@ -67,7 +68,10 @@ def export(
         if format == "torch" and (
             others := [n for n in present.sizes if is_loaded_as_weights(n) and n != _PICKLE_NAME]
         ):
-            raise InputError(f"{out} holds {first_few(others)}, which loaders would prefer. Choose another folder.")
+            raise InputError(
+                f"{out} holds {first_few(others)}, which loaders would read in place of the export. Choose another "
+                "folder."
+            )
         release = _release_of(what, stage.target, options, fetcher, needs_resnet=format == "text")
         if format == "text":
             _write_text(release, stage.folder, compact)
@@ -116,7 +120,7 @@ def _write_text(release: Release, folder: Path, compact: bool) -> None:
         try:
             list(pool.map(write, sorted(tensors, key=lambda name: -tensors[name].size)))
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt), cancel_futures=True)
 
 
 def _write_torch(release: Release, folder: Path) -> None:
@@ -124,7 +128,7 @@ def _write_torch(release: Release, folder: Path) -> None:
     # Weights in a subfolder, such as an included adapter's, are not shards, and are copied as they are.
     shards = [name for name in sorted(files) if is_loaded_as_weights(name) and name.endswith(".safetensors")]
     if not shards:
-        raise InputError(f"Only safetensors become {_PICKLE_NAME}. Export a release of that format, or the source.")
+        raise InputError(f"Only a safetensors release can be exported as {_PICKLE_NAME}. Pass one, or the checkpoint.")
     require_disk(folder, sum(record.size for record in files.values()), "The export")
     for name in files:
         if not is_loaded_as_weights(name) and name != CARD_NAME:  # the card describes the safetensors

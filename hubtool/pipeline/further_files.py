@@ -7,7 +7,9 @@ from pathlib import Path
 from hubtool.checkpoints.recording import RECORDING_NAMES
 from hubtool.checkpoints.tree import FetchedTree
 from hubtool.checkpoints.weights import is_loaded_as_weights
-from hubtool.formats.base import PlannedFile, WrittenFile, small_file
+from hubtool.common.errors import CheckFailed, InputError
+from hubtool.common.progress import Advance
+from hubtool.formats.files import PlannedFile, WrittenFile, small_file
 from hubtool.models.side_files import carried_paths, content_of
 from hubtool.models.tokenizer_files import code_files
 from hubtool.pipeline.job import Job
@@ -16,14 +18,12 @@ from hubtool.release.file_kinds import holds_weights, is_loaded_as_settings, is_
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME, FileRecord
 from hubtool.routes.adapter.as_adapter import adapter_config_naming
 from hubtool.routes.base import Route
-from hubtool.runtime.errors import CheckFailed, InputError
-from hubtool.runtime.progress import Advance
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _MAY_BE_REPLACED = ("license", "notice", "use_policy")
 
 
-def further_files(job: Job, route: Route, built: Collection[str], library: str) -> list[PlannedFile]:
+def further_files(job: Job, route: Route, built: Collection[str]) -> list[PlannedFile]:
     """Returns the files to add to those that the format has `built`. Raises if one would change the model."""
     files = _adapter_files(route) if job.recipe.include_adapter else []
     taken = {name.lower() for name in (*built, *(file.name for file in files), MANIFEST_NAME)}
@@ -31,10 +31,10 @@ def further_files(job: Job, route: Route, built: Collection[str], library: str) 
         if name.lower() == CARD_NAME.lower():
             raise InputError(f"include: {name} is the card. Leave it out, and name it in card.body.")
         if name.lower() in taken and not (name in built and name.lower().startswith(_MAY_BE_REPLACED)):
-            raise InputError(f"include: {name} would take the place of a file of the release. Leave it out.")
+            raise InputError(f"include: {name} would replace a file of the release. Leave it out.")
         if path.name in RECORDING_NAMES:
             raise InputError(f"include: {name} may hold training data, and is never published. Leave it out.")
-        if is_read_by_runtime(name, library) and not job.fetcher.from_manifest:  # earlier versions took some
+        if is_read_by_runtime(name, job.recipe.format) and not job.fetcher.from_manifest:  # earlier versions took some
             raise InputError(
                 f"include: a runtime could load {name} as the model, and it is not verified. Leave it out, and "
                 "publish it in a repo of its own."

@@ -2,30 +2,32 @@
 
 from dataclasses import replace
 
+from hubtool.release.checks import Assumption
 from hubtool.release.manifest import Manifest, read_manifest
-from hubtool.release.verification import Assumption
-from hubtool.routes.base import Plan, Route
+from hubtool.routes.base import ConvertedModel, Route
 from hubtool.routes.language import is_about_language
 from hubtool.routes.table import ADAPTER_FAMILIES
 from hubtool.tensors.dtypes import is_half
 from hubtool.tensors.ops import rounding_without_bias
 
-_REMEDY = "The source is a release that assumes this. Build from the files that training saved to settle it."
+_REMEDY = (
+    "The source is a release that assumes this. To avoid the assumption, build from the files that training saved."
+)
 _UNVERIFIED = Assumption(
-    "the release that this one was made from, which was not verified, is the trained model",
+    "the unverified release that this one was made from is the trained model",
     "Build from the files that training saved, or check that release with `hubtool verify`.",
 )
 _ROUNDED_TO_NEAREST = Assumption(
-    "rounding kept the adapter in the release that this one was made from, which an earlier hubtool did not check",
+    "the adapter survived rounding in the release that this one was made from (an earlier hubtool did not check that)",
     "Build from the adapter, or check that release with `hubtool verify`.",
 )
 
 
-def plan_of(route: Route) -> Plan:
-    """Returns the route's plan, with the doubts of the release that is its source, if it is one."""
-    plan, earlier = route.plan(), _source_release(route)
+def model_of(route: Route) -> ConvertedModel:
+    """Returns the converted model, with the assumptions of the release that is its source, if it is one."""
+    model, earlier = route.plan(), _source_release(route)
     if earlier is None or earlier.release_format == "adapter":  # an adapter is published as training saved it
-        return plan
+        return model
     record = earlier.verification
     inherited = [
         Assumption(assumption.text, _REMEDY) for assumption in record.assumptions if not is_about_language(assumption)
@@ -33,17 +35,17 @@ def plan_of(route: Route) -> Plan:
     is_merge = earlier.family in ADAPTER_FAMILIES or bool(earlier.inferred.get("merged_adapter"))
     if record.level != "forward":
         inherited.append(_UNVERIFIED)
-    elif is_merge and not record.results and any(is_half(tensor.dtype) for tensor in plan.tensors.values()):
+    elif is_merge and not record.results and any(is_half(tensor.dtype) for tensor in model.tensors.values()):
         inherited.append(_ROUNDED_TO_NEAREST)
     if is_merge:  # a merge in float32 would lose its adapter if it were now rounded to nearest
-        tensors = {name: rounding_without_bias(tensor, name) for name, tensor in plan.tensors.items()}
-        plan = replace(plan, tensors=tensors, inferred=plan.inferred | {"merged_adapter": True})
-    own = {assumption.text for assumption in (*plan.assumptions, *plan.caveats)}
+        tensors = {name: rounding_without_bias(tensor, name) for name, tensor in model.tensors.items()}
+        model = replace(model, tensors=tensors, inferred=model.inferred | {"merged_adapter": True})
+    own = {assumption.text for assumption in (*model.assumptions, *model.caveats)}
     was_merged_into_original = record.is_merged_into_original or earlier.recipe.get("merge_into") == "original"
     return replace(
-        plan,
-        caveats=(*plan.caveats, *(assumption for assumption in inherited if assumption.text not in own)),
-        is_merged_into_original=plan.is_merged_into_original or was_merged_into_original,
+        model,
+        caveats=(*model.caveats, *(assumption for assumption in inherited if assumption.text not in own)),
+        is_merged_into_original=model.is_merged_into_original or was_merged_into_original,
     )
 
 

@@ -9,14 +9,15 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import ConvertError
 
+from hubtool.common.errors import InputError
+from hubtool.common.progress import log
+from hubtool.common.staging import replace_file
 from hubtool.hub.names import as_hub_id
 from hubtool.pipeline.job import Job, recipe_file, recipe_for, resolve, workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes.catalog import PROJECT_FOLDER
 from hubtool.recipes.schema import Source
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log
-from hubtool.runtime.staging import replace_file
+from hubtool.release.formats import DEFAULT_FORMAT, FORMATS
 
 # Shown as comments, unless the user has set the key.
 _HINTS = {
@@ -27,9 +28,9 @@ _HINTS = {
     "datasets": '["NAMESPACE/NAME"]  # what it was trained on',
     "pipeline_tag": '"text-generation"  # the Hub\'s name for its task; inferred where the model tells',
     "results": '[{ dataset = "NAMESPACE/NAME", metric = "accuracy", value = 0.9 }]  # what you measured',
-    "format": '"safetensors"  # or "ctranslate2", or "gguf", which takes quantize = ["q8_0", "q4_k_m"]',
+    "format": f'["{DEFAULT_FORMAT}"]  # one or several of {", ".join(FORMATS)}; see also `quantize`',
     "include": '["eval/*.json"]  # further files for the release, from this folder',
-    "ignore": '["scratch/*"]  # files of the source that are no part of the model',
+    "ignore": '["scratch/*"]  # files of the source that the model does not need',
     "dtype": '"bfloat16"  # the default is the source\'s',
 }
 _ROUTE_HINTS = {
@@ -66,7 +67,8 @@ def init(checkpoint: str, out: Path | None, options: Options, *, force: bool) ->
         )
     with workspace(options) as fetcher:
         job = resolve(recipe_for(checkpoint, options), options, fetcher)
-        route, name = job.route, re.sub(r"[^A-Za-z0-9_]+(?<!\.)|\.\.+", "-", job.name).strip("-.") or "model"
+    name = job.name if len(job.formats) > 1 else job.by_format()[0].name
+    route, name = job.route, re.sub(r"[^A-Za-z0-9_]+(?<!\.)|\.\.+", "-", name).strip("-.") or "model"
     path = out or PROJECT_FOLDER / f"{name}.toml"
     if path.exists() and not force:
         raise InputError(f"{path} exists. Pass --set name=OTHER, or --force to replace it.")

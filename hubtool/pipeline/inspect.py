@@ -10,15 +10,15 @@ from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.readers import LONE_FILE, MODEL_FOLDER, TENSORFLOW, Located, require_located
 from hubtool.checkpoints.tree import Tree
 from hubtool.checkpoints.weights import locate_model, read_tensor_file, warn_of_other_weights
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_json
+from hubtool.common.text import natural_order
 from hubtool.hub.names import as_hub_id
 from hubtool.pipeline.job import workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes.schema import Source
 from hubtool.recipes.sources import Fetcher
 from hubtool.routes.adapter.saved.locate import adapter_folders, adapter_weights
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
-from hubtool.runtime.text import natural_order
 from hubtool.tensors.dtypes import NAMES_BY_CODE, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows
 

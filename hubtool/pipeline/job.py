@@ -1,16 +1,21 @@
 """The first two steps of a build: resolving a recipe, and fetching its sources."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from hubtool.common.cache import scratch_folder
+from hubtool.common.errors import InputError, did_you_mean
+from hubtool.common.text import parse_size
+from hubtool.common.workers import worker_scope
+from hubtool.destinations.base import Destination
 from hubtool.destinations.listing import is_release_folder
-from hubtool.formats.base import Format
-from hubtool.formats.table import FORMATS
 from hubtool.hub.names import as_hub_id, exists_here, file_name, is_name
 from hubtool.models.run_folder import trained_part
+from hubtool.pipeline.formats import disk_ratio, keeps_adapter, recipes_by_format, require_tools_of_format
 from hubtool.pipeline.options import Options, overrides_in
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.include import with_included_pinned
@@ -18,12 +23,9 @@ from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.settings import with_typed_settings
 from hubtool.recipes.sources import FetchedSource, Fetcher, OpenedSource
+from hubtool.release.formats import FORMATS, formats_in, with_suffix
 from hubtool.routes.base import Request, Route
-from hubtool.routes.table import recognised_route, refuse_keys_of_other_routes, stated_route
-from hubtool.runtime.cache import scratch_folder
-from hubtool.runtime.errors import InputError, did_you_mean
-from hubtool.runtime.text import parse_size
-from hubtool.runtime.workers import worker_scope
+from hubtool.routes.table import ADAPTER_ROUTES, recognised_route, refuse_keys_of_other_routes, stated_route
 from hubtool.streaming.downloads import Downloads
 
 _FILE_ENDINGS = re.compile(r"\.(zip|tar|tar\.gz|tgz|pth\.tar|pth|pt|bin|safetensors|ckpt.*)$")
@@ -52,6 +54,7 @@ class Job:
     """A resolved recipe: its name and its route are known."""
 
     name: str
+    """The model's name. Only a job of `by_format` has its format's suffix."""
     recipe: Recipe
     route: type[Route]
     options: Options
@@ -61,13 +64,25 @@ class Job:
     has_default_name: bool = False
     """Whether hubtool chose the name, and the user named no other place for the release."""
     is_from_recipe_file: bool = False
+    has_derived_name: bool = False
+    """Whether the name comes from the source, and not from the recipe."""
 
     @property
-    def format(self) -> type[Format]:
-        return FORMATS[self.recipe.format]
+    def formats(self) -> list[str]:
+        return formats_in(self.recipe.format)
 
-    def for_repo(self, repo: str | None) -> "Job":
-        return replace(self, recipe=self.recipe.model_copy(update={"repo": repo or self.recipe.repo}))
+    def by_format(self) -> list["Job"]:
+        """Returns a job for each release, as it would be if only that format had been asked for."""
+        jobs = []
+        for format, recipe in recipes_by_format(self.recipe).items():
+            name = with_suffix(self.name, format, self.formats)
+            if self.has_derived_name and recipe.name:
+                recipe = recipe.model_copy(update={"name": name})
+            jobs.append(replace(self, name=name, recipe=recipe))
+        return jobs
+
+    def with_recipe(self, **changes: object) -> "Job":
+        return replace(self, recipe=self.recipe.model_copy(update=changes))
 
     def as_asked(self, what: str | Path, place: str | Path | None) -> "Job":
         """Returns the job with how the user asked for it: by a recipe or not, and for a place or not."""
@@ -75,13 +90,30 @@ class Job:
         return replace(self, has_default_name=is_default, is_from_recipe_file=bool(recipe_file(what)))
 
 
+class ReleaseJob(NamedTuple):
+    """One release of a build: a job of one format, and where it goes."""
+
+    job: Job
+    destination: Destination
+
+
+def linked(releases: Sequence[ReleaseJob]) -> list[ReleaseJob]:
+    """Returns the releases with each recipe naming its own repo, and the others', for the cards."""
+    repos = {job.recipe.format: destination.repo or job.recipe.repo for job, destination in releases}
+    result = []
+    for job, destination in releases:
+        known = job.recipe.related | {format: repo for format, repo in repos.items() if repo}
+        others = {format: repo for format, repo in known.items() if format != job.recipe.format}
+        result.append(ReleaseJob(job.with_recipe(repo=repos[job.recipe.format], related=others), destination))
+    return result
+
+
 def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_release: bool = True) -> Job:
     """Returns the job with its route and its name. It lists the source's files if the recipe lacks either."""
     if not fetcher.from_manifest:
         recipe = _with_ignore_inside(with_typed_settings(recipe), options)
-    format = FORMATS[recipe.format]
-    format.check_recipe(recipe)
-    fetcher = replace(fetcher, release_ratio=format.disk_ratio(recipe) if writes_release else 0)
+    ratio = sum(map(disk_ratio, recipes_by_format(recipe).values()))
+    fetcher = replace(fetcher, release_ratio=ratio if writes_release else 0)
     recipe = with_included_pinned(recipe, fetcher)
     route, name, source = stated_route(recipe), recipe.name, None
     has_default_name = name is None and recipe.repo is None
@@ -91,17 +123,16 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_releas
     refuse_keys_of_other_routes(recipe, route)
     if options.base and "base" not in route.recipe_keys:
         raise InputError(f"--base does not apply to {route.description}. Leave it out.")
-    suffix = format.name_suffix
+    if keeps_adapter(recipe) and route not in ADAPTER_ROUTES:
+        raise InputError(f"--format adapter needs a PEFT adapter, and the source is {route.description}. Leave it out.")
+    has_derived_name = name is None
     if name is None:
         assert source
         own_name = route.release_name(_request(recipe, options, fetcher), source.tree)
         name, is_public = own_name or _name_of(recipe, source)
-        name += suffix
         # A name that comes from a local path is not stored, or the bytes would depend on the source's location.
         if is_public and is_name(name):
             recipe = recipe.model_copy(update={"name": name})
-    elif not name.endswith(suffix):
-        name += suffix
     return Job(
         name=name,
         recipe=recipe,
@@ -110,6 +141,7 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_releas
         fetcher=fetcher,
         source=source,
         has_default_name=has_default_name,
+        has_derived_name=has_derived_name,
     )
 
 
@@ -130,7 +162,8 @@ def _with_ignore_inside(recipe: Recipe, options: Options) -> Recipe:
 
 def require_tools(job: Job) -> None:
     job.route.require_extras(job.options.verify)
-    job.format.require_tools(job.recipe, job.options.verify)
+    for recipe in recipes_by_format(job.recipe).values():
+        require_tools_of_format(recipe, job.options.verify)
 
 
 def fetch(job: Job) -> Route:
@@ -153,7 +186,7 @@ def paths_of(route: Route) -> list[Path]:
 
 
 def _request(recipe: Recipe, options: Options, fetcher: Fetcher) -> Request:
-    return Request(recipe, fetcher, options.verify, options.bases, options.trust_remote_code)
+    return Request(recipe, fetcher, options.verify, options.bases, options.trust_remote_code, keeps_adapter(recipe))
 
 
 def _open_source(recipe: Recipe, options: Options, fetcher: Fetcher) -> OpenedSource:
@@ -194,12 +227,16 @@ def recipe_for(what: str | Path, options: Options) -> Recipe:
 
 
 def _with_repo_of_format(recipe: Recipe, own_format: str) -> Recipe:
-    """Returns the recipe with a repo for its format, since the recipe's `repo` is for the recipe's own."""
-    if recipe.format == own_format or own_format not in FORMATS:
+    """Returns the recipe with a repo for its formats, since the recipe's `repo` is for the recipe's own."""
+    if recipe.format == own_format:
         return recipe
-    repo = str(recipe.repo).removesuffix(FORMATS[own_format].name_suffix)
-    suffix = FORMATS[recipe.format].name_suffix
-    return recipe.model_copy(update={"repo": repo if repo.endswith(suffix) else repo + suffix})
+    repo, formats = str(recipe.repo), formats_in(recipe.format)
+    if own_format in FORMATS:
+        repo = repo.removesuffix(FORMATS[own_format].suffix)
+    if len(formats) == 1:
+        own_formats = [format for format in own_format.split(",") if format in FORMATS]
+        repo = with_suffix(repo, formats[0], own_formats if len(own_formats) > 1 else formats)
+    return recipe.model_copy(update={"repo": repo})
 
 
 def bare_source(what: str | Path, options: Options) -> dict[str, object]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from hubtool.runtime.errors import InputError
+from hubtool.common.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Options:
     offline: bool = False
     locked: bool = False
     trust_remote_code: bool = False
-    format: str | None = None
+    format: str | Sequence[str] | None = None
     quantize: str | Sequence[str] | None = None
     max_disk: str | int | None = None
     base_quantization: str | None = None

@@ -1,25 +1,29 @@
 """`publish`: builds if needed, and makes one commit or fills a folder."""
 
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hubtool.cards.metadata import words
+from hubtool.common.errors import InputError
+from hubtool.common.progress import log
 from hubtool.destinations.base import Destination
 from hubtool.destinations.listing import Change, is_release_folder, open_checked
 from hubtool.destinations.target import Target
-from hubtool.formats.table import commands_for
+from hubtool.formats.base import commands_for
 from hubtool.pipeline import replacing
-from hubtool.pipeline.build import BuildResult, Needs, build, commit_finished
-from hubtool.pipeline.job import Job, recipe_file, recipe_for, resolve, workspace
+from hubtool.pipeline.build import build
+from hubtool.pipeline.committing import BuildResult, Finished
+from hubtool.pipeline.job import ReleaseJob, linked, recipe_file, recipe_for, resolve, workspace
+from hubtool.pipeline.needs import Needs
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.relatives import Relatives
+from hubtool.release.checks import Verification
 from hubtool.release.manifest import MANIFEST_NAME, Manifest, read_manifest
-from hubtool.release.verification import Verification
 from hubtool.routes.base import Route
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log
 
 if TYPE_CHECKING:
     from hubtool.hub.client import Hub
@@ -44,6 +48,8 @@ class Published:
     """The resources that the build needs. None if nothing had to be built, and for a folder without `max_disk`."""
     commands: list[str] = field(default_factory=list)
     """Shell commands that run the release, for GGUF."""
+    others: list["Published"] = field(default_factory=list)
+    """The releases in the other formats, if several were asked for."""
 
 
 def publish(
@@ -76,20 +82,29 @@ def publish(
     folder = Path(what).expanduser()
     if is_release_folder(folder) and not recipe_file(what) and "format" not in overrides_in(options):
         return _publish_finished(folder, options, target)
-    with workspace(options, endpoint, limits_disk=target.limits_disk_by_default) as fetcher:
+    with workspace(options, endpoint, limits_disk=target.limits_disk_by_default) as fetcher, ExitStack() as opened:
         job = resolve(recipe_for(what, options), options, fetcher).as_asked(what, to)
-        with target.open(job.name, job.recipe.repo, is_finished=False) as destination:
-            result = build(job.for_repo(destination.repo), destination, check_sources=partial(_check, job, destination))
-            return _published(result, destination, target)
+        releases, targets = [], []
+        for own_job in job.by_format():
+            targets.append(target.for_format(own_job.recipe.format, job.formats))
+            destination = opened.enter_context(targets[-1].open(own_job.name, own_job.recipe.repo, is_finished=False))
+            releases.append(ReleaseJob(own_job, destination))
+        named_repos = {each.destination.name: each.job.recipe.repo for each in releases}
+        results = build(job, linked(releases), check_sources=partial(_check, named_repos))
+        first, *others = map(_published, results, (release.destination for release in releases), targets)
+        return replace(first, others=others)
 
 
-def _check(job: Job, destination: Destination, route: Route) -> None:
+def _check(named_repos: Mapping[str, str | None], release: ReleaseJob, route: Route) -> None:
     """Refuses what would lose work at the destination, and decides whether a new repo is private."""
+    job, destination = release
     replacing.refuse_to_replace_the_base(job, route, destination)
     replacing.refuse_dropped_flags(job, route, destination)
 
     def private_relative(hub: "Hub") -> str | None:
-        relatives = Relatives(siblings_of=words([job.recipe.repo, destination.repo]))
+        relatives = Relatives(
+            siblings_of=words([named_repos[destination.name], destination.repo, *job.recipe.related.values()])
+        )
         relatives.add_route(route)
         return relatives.first_private(job.fetcher.hub, hub)
 
@@ -116,7 +131,7 @@ def _publish_finished(folder: Path, options: Options, target: Target) -> Publish
             return relatives.first_private(connect_for_sources(target.endpoint, offline=False), hub)
 
         destination.choose_visibility(recipe.private, private_relative)
-        return _published(commit_finished(open_checked(folder), destination), destination, target)
+        return _published(Finished(destination, open_checked(folder)).commit(), destination, target)
 
 
 def _published(result: BuildResult, destination: Destination, target: Target) -> Published:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from hubtool.cards.document import read_card_loosely
 from hubtool.cards.edits import SentCard, last_sent, remember_sent
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.progress import log
 from hubtool.destinations.folder import FolderDestination, folder_destination
 from hubtool.destinations.listing import FileListing, raise_faults
-from hubtool.formats.table import commands_for
+from hubtool.formats.base import commands_for
 from hubtool.pipeline.releases import find_release
+from hubtool.release.checks import Verification
 from hubtool.release.manifest import CARD_NAME, MANIFEST_NAME
-from hubtool.release.verification import Verification
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.progress import log
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ def pull(
             log.warning(f"{edited}: it {fault}.")
         else:
             log.info(edited)
-    if strays := listing.strays(manifest.files, manifest.loader.library):
-        log.warning(f"Leaving out {first_few(strays)}, which is no part of the release, though loaders would read it.")
+    if strays := listing.strays(manifest.files, manifest.release_format):
+        log.warning(f"Leaving out {first_few(strays)}, which is not part of the release, though loaders would read it.")
     files = {name: listing.record(name) for name in sorted([*manifest.files, MANIFEST_NAME])}
     target = Path(out).expanduser() if out else Path(found.name)
     with folder_destination(target, force=force) as destination:

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hubtool.formats.table import FORMATS
+from hubtool.common.errors import CheckFailed, HubError, InputError, did_you_mean
+from hubtool.common.line_ends import GIT_ATTRIBUTES, with_rules
+from hubtool.common.progress import log
+from hubtool.common.staging import replace_file
+from hubtool.common.workers import worker_scope
 from hubtool.hub.names import public_url
 from hubtool.pipeline.job import fetch, paths_of, pins_of, recipe_file, resolve, workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.include import included_paths
 from hubtool.recipes.schema import Recipe
+from hubtool.release.formats import FORMATS, formats_in
 from hubtool.routes.table import stated_route
-from hubtool.runtime.errors import CheckFailed, HubError, InputError, did_you_mean
-from hubtool.runtime.line_ends import GIT_ATTRIBUTES, with_rules
-from hubtool.runtime.progress import log
-from hubtool.runtime.staging import replace_file
-from hubtool.runtime.workers import worker_scope
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,13 @@ def _listed(name: str, path: Path, pins: lockfile.Entry) -> Listed:
 
 
 def _extras(recipe: Recipe) -> list[str]:
+    of_formats = [FORMATS[format].extra for format in formats_in(recipe.format)]
     if not (route := stated_route(recipe)):
         return ["all"]
     extras = [route.extra]
     if "modules.json" in recipe.source.files | recipe.base.files:
         extras.append("sentence-transformers")
-    if extra := FORMATS[recipe.format].extra:
-        extras.append(extra)
-    return extras
+    return [*extras, *filter(None, of_formats)]
 
 
 def lock(names: list[str], options: Options) -> Locked:

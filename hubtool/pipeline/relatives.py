@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from hubtool.cards.document import parse_card
 from hubtool.cards.metadata import words
-from hubtool.formats.table import FORMATS
+from hubtool.common.errors import InputError
 from hubtool.hub.names import is_repo_id
 from hubtool.pipeline.job import all_fetched, paths_of
 from hubtool.recipes.schema import Source
+from hubtool.release.formats import FORMATS
 from hubtool.release.manifest import MANIFEST_NAME, Manifest, read_manifest
 from hubtool.routes.base import Route
-from hubtool.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from hubtool.hub.client import Hub
@@ -57,7 +57,7 @@ class Relatives:
             is_private = hub_of_sources.is_private(repo)
             if is_private or (is_private is None and repo in self.sources):
                 return f"it is made from {repo}, which is not public"
-        suffixes = [format.name_suffix for format in FORMATS.values()]
+        suffixes = [spec.suffix for spec in FORMATS.values()]
         stems = {repo.removesuffix(suffix) for repo in filter(is_repo_id, self.siblings_of) for suffix in suffixes}
         siblings = filter(is_repo_id, sorted({stem + suffix for stem in stems for suffix in suffixes}))
         return next((f"{repo} is private" for repo in siblings if hub.is_private(repo)), None)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from hubtool.checkpoints.tree import LocalTree, Tree
 from hubtool.checkpoints.weights import is_loaded_as_weights
+from hubtool.common.errors import InputError
 from hubtool.destinations.listing import FileListing, list_folder, list_snapshot
-from hubtool.formats.base import StoredFiles
+from hubtool.formats.files import StoredFiles
 from hubtool.hub.names import as_hub_id
-from hubtool.runtime.errors import InputError
 from hubtool.streaming.downloads import Downloads
 
 if TYPE_CHECKING:

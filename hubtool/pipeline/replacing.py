@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.cards.carried import STATE_NAME
+from hubtool.common.cache import cache_folder, cache_key
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_bytes, read_json, write_atomically
 from hubtool.destinations.base import Destination
 from hubtool.models.run_folder import run_of
 from hubtool.pipeline.job import Job, pins_of
@@ -22,12 +25,9 @@ from hubtool.release.file_kinds import holds_weights
 from hubtool.release.manifest import CARD_NAME, Manifest
 from hubtool.routes.base import Route
 from hubtool.routes.table import ADAPTER_FAMILIES
-from hubtool.runtime.cache import cache_folder, cache_key
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes, read_json, write_atomically
 
-# These say where a release goes or follow from its files, and sizes of GGUF are kept by `pipeline.sizes`.
-_NOT_TO_REPEAT = ("name", "repo", "private", "family", "format", "quantize", "included")
+# These say where a release goes or follow from its files, and quantization types are kept by `pipeline.quantizations`.
+_NOT_TO_REPEAT = ("name", "repo", "private", "family", "format", "quantize", "related", "included")
 _TABLES = ("config", "generation", "card", "shapes")
 _OWN_FLAGS = ("dtype", "max_shard_size", "base_quantization", "merge_into")
 _LONGEST_VALUE_SHOWN = 2000
@@ -103,8 +103,8 @@ def refuse_to_replace_the_base(job: Job, route: Route, destination: Destination)
         earlier = old.sources.get("base", model).with_its_bases()[-1] if old else model
         revision = earlier.revision if earlier.hub == model.hub else model.revision
         raise InputError(
-            f"{model.hub} is the adapter's own base, so a later run would merge into this merge. Publish to another "
-            f"repo, or name the commit that training started from: --base {model.hub}@{revision}"
+            f"{model.hub} is the adapter's own base, so a later run would merge the adapter a second time. Publish to "
+            f"another repo, or name the commit that training started from: --base {model.hub}@{revision}"
         )
 
 

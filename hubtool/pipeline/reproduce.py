@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hubtool.checkpoints.weights import is_loaded_as_weights, read_folder
+from hubtool.common.errors import InputError
+from hubtool.common.progress import log
+from hubtool.common.version import __version__
 from hubtool.destinations.listing import FileListing, Release
 from hubtool.pipeline.build import build_in_scratch
 from hubtool.pipeline.diff import tensor_differences
@@ -14,9 +17,6 @@ from hubtool.pipeline.releases import OpenedRelease, find_release
 from hubtool.pipeline.verify import recipe_of
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.release.manifest import CARD_NAME
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log
-from hubtool.runtime.version import __version__
 from hubtool.streaming.downloads import Downloads
 
 
@@ -33,7 +33,7 @@ class Reproduced:
 
 
 def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | None = None) -> Reproduced:
-    """Rebuilds a release from its manifest, and returns the differences. The gate is left to `verify`."""
+    """Rebuilds a release from its manifest, and returns the differences. Verification is left to `verify`."""
     found = find_release(release, endpoint, offline=options.offline)
     listing, manifest = found.listing, found.listing.require_manifest()
     if manifest.hubtool != __version__:

@@ -1,28 +1,29 @@
-"""`verify`: checks a release's hashes and reruns the gate, or judges a folder or a GGUF file that another tool made."""
+"""`verify`: checks a release's hashes and outputs, or those of a folder or GGUF file that another tool made."""
 
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hubtool.checkpoints.weights import is_loaded_as_weights, weight_names
+from hubtool.common.errors import CheckFailed, InputError, first_few
+from hubtool.common.files import read_json
 from hubtool.destinations.listing import raise_faults
-from hubtool.formats.base import StoredFiles
-from hubtool.formats.table import FORMATS
-from hubtool.gate.prove import open_gate
-from hubtool.pipeline.inherit import plan_of
+from hubtool.formats.files import StoredFiles
+from hubtool.pipeline.formats import open_exporter
+from hubtool.pipeline.inherit import model_of
 from hubtool.pipeline.job import fetch, recipe_for, require_tools, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.releases import OpenedRelease, find_release
-from hubtool.pipeline.verdict import recording_of, summarized
+from hubtool.pipeline.verdict import ModelVerifier
 from hubtool.recipes.catalog import with_overrides
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher
+from hubtool.release.checks import Check, Verification
 from hubtool.release.file_kinds import is_read_by_runtime
+from hubtool.release.formats import FORMATS
 from hubtool.release.manifest import MANIFEST_NAME, Manifest
 from hubtool.release.report import published_line
-from hubtool.release.verification import Check, Verification
 from hubtool.routes.image.catalog import architecture_in
-from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.files import read_json
 from hubtool.streaming.disk_plan import plan_disk
 
 _LARGEST_SIDE_FILE_BYTES = 100_000_000
@@ -40,8 +41,8 @@ def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | 
     """Raises CheckFailed unless `release` computes what its source does. `options.source` locates a local source."""
     path = Path(release).expanduser()
     with workspace(options, endpoint, limits_disk=True) as fetcher:
-        for name, format in FORMATS.items():
-            if path.suffix.lower() == format.single_file_suffix and path.is_file():
+        for name, spec in FORMATS.items():
+            if spec.is_one_file and fnmatchcase(path.name.lower(), spec.weights) and path.is_file():
                 stored = StoredFiles(path.parent, is_foreign=True, file=path.name)
                 verification = _verify_foreign(release, stored, replace(options, format=name), fetcher)
                 return Verified(str(release), 0, verification)
@@ -60,12 +61,12 @@ def _verify_ours(found: OpenedRelease, options: Options, fetcher: Fetcher) -> tu
     if options.verify == "none":
         fetcher.downloads.check_remaining()
         return len(manifest.files), Verification("none")
-    if included := [name for name in manifest.included if is_read_by_runtime(name, manifest.loader.library)]:
+    if included := [name for name in manifest.included if is_read_by_runtime(name, manifest.release_format)]:
         raise CheckFailed(
             f"The release includes {first_few(included)}, which a runtime would load as the model, and which hubtool "
             "cannot verify. Publish it again without that."
         )
-    return len(manifest.files), _prove(recipe_of(manifest, options), stored, options, fetcher)
+    return len(manifest.files), _verify(recipe_of(manifest, options), stored, options, fetcher)
 
 
 def _verify_foreign(label: str | Path, stored: StoredFiles, options: Options, fetcher: Fetcher) -> Verification:
@@ -74,21 +75,21 @@ def _verify_foreign(label: str | Path, stored: StoredFiles, options: Options, fe
     if options.verify == "none":
         raise InputError(f"{label} has no manifest, so --verify none would check nothing. Leave it out.")
     source, options = options.source, replace(options, source=None)
-    return _prove(recipe_for(source, options), stored, options, fetcher)
+    return _verify(recipe_for(source, options), stored, options, fetcher)
 
 
-def _prove(recipe: Recipe, stored: StoredFiles, options: Options, fetcher: Fetcher) -> Verification:
-    job = resolve(recipe, options, fetcher, writes_release=False)
+def _verify(recipe: Recipe, stored: StoredFiles, options: Options, fetcher: Fetcher) -> Verification:
+    job = resolve(recipe, options, fetcher, writes_release=False).by_format()[0]
     require_tools(job)
     route = fetch(job)
-    plan = plan_of(route)
+    model = model_of(route)
     downloads = fetcher.downloads
     downloads.size_caches(plan_disk(downloads.sizes(), [], downloads.limit))
-    gate = open_gate(options.verify, plan.truth, plan.tensors, plan.before_merge)
-    checks = job.format(plan, job.recipe, options.verify, fetcher.scratch).prove(gate, stored)
+    exporter = open_exporter(model, job.recipe, options.verify, fetcher.scratch)
+    verifier = ModelVerifier(route, options.verify, fetcher.scratch)
+    checks = verifier.check_files(exporter, stored)
     _refuse_inconclusive(checks)
-    recording = recording_of(route) if options.verify == "forward" else None
-    verification = summarized(checks, route, plan, gate, recording, fetcher.scratch)
+    verification = verifier.summarize(exporter.model, checks)
     downloads.check_remaining()
     return verification
 

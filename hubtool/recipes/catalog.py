@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import model_cards
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_text
+from hubtool.common.nesting import parse_json, parse_toml
 from hubtool.hub.names import is_name
 from hubtool.recipes.labels import read_labels
 from hubtool.recipes.licenses import check_license
-from hubtool.recipes.schema import FORMAT, Recipe, parse_recipe
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_text
-from hubtool.runtime.nesting import parse_json, parse_toml
+from hubtool.recipes.schema import FORMAT, Recipe, joined_words, parse_recipe
 
 PROJECT_FOLDER = Path("recipes")
 BUILTIN_FOLDER = Path(__file__).parent / "builtin"
@@ -42,7 +42,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         return parse_toml(read_text(path, MAX_RECIPE_BYTES))
     except tomllib.TOMLDecodeError as error:
         raise InputError(
-            f"{path} is not valid TOML: {error}. Text needs straight quotes, and a Windows path 'single' ones."
+            f"{path} is not valid TOML: {error}. Put text in straight quotes, and a Windows path in 'single' quotes."
         ) from None
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML for hubtool: {error}. Check that it is the right file.") from None
@@ -66,8 +66,8 @@ def load_recipe(path: Path, overrides: Mapping[str, object]) -> Recipe:
 
 
 def stated_format(path: Path) -> str:
-    """Returns the format that a recipe's file gives its release. A number there is the recipe's own version."""
-    stated = str(read_toml(path).get("format", FORMAT)).strip().lower()
+    """Returns the formats that a recipe's file lists, with commas. A number there is the recipe's own version."""
+    stated = str(joined_words(read_toml(path).get("format", FORMAT)))
     return "safetensors" if stated.isdigit() else stated
 
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import httpx2
 
+from hubtool.common.cache import cache_folder, cache_key, exclusive
+from hubtool.common.errors import CheckFailed, HubError
+from hubtool.common.files import CHUNK_BYTES, sha256_of
+from hubtool.common.progress import log, step
+from hubtool.common.resources import require_disk
 from hubtool.hub import retry
 from hubtool.hub.names import file_name, public_url
-from hubtool.runtime.cache import cache_folder, cache_key, exclusive
-from hubtool.runtime.errors import CheckFailed, HubError
-from hubtool.runtime.files import CHUNK_BYTES, sha256_of
-from hubtool.runtime.progress import log, step
-from hubtool.runtime.resources import require_disk
 
 _ATTEMPTS = 3
 

@@ -5,13 +5,13 @@ import posixpath
 import re
 from pathlib import Path
 
+from hubtool.common.errors import CheckFailed, InputError, first_few
+from hubtool.common.files import sha256_of, stays_inside
+from hubtool.common.line_ends import refuse_changed_line_ends
+from hubtool.common.privacy import is_linked_outside
 from hubtool.hub.names import spelled_as_path
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import Fetcher, pin_faults
-from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.files import sha256_of, stays_inside
-from hubtool.runtime.line_ends import refuse_changed_line_ends
-from hubtool.runtime.privacy import is_linked_outside
 
 MAX_FILES = 1000
 

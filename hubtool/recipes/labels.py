@@ -5,9 +5,9 @@ import json
 import re
 from pathlib import Path
 
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_text
-from hubtool.runtime.nesting import parse_json
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_text
+from hubtool.common.nesting import parse_json
 
 MAX_LABELS_BYTES = 10_000_000
 _CONTROL_CODE = re.compile(r"[\x00-\x1f\x7f]")
@@ -83,7 +83,7 @@ def _parsed(text: str, path: Path) -> object:
         try:
             return ast.literal_eval(text)
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            raise InputError(f"{path} is not valid JSON: {error}. Mend it, or write one label per line.") from None
+            raise InputError(f"{path} is not valid JSON: {error}. Fix it, or write one label per line.") from None
 
 
 def _from_value(labels: object, path: Path) -> list[str]:

@@ -2,8 +2,8 @@
 
 import re
 
-from hubtool.runtime.errors import InputError, did_you_mean
-from hubtool.runtime.progress import log
+from hubtool.common.errors import InputError, did_you_mean
+from hubtool.common.progress import log
 
 _IDS = """
 afl-3.0 agpl-3.0 apache-2.0 apple-amlr apple-ascl artistic-2.0 bigcode-openrail-m bigscience-bloom-rail-1.0

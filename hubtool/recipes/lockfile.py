@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import Field, ValidationError
 
+from hubtool.common.cache import exclusive_beside
+from hubtool.common.errors import CheckFailed, InputError
+from hubtool.common.staging import replace_file
 from hubtool.hub.names import public_url
 from hubtool.recipes.catalog import PROJECT_FOLDER, read_toml
 from hubtool.recipes.schema import Recipe, Source, Table, first_problem
-from hubtool.runtime.cache import exclusive_beside
-from hubtool.runtime.errors import CheckFailed, InputError
-from hubtool.runtime.staging import replace_file
 
 LOCK_FILE = Path("hubtool.lock")
 FORMAT = 1

@@ -18,10 +18,10 @@ from pydantic import (
     model_validator,
 )
 
+from hubtool.common.errors import InputError, did_you_mean
+from hubtool.common.nesting import parse_json, within_depth
+from hubtool.common.text import parse_size
 from hubtool.hub.names import is_name, is_repo_id, split_revision, without_hub_address
-from hubtool.runtime.errors import InputError, did_you_mean
-from hubtool.runtime.nesting import parse_json, within_depth
-from hubtool.runtime.text import parse_size
 
 FORMAT = 1
 MANIFEST_NAME = "hubtool.json"
@@ -60,8 +60,8 @@ def _id_of_page(value: object) -> object:
     return without_hub_address(value) if isinstance(value, str) else value
 
 
-def _joined_types(value: object) -> object:
-    """Returns one type or several as one text, in the same order however they were given."""
+def joined_words(value: object) -> object:
+    """Returns one word or several as one text with commas, in the same order however they were given."""
     listed = split_list(",".join(map(str, value)) if isinstance(value, list | tuple) else value)
     return ",".join(sorted({word.lower() for word in listed})) if isinstance(listed, list) else value
 
@@ -176,10 +176,10 @@ class Recipe(Table):
     dtype: FloatType | None = None
     max_shard_size: Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))] | None = None
 
-    format: Annotated[Literal["safetensors", "adapter", "gguf", "ctranslate2"], BeforeValidator(_lowered)] = (
-        "safetensors"
-    )
-    quantize: Annotated[str, BeforeValidator(_joined_types)] | None = None
+    format: Annotated[str, BeforeValidator(joined_words)] = "safetensors"
+    quantize: Annotated[str, BeforeValidator(joined_words)] | None = None
+    related: dict[Word, RepoId] = {}
+    """By format, the repos of the same model's other releases. A build of several formats fills it in."""
     ollama: bool = True
     ignore: Words = []
 
@@ -242,6 +242,10 @@ class Recipe(Table):
         if self.std and min(self.std) <= 0:
             raise ValueError("std must be positive")
         return self
+
+    @property
+    def quant_types(self) -> list[str]:
+        return [word for word in (self.quantize or "").split(",") if word]
 
     @property
     def shard_size(self) -> int:

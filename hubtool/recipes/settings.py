@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
+from hubtool.common.errors import InputError, did_you_mean
 from hubtool.recipes.labels import refuse_repeated
 from hubtool.recipes.schema import Recipe, split_list
-from hubtool.runtime.errors import InputError, did_you_mean
 
 
 def _not_a_switch(value: object) -> object:
@@ -73,7 +73,7 @@ def with_typed_settings(recipe: Recipe) -> Recipe:
 def _typed(key: str, value: JsonValue) -> Any:
     if key not in GENERATION_KINDS:
         advice = did_you_mean(key, GENERATION_KINDS) or " Put a model's own key in its generation_config.json."
-        raise InputError(f"generation.{key} is no setting of `generate`, so it would do nothing.{advice}")
+        raise InputError(f"generation.{key} is not a setting of `generate`, so it would do nothing.{advice}")
     if value is None or value == "none":
         return None
     try:

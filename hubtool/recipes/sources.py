@@ -12,14 +12,14 @@ from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.recording import RECORDING_NAMES, Notes, notes_in
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.checkpoints.weights import open_weights
+from hubtool.common.errors import CheckFailed, InputError, first_few
+from hubtool.common.files import Stamp, stamps_of
+from hubtool.common.hashing import Hashing
+from hubtool.common.line_ends import refuse_changed_line_ends
+from hubtool.common.privacy import is_linked_outside
+from hubtool.common.progress import log
 from hubtool.hub.names import file_name, hash_in_name, public_url
 from hubtool.recipes.schema import MANIFEST_NAME, Source
-from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.files import Stamp, stamps_of
-from hubtool.runtime.hashing import Hashing
-from hubtool.runtime.line_ends import refuse_changed_line_ends
-from hubtool.runtime.privacy import is_linked_outside
-from hubtool.runtime.progress import log
 from hubtool.streaming.downloads import Downloads
 from hubtool.tensors.lazy import Tensors
 
@@ -246,9 +246,12 @@ class OpenedSource:
                 "To publish other weights, pass them as the checkpoint, in place of the recipe's name."
             )
         if not expected and self.fetcher.locked:
-            raise InputError("--locked: an archive's hash cannot vouch for a local copy. Run `hubtool lock` first.")
+            raise InputError(
+                "--locked: the recipe pins only the archive's hash, which cannot check a local copy. Run `hubtool "
+                "lock` first."
+            )
         if not expected:
-            log.info(f"The recipe does not pin its files, so {self.tree.label} is taken to be {file_name(url)}")
+            log.info(f"The recipe does not pin its files, so {self.tree.label} is assumed to be {file_name(url)}")
 
 
 def pin_faults(pins: Mapping[str, str], hashes: Mapping[str, str]) -> list[str]:

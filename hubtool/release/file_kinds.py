@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 
 from hubtool.checkpoints.weights import is_loaded_as_weights
+from hubtool.release.formats import DEFAULT_FORMAT, FORMATS
 
 _SETTINGS = re.compile(
     r"""(generation_|tokenizer_|\w*processor_|bert4torch_|quantize_|hf_quant_|sentence_\w+_)?config\.json
@@ -20,7 +22,6 @@ _MODEL_FOR_A_RUNTIME = re.compile(
     re.X,
 )
 _OF_A_CHECKPOINT = re.compile(r"(checkpoint|epoch|step|global_step)[_-]?\d+/[^/]*\.(safetensors|bin|pth?)$")
-_OF_OLLAMA = ("template", "system", "params")
 _OTHER_WEIGHTS = re.compile(
     r".*\.(gguf|ggml|llamafile|onnx|onnx_data|ort|safetensors|bin|pt|pth|ckpt|h5|keras|msgpack|ot|tflite|mlmodel|engine|distcp|tar|data-\d+-of-\d+)"
 )
@@ -34,24 +35,27 @@ def is_loaded_as_settings(name: str) -> bool:
     return bool(_SETTINGS.fullmatch(name))
 
 
-def is_read_by_runtime(name: str, library: str) -> bool:
+def is_read_by_runtime(name: str, format: str) -> bool:
     """Returns whether some runtime would take the file for the model. Most look in every folder."""
     if _OF_A_CHECKPOINT.match(name):
         return False
-    return bool(_MODEL_FOR_A_RUNTIME.fullmatch(name.lower())) or (library == "llama.cpp" and name.lower() in _OF_OLLAMA)
+    spec = FORMATS.get(format, FORMATS[DEFAULT_FORMAT])
+    is_of_format = name.lower() in spec.runtime_files or fnmatchcase(name.lower(), spec.weights)
+    return is_of_format or bool(_MODEL_FOR_A_RUNTIME.fullmatch(name.lower()))
 
 
-def is_loaded(name: str, library: str = "") -> bool:
-    """Returns whether a stock loader or a runtime reads this file. `library` is the release's main loader."""
-    return is_loaded_as_weights(name) or is_loaded_as_settings(name) or is_read_by_runtime(name, library)
+def is_loaded(name: str, format: str = DEFAULT_FORMAT) -> bool:
+    """Returns whether a stock loader or a runtime reads this file, in a release of this format."""
+    return is_loaded_as_weights(name) or is_loaded_as_settings(name) or is_read_by_runtime(name, format)
 
 
 def holds_weights(name: str) -> bool:
     """Returns whether the name is that of a weights file, in any format and any folder."""
-    return bool(_OTHER_WEIGHTS.fullmatch(name.lower())) and not name.endswith("training_args.bin")
+    is_of_a_format = any(fnmatchcase(name.lower(), spec.weights) for spec in FORMATS.values())
+    return (is_of_a_format or bool(_OTHER_WEIGHTS.fullmatch(name.lower()))) and not name.endswith("training_args.bin")
 
 
-def reason_for(name: str, included: Collection[str]) -> str:
+def reason_for(name: str, included: Collection[str], format: str) -> str:
     """Returns why a file is in a release, whose recipe `included` some."""
     reasons = (
         (name in included, "you included it"),
@@ -61,7 +65,7 @@ def reason_for(name: str, included: Collection[str]) -> str:
         (LICENSE_FILE.fullmatch(name), "the licence goes with the weights"),
         (name.endswith(".py"), "code that auto_map names or imports"),
         (holds_weights(name) or name.endswith(".index.json"), "the weights"),
-        (name in ("template", "system", "params", "Modelfile"), "Ollama reads it"),
+        (format in FORMATS and FORMATS[format].extra, "the runtime reads it"),
         (name.endswith("processor_config.json"), "the processor reads it"),
         (
             name == "modules.json"

@@ -6,13 +6,14 @@ from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_bytes, read_json, sha256_of, stays_inside
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import MANIFEST_NAME as MANIFEST_NAME
 from hubtool.recipes.schema import Recipe, Sha256, Source, first_problem, parse_recipe
+from hubtool.release.checks import Verification
 from hubtool.release.file_kinds import holds_weights
-from hubtool.release.verification import Verification
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes, read_json, sha256_of, stays_inside
+from hubtool.release.formats import DEFAULT_FORMAT, FORMATS
 
 CARD_NAME = "README.md"
 FORMAT: Final = 1
@@ -61,8 +62,8 @@ class LoaderRecord(_Record):
         calls = {
             "transformers": f"transformers.{self.name}.from_pretrained",
             "sentence-transformers": f"sentence_transformers.{self.name}",
-            "faster-whisper": f"faster_whisper.{self.name}",
         }
+        calls |= {spec.runtime: spec.load_call for spec in FORMATS.values() if spec.load_call}
         if self.library not in calls:
             return f"# in {self.library}, as {CARD_NAME} shows"
         return f"{calls[self.library]}({place!r}{branch}{trust})"
@@ -95,7 +96,7 @@ class Manifest(_Record):
 
     @property
     def release_format(self) -> str:
-        return str(self.recipe.get("format", "safetensors"))
+        return str(self.recipe.get("format", DEFAULT_FORMAT))
 
     @property
     def included(self) -> Collection[str]:

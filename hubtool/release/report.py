@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hubtool.release.verification import EFFECT_LOST, NOISE, Check, Drift, Verification
+from hubtool.release.checks import EFFECT_LOST, NOISE, Check, Drift, Verification
 
 Row = tuple[str, str]
 
@@ -39,7 +39,7 @@ def _verdict_line(report: Verification) -> str:
     if not report.results:
         return f"{claim} before rounding, as an earlier hubtool checked it. `hubtool verify` also runs the weights."
     if any(check.kind == "published" for check in report.results):
-        claim += ", apart from the rounding below" if report.measures else ", apart from rounding"
+        claim += ", apart from the rounding shown below" if report.measures else ", apart from rounding"
     return claim if report.measures else f"{claim}, as checked when it was built"
 
 
@@ -60,6 +60,8 @@ def _check_rows(report: Verification) -> Iterator[Row]:
             yield "unchecked", check.text
         elif check.kind == "prompts":
             yield "prompts", check.text
+        elif check.kind == "published" and check.value is None:
+            yield "published", f"{check.subject} is unchanged, and was verified when it was built"
         elif check.kind == "published" and check.metric != NOISE:
             yield "published", published_line(check)
 

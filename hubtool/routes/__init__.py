@@ -1,1 +1,1 @@
-"""What the tensors of a source mean. Each route recognises its files, and gives a plan and a truth."""
+"""What the tensors of a source mean. Each route recognises its files, and plans the converted model."""

@@ -1,28 +1,28 @@
-"""The interface of a route, the plan that it gives, and the reading of `--base`. See docs/design.md."""
+"""The interface of a route, the converted model that it gives, and the reading of `--base`. See docs/design.md."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
 from hubtool.cards.facts import CardFacts
 from hubtool.checkpoints.tree import Tree
-from hubtool.gate.base import Loader, Truth
+from hubtool.common.errors import InputError, first_few
 from hubtool.hub.names import is_name, is_repo_id, spelled_as_path, split_revision, without_hub_address
 from hubtool.recipes.lockfile import Role
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import FetchedSource, Fetcher, OpenedSource
+from hubtool.release.checks import Assumption, Level
 from hubtool.release.manifest import LoaderRecord
-from hubtool.release.verification import Assumption, Level
-from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors.dtypes import DType, is_float, named
 from hubtool.tensors.lazy import LazyTensor
 from hubtool.tensors.ops import cast
+from hubtool.verification.base import Reference, Runtime
 
 VERIFY_NONE_ADVICE = "Or pass --verify none, and the release will say that it is unverified."
 
-RECORD_OUTPUTS = "Outputs recorded in training would settle it."
+RECORD_OUTPUTS = "Outputs recorded in training would confirm it."
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Request:
     bases: tuple[str, ...] = ()
     """Each `--base`, as typed. All but the last are adapters."""
     trust_remote_code: bool = False
+    keeps_adapter: bool = False
+    """Whether a release will hold the unmerged adapter. It only lets a route refuse that before a download."""
 
     @property
     def base(self) -> str | None:
@@ -50,8 +52,8 @@ class Question:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    """Everything about a release that is known before any data moves."""
+class ConvertedModel:
+    """The model's lazy tensors and small files, known before any data moves. It is the same for every format."""
 
     family: str
     tensors: dict[str, LazyTensor]
@@ -64,15 +66,17 @@ class Plan:
     """Source tensors that are left out, each with the name of its rule."""
     card: CardFacts
     loader_record: LoaderRecord
-    """The main loader, as the manifest names it."""
-    truth: Truth
-    loaders: tuple[Loader, ...]
-    """The loaders that the gate compares with the truth."""
+    """The main runtime, as the manifest names it."""
+    reference: Reference
+    runtimes: tuple[Runtime, ...]
+    """The runtimes that verification compares with the reference model."""
     inferred: dict[str, object] = field(default_factory=dict)
     before_merge: dict[str, LazyTensor] = field(default_factory=dict)
     """The base's version of each tensor that an adapter changes."""
-    earlier: "Plan | None" = None
-    """The merge of the adapter that this one was trained on top of. The truth starts from it, so it is checked too."""
+    earlier: "ConvertedModel | None" = None
+    """The merge of the adapter that this one was trained on top of. The reference starts from it, so it is checked."""
+    unmerge: "Callable[[ConvertedModel], ConvertedModel] | None" = None
+    """For a PEFT adapter: takes this model, and returns the adapter itself. Raises if peft could not load that."""
     reproducible: bool = True
     assumptions: tuple[Assumption, ...] = ()
     """Guesses about how the model ran. Matching recorded outputs settles them."""
@@ -108,11 +112,11 @@ class Variant:
     """Another way in which the model may have run in training."""
 
     flags: str
-    plan: Plan
+    converted: ConvertedModel
 
 
 class Route(ABC):
-    """One kind of source, with its files fetched. Only `plan` may start a framework."""
+    """One kind of source, with its files fetched. Only `converted` may start a framework."""
 
     families: ClassVar[tuple[str, ...]]
     description: ClassVar[str]
@@ -146,14 +150,14 @@ class Route(ABC):
         return None
 
     @abstractmethod
-    def plan(self) -> Plan: ...
+    def plan(self) -> ConvertedModel: ...
 
     def named_repos(self) -> list[str]:
         """Returns what the source's own files name as its base, which may be another place than the one in use."""
         return []
 
     def variants(self) -> Iterator[Variant]:
-        """Yields what to try when the plan is not the trained model, the likeliest first."""
+        """Yields what to try when the converted model is not the trained model, the likeliest first."""
         yield from ()
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from hubtool.gate.stored import has_sound_values, is_clipping_bound, not_finite
 from hubtool.tensors.dtypes import is_float
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
+from hubtool.verification.stored import has_sound_values, is_clipping_bound, not_finite
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.stand_ins import fields_of
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.progress import log
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.progress import log
 
 _BY_NAME = ("class_to_idx", "label2id")
 _BY_INDEX = ("idx_to_class", "id2label", "label_names", "classes", "class_names")
@@ -33,7 +33,7 @@ def _saved_labels(places: list[Mapping[str, Any]], classes: int) -> tuple[str, l
             if by_index and by_index.keys() <= set(map(str, range(classes))):
                 return key, [by_index.get(str(index), f"LABEL_{index}") for index in range(classes)]
             if by_index:
-                log.warning(f"Passing over the checkpoint's {key}, which does not fit its {classes} classes.")
+                log.warning(f"Ignoring the checkpoint's {key}, which does not fit its {classes} classes.")
     return None
 
 

@@ -1,10 +1,10 @@
-"""What a plan says of the model's language, for the routes of transformers models."""
+"""The language of a converted model, for the routes of transformers models."""
 
 from dataclasses import replace
 
 from hubtool.models.languages import Language
-from hubtool.release.verification import Assumption
-from hubtool.routes.base import Plan, Question
+from hubtool.release.checks import Assumption
+from hubtool.routes.base import ConvertedModel, Question
 
 _OF_SPEECH = (
     "it was not trained for one language, so it detects the language of each clip",
@@ -22,13 +22,19 @@ def is_about_language(assumption: Assumption) -> bool:
     return assumption.text in (_OF_SPEECH[0], _OF_TEXT[0])
 
 
-def with_language(plan: Plan, language: Language, model_type: object) -> Plan:
-    """Returns the plan with the language in its card or, if that is unknown, with the assumption."""
+def with_language(converted: ConvertedModel, language: Language, model_type: object) -> ConvertedModel:
+    """Returns the model with the language in its card or, if that is unknown, with the assumption."""
     if language.is_unknown:
         text, remedy = _OF_SPEECH if model_type == "whisper" else _OF_TEXT
         facts = "The model knows many languages, and no file says which it was trained for."
         question = Question(facts, "Is it meant for several languages?", remedy)
-        return replace(plan, caveats=(*plan.caveats, Assumption(text, remedy)), questions=(*plan.questions, question))
+        return replace(
+            converted,
+            caveats=(*converted.caveats, Assumption(text, remedy)),
+            questions=(*converted.questions, question),
+        )
     if language.code:
-        return replace(plan, card=replace(plan.card, metadata=plan.card.metadata | {"language": [language.code]}))
-    return plan
+        return replace(
+            converted, card=replace(converted.card, metadata=converted.card.metadata | {"language": [language.code]})
+        )
+    return converted

@@ -6,9 +6,9 @@ from typing import Any
 
 from hubtool.checkpoints.tree import FetchedTree, Tree, fetch_one
 from hubtool.checkpoints.weights import locate_model
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_text
-from hubtool.runtime.nesting import parse_json
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_text
+from hubtool.common.nesting import parse_json
 
 
 @dataclass(frozen=True)

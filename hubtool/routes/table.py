@@ -1,6 +1,7 @@
 """The table of routes, and picking one."""
 
 from hubtool.checkpoints.tree import Tree
+from hubtool.common.errors import InputError, did_you_mean, first_few
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.adapter.checkpoint_route import LoraInCheckpointRoute
 from hubtool.routes.adapter.route import AdapterRoute
@@ -9,10 +10,10 @@ from hubtool.routes.full.route import FullRoute
 from hubtool.routes.image.route import ImageRoute
 from hubtool.routes.other_libraries import refuse_other_libraries
 from hubtool.routes.tensorflow.route import TensorFlowRoute
-from hubtool.runtime.errors import InputError, did_you_mean, first_few
 
 ROUTES: tuple[type[Route], ...] = (LoraInCheckpointRoute, AdapterRoute, TensorFlowRoute, ImageRoute, FullRoute)
-ADAPTER_FAMILIES = (*AdapterRoute.families, *LoraInCheckpointRoute.families)
+ADAPTER_ROUTES = (AdapterRoute, LoraInCheckpointRoute)
+ADAPTER_FAMILIES = tuple(family for route in ADAPTER_ROUTES for family in route.families)
 
 
 def stated_route(recipe: Recipe) -> type[Route] | None:

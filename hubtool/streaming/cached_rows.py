@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from hubtool.runtime.errors import HubError
+from hubtool.common.errors import HubError
 from hubtool.tensors.dtypes import DType
 from hubtool.tensors.lazy import Array, Rows
 

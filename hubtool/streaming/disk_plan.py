@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.text import as_flag, format_size
+from hubtool.common.errors import InputError
+from hubtool.common.text import as_flag, format_size
 
 # For what is not counted file by file: Xet's record of what it has sent, locks, and the file system's rounding.
 _UNCOUNTED_SHARE = 0.02
@@ -75,12 +75,13 @@ def plan_disk(
     can_stream: bool = False,
     scratch: int = 0,
     advise_smaller_files: Callable[[int], str] = lambda largest: "",
+    releases: int = 1,
 ) -> DiskPlan:
     """Returns a plan that keeps every file if all fit, and else one that drops what it can. Raises if neither fits.
 
     `scratch` is what the format needs beside its files. `advise_smaller_files` says how to keep each file under a size.
     """
-    whole = sum(file.size for file in files) + (_CARD_AND_MANIFEST_BYTES if files else 0)
+    whole = sum(file.size for file in files) + (releases * _CARD_AND_MANIFEST_BYTES if files else 0)
     fixed = sources.on_disk + scratch
     if limit is None or fixed + whole + sources.remote <= limit.usable:
         total = fixed + whole + sources.remote
@@ -97,7 +98,8 @@ def plan_disk(
     # Sending beside writing saves time, but is not worth the space of a cache that would hold the whole source.
     cache_beside_one = sources.min_cache + spare - largest
     costs_a_download = cache_beside_one - largest < sources.remote <= cache_beside_one
-    sends_while_writing = len(dropped) > 1 and 2 * largest <= spare and not costs_a_download
+    # Each release waits only for its own uploads, so with several, a third file could be on the disk.
+    sends_while_writing = releases == 1 and len(dropped) > 1 and 2 * largest <= spare and not costs_a_download
     folder_size = kept + (2 * largest if sends_while_writing else largest)
     cache_size = min(limit.usable - fixed - folder_size, sources.remote)
     return DiskPlan(

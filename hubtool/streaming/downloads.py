@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hubtool.runtime.errors import first_few
+from hubtool.common.errors import first_few
 from hubtool.streaming.disk_plan import DiskLimit, DiskPlan, SourceSizes
 from hubtool.tensors.lazy import Tensors
 

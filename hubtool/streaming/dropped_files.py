@@ -1,6 +1,6 @@
-"""Lets the gate read a file that has been uploaded and deleted.
+"""Lets verification read a file that has been uploaded and deleted.
 
-Before a file goes, it is read back as any loader would read it, and each block's digest is kept. The gate then gets
+Before a file goes, it is read back as any loader would read it, and each block's digest is kept. Verification then gets
 each block computed again, and only if its digest is the same: so it reads exactly the bytes that were sent.
 """
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hubtool.runtime.cores import on_every_core
-from hubtool.runtime.errors import CheckFailed
+from hubtool.common.cores import on_every_core
+from hubtool.common.errors import CheckFailed
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors, raw_bytes
 
 _DIGEST_BYTES = 16
@@ -55,4 +55,4 @@ def _digest(block: Array) -> bytes:
 
 
 def _differs(name: str, file: str) -> CheckFailed:
-    return CheckFailed(f"Verification failed. {name}, as it was written to {file}, is not what the source calls for.")
+    return CheckFailed(f"Verification failed. {name}, as it was written to {file}, differs from the checkpoint.")

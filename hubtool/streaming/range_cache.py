@@ -21,17 +21,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from hubtool.common.errors import HubtoolError
+from hubtool.common.progress import step
+from hubtool.common.text import natural_order
 from hubtool.hub.snapshot import Snapshot
-from hubtool.runtime.errors import HubtoolError
-from hubtool.runtime.progress import step
-from hubtool.runtime.text import natural_order
 from hubtool.streaming.cached_rows import REQUESTS_FOLDER, CachedRows, polling_interval, take_requests
 from hubtool.streaming.remote_shard import ByteRange, RemoteShard
 from hubtool.tensors.lazy import LazyTensor, Tensors
 
 _SMALLEST_RANGE_BYTES, _LARGEST_RANGE_BYTES, _RANGES_IN_A_SHARD = 16_384, 64_000_000, 32
 _DOWNLOADS_AT_ONCE, _RANGES_READ_AHEAD = 3, 4
-# The gate reads each block twice, and where shards are small a block spans several ranges.
+# Verification reads each block twice, and where shards are small a block spans several ranges.
 _RANGES_IN_USE = 4
 # The order within a layer is the model's own, so a reader may still want what lies this share of the cache behind it.
 _LOOK_BACK = 0.25

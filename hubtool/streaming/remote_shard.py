@@ -16,11 +16,11 @@ from huggingface_hub import HfFileMetadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from hubtool.checkpoints.safetensors_reader import Entry, header_length, parse_header
+from hubtool.common.errors import HubError, InputError
+from hubtool.common.files import CHUNK_BYTES
+from hubtool.common.progress import log
 from hubtool.hub import client_internals
 from hubtool.hub.snapshot import DOWNLOAD_ATTEMPTS, Snapshot, keeps_arriving_corrupt
-from hubtool.runtime.errors import HubError, InputError
-from hubtool.runtime.files import CHUNK_BYTES
-from hubtool.runtime.progress import log
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hubtool.runtime.cores import on_every_core
+from hubtool.common.cores import on_every_core
 from hubtool.tensors.dtypes import FLOAT32, DType, is_float
 
 Array = NDArray[Any]

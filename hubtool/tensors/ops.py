@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hubtool.runtime.cores import cached_for_threads
-from hubtool.runtime.errors import InputError
+from hubtool.common.cores import cached_for_threads
+from hubtool.common.errors import InputError
 from hubtool.tensors.dtypes import FLOAT32, DType, is_half
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape, raw_bytes
 from hubtool.tensors.rounding import round_without_bias

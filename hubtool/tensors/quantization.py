@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.runtime.cores import cached_for_threads
+from hubtool.common.cores import cached_for_threads
 from hubtool.tensors.dtypes import FLOAT32, DType
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape, Tensors, spans_of
 from hubtool.tensors.ops import in_float32

@@ -1,4 +1,4 @@
-"""A LoRA on each architecture that can be made tiny, through the gate and then the ordinary loader.
+"""A LoRA on each architecture that can be made tiny, through verification and then the ordinary loader.
 
 `make test` takes a sample, and `make test-architectures` takes them all.
 """
@@ -15,9 +15,6 @@ SAMPLE = [
     *("causal-qwen3_moe", "causal-gpt_oss", "causal-deepseek_v3", "causal-falcon", "causal-rwkv", "causal-gemma2"),
     *("masked-deberta-v2", "masked-modernbert", "masked-ibert", "seq2seq-marian", "image-beit", "ctc-hubert"),
 ]
-# The gate may refuse these, and no others.
-REFUSED = {}
-assert len(REFUSED) <= 2
 
 
 def with_lora(model):
@@ -59,10 +56,7 @@ def test_merge_is_the_unmerged_model(architecture, cli, tmp_path, record_propert
         assert architecture not in SAMPLE
         pytest.skip(f"transformers and peft cannot train it: {str(error)[:100]}")
 
-    result = cli("convert", "adapter", "--out", "out", code=2 if architecture in REFUSED else 0)
-    if architecture in REFUSED:
-        assert REFUSED[architecture] in result.err
-        return
+    result = cli("convert", "adapter", "--out", "out")
     record_property("held whole", "loaded whole" in result.err)
     merged, report = type(model).from_pretrained("out", output_loading_info=True)
     assert not report["missing_keys"] and not report["mismatched_keys"]

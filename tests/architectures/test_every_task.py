@@ -1,4 +1,4 @@
-"""A full checkpoint of each class for the tasks beyond text, through the gate and then the ordinary loader.
+"""A full checkpoint of each class for the tasks beyond text, through verification and then the ordinary loader.
 
 `make test` takes a sample, and `make test-architectures` takes them all.
 """

@@ -47,8 +47,8 @@ def test_offline_uses_what_another_program_cached(adapter, on_hub_base, repo, cl
 @pytest.mark.parametrize("hash_is_remembered", [False, True])
 def test_corrupt_cached_source_is_fetched_again(hash_is_remembered, adapter, on_hub_base, repo, cli, monkeypatch):
     if hash_is_remembered:
-        monkeypatch.setattr("hubtool.runtime.hashing._WORTH_REMEMBERING_BYTES", 0)
-        monkeypatch.setattr("hubtool.runtime.files._COARSEST_CLOCK_SECONDS", -1)
+        monkeypatch.setattr("hubtool.common.hashing._WORTH_REMEMBERING_BYTES", 0)
+        monkeypatch.setattr("hubtool.common.files._COARSEST_CLOCK_SECONDS", -1)
     cli("convert", adapter, "--out", "first", *UNVERIFIED)
     for name in ("model.safetensors", "vocab.json"):
         flip_last_byte(

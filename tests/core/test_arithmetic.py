@@ -35,9 +35,9 @@ def test_snapped_product_has_no_rounding_error(rank, seed, spread, aligned):
 def test_snapped_product_is_no_less_accurate_than_float32(rank, spread):
     left, right = factors(rank, 0, spread)
     wide = left.astype(np.float64), right.astype(np.float64)
-    truth = np.matmul(*wide)
-    error = np.matmul(*snap_factors(*wide)) - truth
-    assert np.linalg.norm(error) <= np.linalg.norm(left @ right - truth)
+    reference = np.matmul(*wide)
+    error = np.matmul(*snap_factors(*wide)) - reference
+    assert np.linalg.norm(error) <= np.linalg.norm(left @ right - reference)
     if not spread:
         lengths = np.outer(np.linalg.norm(wide[0], axis=1), np.linalg.norm(wide[1], axis=0))
         assert (np.abs(error) <= rank**0.5 * 2**-25 * lengths).all()

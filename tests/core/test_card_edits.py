@@ -198,7 +198,7 @@ def test_finished_release_of_0_1_0_does_not_replace_an_edited_card(old_project, 
         Path("release/README.md").write_text((DATA / "format-1/release/README.md").read_text() + words)
         cli("publish", "release", "--to", repo)
     edit_on_hub(repo, "Odder weights", "From the Hub.")
-    assert "Publish its recipe" in cli("publish", "release", "--to", repo, code=2).err
+    assert "Publish from the recipe" in cli("publish", "release", "--to", repo, code=2).err
     cli("publish", "tuned", "--to", repo, *UNVERIFIED)
     assert "From the Hub." in on_hub(repo)
 
@@ -289,3 +289,21 @@ def test_edits_to_different_paragraphs_all_survive(edits):
 
     merged = merge_texts(text(), text("theirs"), text("ours"))
     assert (merged.text, merged.conflicts) == (text("theirs", "ours"), [])
+
+
+def test_edits_all_over_a_long_table_are_merged():
+    rows = [f"| {number} | {number % 7} |" for number in range(10_000)]
+
+    def edited(theirs, ours):
+        marks = {0: " theirs" * theirs, 2: " ours" * ours}
+        return "\n".join(row + marks.get(number % 4, "") for number, row in enumerate(rows))
+
+    merged = merge_texts(edited(False, False), edited(True, False), edited(False, True))
+    assert merged.text == edited(True, True) and not merged.conflicts
+
+
+def test_a_row_that_was_moved_in_a_long_table_hides_no_other_edit():
+    rows = [f"| {number} |" for number in range(2000)]
+    moved, changed = [*rows[1:], rows[0]], [*rows[:1000], "| new |", *rows[1001:]]
+    merged = merge_texts(*("\n".join(lines) for lines in (rows, moved, changed)))
+    assert merged.text.split("\n") == [*changed[1:], rows[0]] and not merged.conflicts

@@ -147,6 +147,7 @@ def test_a_log_gets_plain_lines_and_stdout_one_document(adapter):
 def test_a_terminal_gets_bars(adapter):
     ours, theirs = os.openpty()
     with subprocess.Popen(command("convert", adapter, *UNVERIFIED), stderr=theirs, env=os.environ | {"TERM": "xterm"}):
+        os.close(theirs)  # so that reading fails, and does not wait, if the process ends without that line
         shown = b""
         while b"Writing weights (" not in shown:
             shown += os.read(ours, 4096)
@@ -217,7 +218,7 @@ def test_json_lists_each_step_that_was_shown(adapter, cli):
 
 
 def test_writing_does_not_wait_for_the_sources_hashes(adapter, cli, monkeypatch):
-    from hubtool.runtime import hashing
+    from hubtool.common import hashing
 
     is_written, hash_of = threading.Event(), hashing.sha256_of
 

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from hubtool.runtime import extras
+from hubtool.common import extras
 
 
 def findings(cli):
@@ -46,7 +46,7 @@ def test_workers_serve_the_next_call_and_end_at_exit():
     code = """
 import os, hubtool
 from hubtool.pipeline.job import workspace
-from hubtool.runtime.workers import TORCH
+from hubtool.common.workers import TORCH
 for _ in range(2):
     with workspace(hubtool.Options()):
         print(TORCH.call(os.getpid))

@@ -54,7 +54,7 @@ def test_locked_needs_included_files_pinned(adapter, cli):
     ("name", "expected"),
     [
         ("README.md", "card.body"),
-        ("HUBTOOL.json", "place of"),
+        ("HUBTOOL.json", "would replace"),
         ("chat_template.jinja", "loaders"),
         ("extra.safetensors", "loaders"),
         (None, "no file matches"),
@@ -104,7 +104,7 @@ def test_added_weights_go_stale_only_when_ours_change(adapter, cli, hub, repo):
     put(repo, "onnx/model.onnx", b"theirs")
     assert "stale" not in send("--set", "license=apache-2.0")
     write_adapter(adapter.parent, seed="b")
-    assert "onnx/model.onnx, poet-Q8_0.gguf, which was added" in send("--force")
+    assert "Someone added onnx/model.onnx, poet-Q8_0.gguf" in send("--force")
     assert "poet-Q8_0.gguf" in remote_hashes(hub, repo)
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
+from hubtool.common.files import write_file
 from hubtool.hub.client import connect
 from hubtool.hub.upload import Uploader
-from hubtool.runtime.files import write_file
 from tests.support.hubs import commits, put, remote_hashes
 from tests.support.plain import UNVERIFIED
 

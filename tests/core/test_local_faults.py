@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from hubtool.runtime import staging
-from hubtool.runtime.staging import staged
+from hubtool.common import staging
+from hubtool.common.staging import staged
 from tests.support.plain import UNVERIFIED, command, hashes, write_adapter
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 _SIGNALLING = """
 import os, signal, sys
 from hubtool.cli.main import main
-from hubtool.runtime import staging
+from hubtool.common import staging
 event, text, count, name, exchange = (sys.argv.pop(1) for _ in range(5))
 if exchange == "no":
     staging._exchange = lambda first, second: False
@@ -35,7 +35,7 @@ main()
 """
 _COUNTING = """
 from pathlib import Path
-from hubtool.runtime.cache import exclusive_beside
+from hubtool.common.cache import exclusive_beside
 count = Path("count").absolute()
 for _ in range(300):
     with exclusive_beside(count):

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,8 +12,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from hubtool.formats import safetensors, safetensors_writer
-from hubtool.runtime import cores, hashing
+from hubtool.common import cores, hashing
+from hubtool.formats.safetensors import exporter as safetensors
+from hubtool.formats.safetensors import writer as safetensors_writer
 from hubtool.tensors.lazy import from_array
 from tests.support.plain import UNVERIFIED, editing_tensors, flip_last_byte, hashes, read_json, write_adapter
 
@@ -147,13 +150,38 @@ def test_the_first_error_in_order_is_raised_whichever_comes_first_in_time(use_co
         list(cores.on_every_core(job, ["first", "second"]))
 
 
-@pytest.mark.parametrize("most_behind", [-1, 2, 10**6])
-def test_a_shard_is_whole_whichever_thread_writes_its_blocks(most_behind, use_cores, tmp_path, monkeypatch):
+def test_a_shard_is_whole_whichever_thread_makes_its_blocks(use_cores, tmp_path, monkeypatch):
     use_cores(8)
     monkeypatch.setattr("hubtool.tensors.lazy.BLOCK_ELEMENTS", 200)
-    monkeypatch.setattr(safetensors_writer, "_MOST_BATCHES_BEHIND", most_behind)
     arrays = {f"rows{rows}": np.random.default_rng(rows).random((rows, 30), np.float32) for rows in (1, 2, 500, 71)}
     path, sizes = tmp_path / "shard.safetensors", []
     sha256 = safetensors_writer.write_shard(path, {n: from_array(array) for n, array in arrays.items()}, sizes.append)
     np.testing.assert_equal(load_file(path), arrays)
     assert sha256 == hashlib.sha256(path.read_bytes()).hexdigest() and sum(sizes) == path.stat().st_size
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("50000 100000\n", 1), ("250000 100000\n", 3), ("max 100000\n", 64)])
+def test_the_core_count_obeys_a_containers_quota(limit, expected, tmp_path, monkeypatch):
+    (tmp_path / "cpu.max").write_text(limit)
+    monkeypatch.setattr(cores, "_CGROUP_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr("psutil.Process.cpu_affinity", lambda process: range(64), raising=False)
+    assert cores.core_count.__wrapped__() == expected
+
+
+def test_an_interrupt_does_not_wait_for_a_job_that_never_ends():
+    script = """
+import threading, hubtool
+from hubtool.cli.main import main
+from hubtool.common.cores import on_every_core
+started = threading.Event()
+def job(item):
+    if threading.current_thread() is threading.main_thread():
+        started.wait()
+        raise KeyboardInterrupt
+    started.set()
+    threading.Event().wait()
+hubtool.pull = lambda *arguments, **options: list(on_every_core(job, range(200)))
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script, "pull", "me/model"], capture_output=True, timeout=60)
+    assert done.returncode == 130 and b"Interrupted" in done.stderr

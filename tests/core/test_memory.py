@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.resources import OutOfMemory, memory_for
-from hubtool.runtime.workers import TORCH
+from hubtool.common.errors import InputError
+from hubtool.common.resources import OutOfMemory, memory_for
+from hubtool.common.workers import TORCH
 from tests.support.plain import UNVERIFIED
 
 pytestmark = pytest.mark.slow

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from hubtool.common.privacy import without_local_paths
 from hubtool.hub.upload import Uploader
 from hubtool.pipeline.job import recipe_for
 from hubtool.pipeline.options import Options
-from hubtool.runtime.privacy import without_local_paths
 from tests.support.hubs import commits, remote_hashes, through, upload_folder, uploads
 from tests.support.plain import DATA, UNVERIFIED, at_a_terminal, edit_json, hashes, write_adapter
 

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
+from hubtool.common.errors import CheckFailed, InputError
+from hubtool.common.text import parse_size
 from hubtool.hub.client import connect
 from hubtool.hub.snapshot import open_snapshot
-from hubtool.runtime.errors import CheckFailed, InputError
-from hubtool.runtime.text import parse_size
 from hubtool.streaming.cached_rows import REQUESTS_FOLDER, CachedRows, take_requests
 from hubtool.streaming.disk_plan import DiskLimit, SizedFile, SourceSizes, plan_disk
 from hubtool.streaming.range_cache import RangeCache

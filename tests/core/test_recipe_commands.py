@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from hubtool import Options
+from hubtool.common.files import write_file
 from hubtool.pipeline.init import init
 from hubtool.recipes import lockfile
-from hubtool.runtime.files import write_file
 from tests.support.hubs import upload_folder
 from tests.support.plain import UNVERIFIED, command, flip_last_byte, hashes, read_json, write_adapter
 

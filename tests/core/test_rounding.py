@@ -4,12 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from hubtool.gate.stored import Compared
+from hubtool.common.errors import InputError
 from hubtool.routes.adapter.merging.arithmetic import merged
 from hubtool.routes.adapter.merging.methods import Update
-from hubtool.runtime.errors import InputError
 from hubtool.tensors.lazy import from_array
 from hubtool.tensors.ops import cast, largest_magnitude, rounding_without_bias
+from hubtool.verification.stored import Compared
 
 BFLOAT16, FLOAT16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

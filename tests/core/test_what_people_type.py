@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
+from hubtool.common.errors import InputError
 from hubtool.hub.names import as_hub_id
 from hubtool.recipes.labels import read_labels
-from hubtool.runtime.errors import InputError
 from tests.support.hubs import upload_folder
 from tests.support.plain import UNVERIFIED, advised_setting, commit_everything, hashes, read_json
 

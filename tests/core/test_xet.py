@@ -58,7 +58,7 @@ def test_cache_that_remembers_what_the_hub_has_dropped(over_xet, adapter, repo, 
 def test_token_that_runs_out_during_an_upload(path, over_xet, release, repo, hub, cli):
     hub.add_fault("POST", path, status=401, count=1000)
     error = cli("publish", release, "--to", repo, code=3).err
-    assert "outlasted its token" in error and "same command again" in error and "login" not in error
+    assert "token expired" in error and "same command again" in error and "login" not in error
     hub.faults[0].count = 1
     cli("publish", release, "--to", repo)
     assert remote_hashes(hub, repo) == hashes(release)

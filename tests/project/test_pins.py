@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from importlib import metadata
 
 import pytest
 from packaging.requirements import Requirement
@@ -36,3 +37,11 @@ def test_every_requirement_has_one_pin_that_meets_it(python):
 def test_h5py_is_the_one_that_tensorflow_asks_for():
     assert PROJECT["requires-python"] == f">={PYTHONS[0]}"
     assert pins_on("3.13")["h5py"] < Version("3.15") and pins_on("3.14")["h5py"] >= Version("3.15.1")
+
+
+def test_no_dependency_of_the_core_is_under_the_gpl():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    for requirement in project["dependencies"]:
+        found = metadata.metadata(re.match(r"[\w.-]+", requirement)[0])
+        stated = [found.get("License-Expression", ""), found.get("License", "")[:100], *found.get_all("Classifier", [])]
+        assert not re.search(r"\bGPL|GNU General", " ".join(stated)), requirement

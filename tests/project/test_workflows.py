@@ -196,6 +196,29 @@ def test_action(limit, steps, runner, private_base, name, hub, repo):
     assert [step for step, environment in run.environments.items() if hub.token in environment.values()] == steps
 
 
+@pytest.mark.parametrize("limit", ["", "10kB"])
+def test_action_takes_several_formats(limit, runner, private_base, name, hub, repo):
+    inputs = {"recipe": name, "to": repo, "format": "adapter, safetensors", "token": hub.token}
+    runner(inputs=inputs | {"read-token": hub.read_token, "stream-over": limit}).run_action()
+    assert "model.safetensors" in remote_hashes(hub, repo)
+    assert "adapter_model.safetensors" in remote_hashes(hub, f"{repo}-lora")
+
+
+def test_trusted_publishing_takes_a_small_recipes_formats_in_turn(runner, private_base, name, hub, repo, capfd):
+    recipe, repos = Path("recipes", f"{name}.toml"), [repo, f"{repo}-lora"]
+    recipe.write_text('format = ["safetensors", "adapter"]\n' + recipe.read_text())
+    for each in repos:
+        HfApi().create_repo(each, private=True)
+    context = {"github": TAGGED, "secrets": {"HF_READ_TOKEN": hub.read_token}}
+    with pytest.raises(CalledProcessError):
+        runner(**context, vars=streaming_over("10kB")).run_workflow("release.yml", HF_OIDC_ID_TOKEN="identity")
+    assert "covers one repo" in capfd.readouterr().err
+
+    (release := runner(**context)).run_workflow("release.yml", HF_OIDC_ID_TOKEN="identity")
+    assert [commits(hub, each, TAG) for each in repos] == [1, 1] and len(release.attested) == 2
+    assert {job["repo"] for job in plan_of(release)["rebuilds"]} == set(repos)
+
+
 def test_actions_are_pinned_and_only_publishing_can_write():
     texts = {path.name: path.read_text() for path in [ROOT / "action.yml", *ROOT.glob(".github/workflows/*.yml")]}
     assert all(re.search(r"@[0-9a-f]{40}$", use) for text in texts.values() for use in re.findall(r"uses: (\S+)", text))

@@ -72,7 +72,7 @@ def test_whisper_tiny_from_publish_to_pipeline(config, cli, hub, repo, tmp_path,
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_gate_accepts_in_float32_and_in_16_bits(name, load_as, config, half, cli, tmp_path, record_property):
+def test_verification_accepts_in_float32_and_in_16_bits(name, load_as, config, half, cli, tmp_path, record_property):
     case = make_case(tmp_path, public_model(name), config, load_as=load_as, strength=0.005)
     for dtype in (half, "float32"):
         assert_wide_margin(cli("convert", case.adapter, "--out", "out", "--dtype", dtype, "--json"), record_property)

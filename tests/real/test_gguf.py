@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from hubtool.loaders.llama_programs import started
+from hubtool.formats.gguf.llama_programs import started
 from tests.real.margins import assert_wide_margin
 from tests.support.gguf_files import needs_llama_cpp
 from tests.support.hubs import public_model

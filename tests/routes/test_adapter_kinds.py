@@ -120,7 +120,7 @@ def test_merge_equals_the_unmerged_model(kind, cli, tmp_path):
     result = cli("convert", case.adapter, "--out", "out")
     assert case.error_of("out") < 2e-5
     assert read_json("out/hubtool.json")["reproducible"] == (kind in STREAMED)
-    assert ("neither bounded in memory nor byte-reproducible" in result.err) == (kind in THROUGH_PEFT)
+    assert ("may differ in the last bits" in result.err) == (kind in THROUGH_PEFT)
 
 
 @pytest.mark.parametrize(("kind", "tied"), [("tied head", False), ("tied and shared", True), ("tokens, tied", True)])

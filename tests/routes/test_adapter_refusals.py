@@ -1,4 +1,4 @@
-"""Adapters that cannot be merged are refused with the reason, with or without the gate."""
+"""Adapters that cannot be merged are refused with the reason, with or without verification."""
 
 from pathlib import Path
 

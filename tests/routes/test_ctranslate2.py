@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hubtool.formats.ctranslate2 import CTranslate2
+from hubtool.formats.ctranslate2.exporter import CTranslate2Exporter
 from tests.support.hubs import commits, remote_hashes
 
 CT2 = ("--format", "ctranslate2")
@@ -93,9 +93,9 @@ def test_what_the_converter_gets_wrong_is_rejected(cli):
 
 @pytest.mark.parametrize("fault", ["weight", "tokenizer", "preprocessor"])
 def test_a_damaged_file_is_rejected(cli, monkeypatch, fault):
-    honest = CTranslate2.prove
+    honest = CTranslate2Exporter.verify
 
-    def damaged(self, gate, stored):
+    def damaged(self, verifier, stored):
         folder = stored.folder
         if fault == "weight":
             content = bytearray((folder / "model.bin").read_bytes())
@@ -105,9 +105,9 @@ def test_a_damaged_file_is_rejected(cli, monkeypatch, fault):
             edit(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
         else:
             edit(folder / "preprocessor_config.json", n_fft=512)
-        return honest(self, gate, stored)
+        return honest(self, verifier, stored)
 
-    monkeypatch.setattr(CTranslate2, "prove", damaged)
+    monkeypatch.setattr(CTranslate2Exporter, "verify", damaged)
     error = cli("convert", *LORA, *CT2, "--out", "out", code=1).err
     assert {"weight": "position_encodings", "tokenizer": "token ids", "preprocessor": "features"}[fault] in error
 

@@ -103,7 +103,7 @@ def test_torch_export_keeps_an_included_adapter_out_of_the_model(cli, adapter):
 def test_torch_export_of_a_gguf_release_is_refused_and_its_source_serves(cli, tmp_path):
     source = write_chat_model(tmp_path, "llama", "smollm")
     cli("convert", source, "--format", "gguf", "--out", "release", *UNVERIFIED)
-    assert "or the source" in cli("export", "release", "--format", "torch", "--out", "old", code=2).err
+    assert "or the checkpoint" in cli("export", "release", "--format", "torch", "--out", "old", code=2).err
     assert not Path("old").exists()
     cli("export", source, "--format", "torch", "--out", "old", *UNVERIFIED)
     assert "model.norm.weight" in torch.load("old/pytorch_model.bin")

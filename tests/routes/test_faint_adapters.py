@@ -178,7 +178,7 @@ def whisper(tmp_path):
 
 
 def test_ctranslate2_keeps_the_change(whisper, cli):
-    from hubtool.formats.ctranslate2 import read_model
+    from hubtool.formats.ctranslate2.model_file import read_model
 
     said = cli("convert", whisper.adapter, "--format", "ctranslate2", "--out", "out").out
     stored, sides = read_model(Path("out/model.bin")), []
@@ -251,7 +251,7 @@ def test_doubts_travel_with_a_release_that_is_a_source(faint, cli):
 
     cli("convert", faint[1], "--merge-into", "original", "--out", "original", *UNVERIFIED)
     record, card = rebuilt("original", "of-original")
-    assert record["verdict"] == "original" and "Not the trained model" in card and "was not verified" in card
+    assert record["verdict"] == "original" and "Not the trained model" in card and "unverified release" in card
     cli("reproduce", "of-original", "--source", "original")
 
     T.AutoModelForCausalLM.from_pretrained(faint[0]).save_pretrained("original")  # as further training would

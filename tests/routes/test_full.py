@@ -81,7 +81,7 @@ def test_zero_gives_the_training_processes_logits(case, cli):
     inputs = {name.removeprefix("input."): value for name, value in expected.items() if name != "logits"}
     logits = T.AutoModelForCausalLM.from_pretrained("out")(**inputs).logits
     torch.testing.assert_close(logits, expected["logits"], atol=1e-5, rtol=0)
-    assert ("compared with nothing" in card()) == (case != "zero2")
+    assert ("could not be checked" in card()) == (case != "zero2")
     assert ("lm_head.weight" in load_file("out/model.safetensors")) == (case != "zero3_frozen")
 
 

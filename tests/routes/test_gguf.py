@@ -82,7 +82,8 @@ def test_each_architecture_passes_by_a_wide_margin(cli, tmp_path, style, without
 
 def test_publish_pull_verify_and_reproduce(cli, lora, hub, repo):
     report = cli("publish", *lora, *GGUF, "--quantize", "q8_0", "--to", repo, "--json").json["verification"]
-    assert 0 < report["drift"]["kl_divergence"] < 0.01 and report["drift"]["top_token_agreement"] > 0.7
+    [drift] = report["drifts"].values()
+    assert 0 < drift["kl_divergence"] < 0.01 and drift["top_token_agreement"] > 0.7
     name = f"{repo.partition('/')[2]}-Q8_0.gguf"
     assert commits(hub, repo) == 1 and remote_hashes(hub, repo).keys() == {
         name,

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from hubtool.formats.gguf import mapping, model, vocabulary
 from hubtool.formats.gguf.architectures import ARCHITECTURES, Decoder
-from hubtool.loaders.llama_server import serving
+from hubtool.formats.gguf.llama_server import serving
 from tests.support.chat_models import merged, write_chat_model
 from tests.support.gguf_files import needs_llama_cpp
 
@@ -55,7 +55,7 @@ def made(name, **changes):
 
 
 def error_in_llama_cpp(live, path):
-    """Runs the whole published file, which the gate does not."""
+    """Runs the whole published file, which verification does not."""
     ids = torch.randint(0, 600, (1, 20), generator=torch.Generator().manual_seed(0))
     live.set_attn_implementation("eager")
     wanted = live(ids).logits[0, -1].log_softmax(-1).detach().numpy()

@@ -78,10 +78,10 @@ def test_a_weight_that_no_input_reaches_fails(cli, adapter, right):
     assert "token_embd.weight" in cli("verify", wrong, "--source", adapter, code=1).err
 
 
-def test_any_type_is_proven_if_quantizing_again_gives_its_bytes(cli, adapter, right):
+def test_any_type_is_verified_if_quantizing_again_gives_its_bytes(cli, adapter, right):
     report = cli("verify", quantized(right, "Q5_0"), "--source", adapter, "--json").json["verification"]
-    assert report["level"] == "forward" and "to the byte" in " ".join(report["checks"])
-    assert report["drift"]["kl_divergence"] > 0
+    assert report["level"] == "forward" and "has the same bytes" in " ".join(report["checks"])
+    assert all(drift["kl_divergence"] > 0 for drift in report["drifts"].values()) and report["drifts"]
 
 
 def test_a_file_quantized_twice_is_inconclusive(cli, adapter, right):
@@ -100,13 +100,13 @@ def test_other_architectures_are_judged_by_their_logits(cli, right, tmp_path):
     lora = write_chat_model(tmp_path / "granite", "granite", "smollm", logits_scaling=2.0, attention_multiplier=0.2)
     granite = write_granite("granite.gguf", merged(lora), right)
     report = cli("verify", granite, "--source", lora, "--json").json["verification"]
-    assert report["level"] == "forward" and "logits alone" in " ".join(report["checks"])
+    assert report["level"] == "forward" and "only the logits" in " ".join(report["checks"])
     said = cli("verify", quantized(granite, "Q8_0"), "--source", lora, code=1).err
     assert "Inconclusive" in said and "KL divergence" in said
     wrong = rewritten(granite, "wrong.gguf", tensors=unpermuted)
     assert "Verification failed" in cli("verify", quantized(wrong, "F16"), "--source", lora, code=1).err
     shifted = rewritten(granite, "wrong.gguf", tensors=lambda name, values: np.roll(values, name == "output.weight", 0))
-    assert "than its type explains" in cli("verify", quantized(shifted, "Q4_0"), "--source", lora, code=1).err
+    assert "than its quantization type" in cli("verify", quantized(shifted, "Q4_0"), "--source", lora, code=1).err
 
 
 def test_16_bit_arithmetic_inside_llama_cpp_is_no_fault_of_the_file(cli, right, tmp_path):
@@ -126,7 +126,7 @@ def test_reader_agrees_with_the_library(right):
         key: field.contents() for key, field in fields.items() if not key.startswith("GGUF.")
     }
     for name, (encoding, values) in tensors_of(path).items():
-        assert ours.tensors[name].encoding.name == encoding and np.array_equal(
+        assert ours.tensors[name].tensor_type.name == encoding and np.array_equal(
             ours.tensors[name].content.whole(), values
         )
 

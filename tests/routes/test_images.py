@@ -114,7 +114,7 @@ def test_what_training_scripts_leave_around_the_weights(resnet, cli):
         torch.save(content, f"{name}.pth")
         cli("convert", f"{name}.pth", *RESNET18, "--out", name, *(() if name == "dropout" else UNVERIFIED))
         torch.testing.assert_close(load_file(f"{name}/model.safetensors"), dict(resnet.state_dict()), rtol=0, atol=0)
-    assert "by a dropout alone" in card("dropout") and "(EMA)" in card("average") and "EMA" not in card("scores")
+    assert "only by a dropout layer" in card("dropout") and "(EMA)" in card("average") and "EMA" not in card("scores")
 
 
 def test_an_average_kept_inside_a_lightning_module(resnet, cli):

@@ -1,4 +1,4 @@
-"""The server that the gate starts is private, and ends with hubtool."""
+"""The server that verification starts is private, and ends with hubtool."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import hubtool
-from hubtool.loaders.llama_server import serving
+from hubtool.formats.gguf.llama_server import serving
 from tests.support.chat_models import write_chat_model
 from tests.support.gguf_files import needs_llama_cpp, servers_of
 from tests.support.plain import ROOT
@@ -39,7 +39,7 @@ def test_it_listens_on_loopback_with_a_key_that_is_shown_nowhere(model, monkeypa
 
 def test_it_ends_when_hubtool_is_killed(model):
     script = (
-        "import pathlib, sys; from hubtool.loaders.llama_server import serving\n"
+        "import pathlib, sys; from hubtool.formats.gguf.llama_server import serving\n"
         "with serving(pathlib.Path(sys.argv[1])): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

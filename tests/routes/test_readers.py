@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from hubtool.checkpoints.cross_check import cross_check
 from hubtool.checkpoints.readers import require_located
 from hubtool.checkpoints.tree import LocalTree
-from hubtool.runtime.errors import CheckFailed
+from hubtool.common.errors import CheckFailed
 from hubtool.tensors.ops import scaled
 from tests.support.two_ranks import run_on_two_ranks
 
@@ -167,7 +167,7 @@ def test_every_way_to_save_from_two_ranks(variant, variants, dcp):
     "variant, lost, named",
     [
         ("safetensors", "__1_0.distcp", "lacks __1_0.distcp"),
-        ("no collectives", "__1*", "do not make up"),
+        ("no collectives", "__1*", "do not add up"),
         ("huggingface", "shard-00001*", "lacks shard-00001"),
         ("ranks", "model*rank_1.pt", "lacks model_world_size_2_rank_1.pt"),
     ],
@@ -181,7 +181,7 @@ def test_one_ranks_file_is_not_the_model(variants, cli):
     shutil.copytree(variants / "ranks", "step")
     assert "one rank's share" in cli("inspect", "step/model_world_size_2_rank_0.pt", code=2).err
     shutil.copy("step/model_world_size_2_rank_0.pt", "step/model_world_size_2_rank_1.pt")
-    assert "do not make up" in cli("inspect", "step", code=2).err
+    assert "do not add up" in cli("inspect", "step", code=2).err
 
 
 def test_metadata_as_python_3_11_2_and_torch_2_2_wrote_it(dcp, monkeypatch):
@@ -229,7 +229,7 @@ def test_broken_dcp(dcp, cli):
 def test_zero_agrees_with_its_witnesses(case, second_readings):
     checkpoint = opened(ZERO / case / "ckpt")
     assert len(checkpoint.second_readings) == second_readings
-    assert ("compared with nothing" in checkpoint.second_readings[0].claim) == (second_readings == 1)
+    assert ("could not be checked" in checkpoint.second_readings[0].claim) == (second_readings == 1)
     cross_check(checkpoint.tensors, checkpoint.second_readings)
 
 

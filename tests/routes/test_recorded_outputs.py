@@ -1,4 +1,4 @@
-"""The gate against outputs that were recorded in training, and classes that are not the stock one."""
+"""Verification against outputs that were recorded in training, and classes that are not the stock one."""
 
 import json
 from pathlib import Path

@@ -12,8 +12,7 @@ import torch
 import transformers
 
 from hubtool.checkpoints.weights import read_tensor_file
-from hubtool.formats import safetensors_writer
-from hubtool.formats.table import FORMATS
+from hubtool.formats.safetensors import writer as safetensors_writer
 from hubtool.routes.adapter.merging import arithmetic
 from hubtool.tensors.ops import scaled
 from tests.support.chat_models import write_chat_model
@@ -76,11 +75,11 @@ def test_streamed_release_is_an_ordinary_one(transport, is_tied, flags, trained,
 def test_a_model_larger_than_the_memory_too_is_streamed_once_its_first_layer_has_run(
     trained, disk, repo, hub, cli, monkeypatch
 ):
-    monkeypatch.setattr("hubtool.gate.prove._FRAMEWORKS_BYTES", 0)
+    monkeypatch.setattr("hubtool.verification.verifier._FRAMEWORKS_BYTES", 0)
     monkeypatch.setenv("HUBTOOL_MEMORY", "10MB")
     base = on_the_hub(trained[False] / "base")
     result = cli("publish", trained[False] / "adapter", "--base", base, *SHARDS, "--to", repo, *BOUNDED)
-    assert result.err.index("without being held in memory") < result.err.index("Writing weights")
+    assert result.err.index("supports lazy loading") < result.err.index("Writing weights")
     assert "verified" in result.out and downloaded(hub, base)[0] <= 4
 
 
@@ -143,7 +142,7 @@ def test_every_format_streams_its_source(source, flags, disk, repo, hub, cli, mo
     least = re.search(r"--max-disk (\d[\d.]*\w+)", refusal)[1]
     hub.log.clear()
     needs = cli("publish", *arguments, "--to", repo, "--max-disk", least, "--json").json["needs"]
-    assert needs["streams"] and 1 < downloaded(hub, base)[1] <= FORMATS[flags[0]].most_source_reads
+    assert needs["streams"] and 1 < downloaded(hub, base)[1] <= needs["download_at_most"] / needs["download_at_least"]
     cli("convert", *arguments, "--set", f"repo={repo}", "--out", "ordinary")
     assert remote_hashes(hub, repo) == hashes("ordinary")
 

@@ -7,8 +7,8 @@ import transformers as T
 from bert4torch.models import build_transformer_model
 
 import hubtool
+from hubtool.common.workers import TENSORFLOW
 from hubtool.routes.tensorflow.t5.reference import run_t5
-from hubtool.runtime.workers import TENSORFLOW
 from tests.support.plain import DATA, read_json, run_snippets
 
 T5_CASES = ["mt5", "t5_1_1", "t5_1_0"]

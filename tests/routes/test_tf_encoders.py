@@ -13,8 +13,8 @@ from bert4torch.models import build_transformer_model
 from safetensors.numpy import load_file
 
 import hubtool
+from hubtool.common.workers import TENSORFLOW
 from hubtool.routes.tensorflow.encoder.reference import run_encoder
-from hubtool.runtime.workers import TENSORFLOW
 from tests.support.plain import DATA, ROOT, UNVERIFIED, edit_json, editing_tensors, read_json, run_snippets, tf_case
 from tests.support.tf_files import case_variables, save_checkpoint
 
@@ -210,7 +210,7 @@ def test_right_conversion_by_transformers_passes(auto_class, release_of, cli):
     assert "nsp_logits" in verify_as_another_tools(cli, "albert", code=0).err
 
 
-def test_gate_runs_bert4torch_on_sharded_and_rounded_weights(cli):
+def test_verification_runs_bert4torch_on_sharded_and_rounded_weights(cli):
     """It fails if bert4torch changes the private method that `loaders/bert4torch.py` replaces."""
     flags = ("--dtype", "bfloat16", "--max-shard-size", "20KB")
     cli("convert", source_of("roformer_v2"), "--out", "out", *flags)

@@ -67,7 +67,7 @@ def test_config_that_transformers_saved_lies_beside_googles(cli):
     assert read_json("out/config.json")["hidden_act"] == "gelu"
 
 
-def test_recipes_config_reaches_the_release_and_the_truth(cli):
+def test_recipes_config_reaches_the_release_and_the_reference(cli):
     settings = ("--set", "config.hidden_act=relu", "--set", "config.layer_norm_eps=0.001")
     cli("convert", DATA / "tf" / "bert", "--out", "out", *settings)
     config = read_json("out/config.json")

@@ -31,7 +31,7 @@ def make_tokenizer(style, template=CHATML):
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
     from transformers import PreTrainedTokenizerFast
 
-    from hubtool.loaders.llama_tokenizer import AWKWARD_TEXTS
+    from hubtool.formats.gguf.llama_tokenizer import AWKWARD_TEXTS
 
     def cut_by(pattern):
         return [pre_tokenizers.Split(Regex(pattern), "isolated"), only_bytes]
@@ -73,7 +73,7 @@ def save_pieces(folder, style, template):
     import sentencepiece
     import transformers
 
-    from hubtool.loaders.llama_tokenizer import AWKWARD_TEXTS
+    from hubtool.formats.gguf.llama_tokenizer import AWKWARD_TEXTS
 
     with (folder / "tokenizer.model").open("wb") as model:
         sentencepiece.SentencePieceTrainer.train(

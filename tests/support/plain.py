@@ -16,6 +16,7 @@ from pathlib import Path
 from socketserver import ThreadingTCPServer
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).parents[2]
@@ -115,6 +116,8 @@ def in_new_process(*arguments, code=0, cwd=None, **environment):
 
 def at_a_terminal(answer, *arguments):
     """Runs an unverified command at a terminal where `answer` has been typed. Returns its exit code and its output."""
+    if sys.platform == "win32":
+        pytest.skip("Windows has no pseudo-terminals")
     ours, theirs = os.openpty()
     os.write(ours, answer)
     process = subprocess.Popen(command(*arguments, *UNVERIFIED), stdin=theirs, stdout=theirs, stderr=theirs)
@@ -178,7 +181,7 @@ def clone_of_the_source(folder):
 
 def write_weights(folder, tensors, max_shard_bytes, advance=int):
     """Writes lazy tensors as hubtool does. Returns each file's sha256."""
-    from hubtool.formats.safetensors import weight_files
+    from hubtool.formats.safetensors.exporter import weight_files
 
     files = weight_files(tensors, max_shard_bytes)
     return {file.name: file.write(folder / file.name, advance).record.sha256 for file in files}

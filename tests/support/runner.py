@@ -88,7 +88,7 @@ class Runner:
         elif action == "actions/download-artifact":
             shutil.copytree(self.artifacts[given["name"]], given["path"])
         elif action == "actions/attest-build-provenance":
-            self.attested.append(Path(given["subject-path"]).read_bytes())
+            self.attested += [path.read_bytes() for path in sorted(Path("/").glob(given["subject-path"][1:]))]
         elif "ref" in given:
             tag = given["ref"].removeprefix("refs/tags/")
             shutil.rmtree(self.workspace / given["path"], ignore_errors=True)  # each job has a new machine

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from hubtool.runtime.workers import TENSORFLOW, worker_scope
+from hubtool.common.workers import TENSORFLOW, worker_scope
 from tests.support.plain import DATA, write_json
 
 _SAVE = """

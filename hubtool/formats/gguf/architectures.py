@@ -7,8 +7,8 @@ from typing import Any
 
 import gguf
 
+from hubtool.common.errors import first_few
 from hubtool.formats.gguf.refusal import Unsupported
-from hubtool.runtime.errors import first_few
 
 Config = Mapping[str, Any]
 _QKV = frozenset({"attn_q", "attn_k", "attn_v"})
@@ -205,7 +205,7 @@ def decoder_of(stated: Config) -> Decoder:
             raise Unsupported(f"its {key} is {config[key]!r}, where llama.cpp has {value!r} built in")
     if uncapped := [key for key in architecture.defaults if key.endswith("softcapping") and not config[key]]:
         raise Unsupported(f"it has no {uncapped[0]}, which llama.cpp always applies")
-    # The gate runs only the first layers, so it would not notice a pattern that changes later.
+    # Verification runs only the first layers, so it would not notice a pattern that changes later.
     decoder = Decoder(architecture, config, has_vision)
     usual = [(layer + 1) % decoder.period != 0 for layer in range(config["num_hidden_layers"])]
     sliding = [kind == "sliding_attention" for kind in config.get("layer_types") or ()]

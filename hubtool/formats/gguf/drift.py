@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from hubtool.gate.effect import MOST_NOISE, effect_in
-from hubtool.gate.recorded import Replay
-from hubtool.loaders.llama_cpp import Prompt
-from hubtool.loaders.llama_programs import LIBRARY, version_of_server
-from hubtool.loaders.llama_server import serving
+from hubtool.common.errors import CheckFailed
+from hubtool.common.progress import step
+from hubtool.formats.gguf.llama_programs import LIBRARY, version_of_server
+from hubtool.formats.gguf.llama_server import serving
+from hubtool.formats.gguf.runtime import Prompt
 from hubtool.models.behaviour import PROSE
-from hubtool.release.verification import KL_DIVERGENCE, Check, Drift
-from hubtool.runtime.errors import CheckFailed
-from hubtool.runtime.progress import step
+from hubtool.release.checks import KL_DIVERGENCE, Check, Drift
 from hubtool.tensors.lazy import Array
+from hubtool.verification.effect import MOST_NOISE, effect_in
+from hubtool.verification.recorded import Replay
 
 _POSITIONS, _TOP_TOKENS = 48, 256
 _MIN_POOLED_PROBABILITY = 1e-4  # the server's probabilities add up to one only this closely
@@ -57,13 +57,13 @@ class ExactPredictions:
         limit = min(of_type, mean_divergence(self.log_probabilities, uniform))
         if not kl <= limit:
             raise CheckFailed(
-                f"Verification failed. {file} is further from the trained model than its type explains: the KL "
-                f"divergence is {kl:.2g}, over the limit of {limit:.2g}. If it is the right model, publish it in a "
-                "type with more bits."
+                f"Verification failed. {file} differs from the trained model by more than its quantization type can "
+                f"explain: the KL divergence is {kl:.2g}, over the limit of {limit:.2g}. If the source is the right "
+                "one, quantize to a type with more bits."
             )
         return Check(
             kind="published",
-            text=f"`{file}` was run in {LIBRARY}, and is as close to the float32 model as its type allows.",
+            text=f"`{file}` was run in {LIBRARY}, and its predictions are within the limit for its quantization type.",
             name="next-token predictions",
             subject=file,
             runtime=LIBRARY,

@@ -15,10 +15,10 @@ import gguf
 from gguf import GGUFValueType as Kind
 
 from hubtool.checkpoints.safetensors_reader import InFile
-from hubtool.formats.gguf.encodings import Encoding, Stored, content_layout
-from hubtool.runtime.errors import InputError, summary_of
-from hubtool.runtime.files import refuse_lfs_pointer
-from hubtool.runtime.progress import Advance
+from hubtool.common.errors import InputError, summary_of
+from hubtool.common.files import refuse_lfs_pointer
+from hubtool.common.progress import Advance
+from hubtool.formats.gguf.tensor_types import StoredTensor, TensorType, content_layout
 from hubtool.tensors.lazy import LazyTensor, raw_bytes
 
 Metadata = Mapping[str, gguf.GGUFValue]
@@ -44,7 +44,7 @@ _LARGEST_HEADER_BYTES = 200_000_000
 @dataclass(frozen=True)
 class Contents:
     metadata: Metadata
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, StoredTensor]
 
     @property
     def nbytes(self) -> int:
@@ -67,7 +67,7 @@ def write_gguf(path: Path, contents: Contents, advance: Advance) -> None:
     for name, tensor in contents.tensors.items():
         content = tensor.content
         writer.add_tensor_info(
-            name, (*tensor.shape[:-1], content.shape[-1]), content.dtype, content.nbytes, tensor.encoding
+            name, (*tensor.shape[:-1], content.shape[-1]), content.dtype, content.nbytes, tensor.tensor_type
         )
     try:
         writer.write_header_to_file()
@@ -105,7 +105,8 @@ def joined_parts(parts: Sequence[Contents]) -> Contents:
         marks = [part.setting(f"split.{key}") for key in ("no", "count", "tensors.count")]
         if marks != [index, len(parts), len(tensors)] and (len(parts) > 1 or marks[1] not in (None, 0, 1)):
             raise InputError(
-                f"This is not part {index + 1} of {len(parts)} of one model. Pass the first, beside the rest."
+                f"This file is not part {index + 1} of {len(parts)} of a split model. Put all the parts in one "
+                "folder, and pass the first."
             )
     return whole
 
@@ -165,14 +166,14 @@ def _read(path: Path, header: _Header) -> Contents:
     for _ in range(tensor_count):
         name = str(header.text())
         shape = tuple(reversed(header.numbers(Kind.UINT64, header.count(4))))
-        places[name] = shape, Encoding(header.count(4)), header.count(8)
+        places[name] = shape, TensorType(header.count(4)), header.count(8)
     stated = metadata.get(gguf.Keys.General.ALIGNMENT)
     start = gguf.GGUFWriter.ggml_pad(header.file.tell(), int(stated.value) if stated else gguf.GGUF_DEFAULT_ALIGNMENT)
     tensors, size = {}, path.stat().st_size
-    for name, (shape, encoding, offset) in places.items():
-        layout, dtype = content_layout(shape, encoding)
+    for name, (shape, tensor_type, offset) in places.items():
+        layout, dtype = content_layout(shape, tensor_type)
         content = LazyTensor(layout, dtype, InFile(path, start + offset, dtype, math.prod(layout[1:])))
         if start + offset + content.nbytes > size:
             raise ValueError(f"it ends before {name} does")
-        tensors[name] = Stored(shape, encoding, content)
+        tensors[name] = StoredTensor(shape, tensor_type, content)
     return Contents(metadata, tensors)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import gguf
 import numpy as np
 
+from hubtool.common.errors import first_few
+from hubtool.common.text import natural_order
 from hubtool.formats.gguf.architectures import Decoder
-from hubtool.formats.gguf.encodings import Encoding, Stored, encoded
 from hubtool.formats.gguf.refusal import Unsupported
-from hubtool.runtime.errors import first_few
-from hubtool.runtime.text import natural_order
+from hubtool.formats.gguf.tensor_types import StoredTensor, TensorType, encoded
 from hubtool.tensors import ops
 from hubtool.tensors.dtypes import FLOAT32
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape, Tensors, from_array
@@ -34,7 +34,7 @@ def text_tensors(tensors: Tensors) -> dict[str, LazyTensor]:
     return result
 
 
-def in_gguf(tensors: Tensors, decoder: Decoder) -> dict[str, Stored]:
+def in_gguf(tensors: Tensors, decoder: Decoder) -> dict[str, StoredTensor]:
     """Returns any subset of a language model's tensors as llama.cpp needs them, before any rounding."""
     architecture = decoder.architecture
     names = gguf.get_tensor_name_map(architecture.kind, decoder.layers)
@@ -45,11 +45,11 @@ def in_gguf(tensors: Tensors, decoder: Decoder) -> dict[str, Stored]:
             unknown.append(name)
         else:
             result[new_name] = encoded(
-                Stored(shape, Encoding.F32, _transformed(new_name, matrix, decoder)), Encoding.F32, name
+                StoredTensor(shape, TensorType.F32, _transformed(new_name, matrix, decoder)), TensorType.F32, name
             )
     if decoder.config["tie_word_embeddings"] and "lm_head.weight" in tensors:  # llama.cpp takes the embedding for it
         head = tensors["lm_head.weight"]
-        result.setdefault(EMBEDDING, encoded(Stored(head.shape, Encoding.F32, head), Encoding.F32, EMBEDDING))
+        result.setdefault(EMBEDDING, encoded(StoredTensor(head.shape, TensorType.F32, head), TensorType.F32, EMBEDDING))
         if same_values(head, tensors.get("model.embed_tokens.weight", head)):
             result.pop(HEAD, None)
             unknown = [name for name in unknown if name != "lm_head.weight"]
@@ -58,7 +58,7 @@ def in_gguf(tensors: Tensors, decoder: Decoder) -> dict[str, Stored]:
     return {name: result[name] for name in sorted(result, key=natural_order)}
 
 
-def in_gguf_by_first_layers(tensors: Tensors, decoder: Decoder) -> dict[str, Stored]:
+def in_gguf_by_first_layers(tensors: Tensors, decoder: Decoder) -> dict[str, StoredTensor]:
     """Returns the same as `in_gguf`, with each layer converted as if it were the first of its kind.
 
     llama.cpp runs only those first layers. So a fault that depends on a layer's number shows as a difference here.

@@ -7,18 +7,18 @@ import gguf
 
 from hubtool.formats.derived import Files, settings_in
 from hubtool.formats.gguf.architectures import Decoder, decoder_of
-from hubtool.formats.gguf.encodings import Encoding, encoded, fitting
 from hubtool.formats.gguf.file import FILE_TYPE, Contents
 from hubtool.formats.gguf.mapping import EMBEDDING, in_gguf, text_tensors
 from hubtool.formats.gguf.rope import add_rope, rope_of, rope_tensors
+from hubtool.formats.gguf.tensor_types import TensorType, encoded, fitting
 from hubtool.formats.gguf.vocabulary import Vocabulary, add_sampling, add_tokenizer, name_for_tokenizer
 from hubtool.tensors.lazy import Shape, Tensors
 
 _FILE_TYPES = {
-    Encoding.F32: gguf.LlamaFileType.ALL_F32,
-    Encoding.F16: gguf.LlamaFileType.MOSTLY_F16,
-    Encoding.BF16: gguf.LlamaFileType.MOSTLY_BF16,
-    Encoding.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
+    TensorType.F32: gguf.LlamaFileType.ALL_F32,
+    TensorType.F16: gguf.LlamaFileType.MOSTLY_F16,
+    TensorType.BF16: gguf.LlamaFileType.MOSTLY_BF16,
+    TensorType.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
 }
 
 
@@ -32,7 +32,7 @@ def float32_contents(tensors: Tensors, files: Files, vocabulary: Vocabulary, nam
     header = gguf.GGUFWriter(None, decoder.architecture.name)
     header.add_type(gguf.GGUFType.MODEL)
     header.add_name(name_for_tokenizer(name, vocabulary))
-    header.add_file_type(_FILE_TYPES[Encoding.F32])
+    header.add_file_type(_FILE_TYPES[TensorType.F32])
     header.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_sizes(header, decoder, {name: tensor.shape for name, tensor in weights.items()})
     add_rope(header, decoder)
@@ -41,10 +41,12 @@ def float32_contents(tensors: Tensors, files: Files, vocabulary: Vocabulary, nam
     return Contents(header.kv_data[0], weights)
 
 
-def in_encoding(floats: Contents, encoding: Encoding) -> Contents:
-    """Returns the contents with each matrix in `encoding`, if it fits."""
-    tensors = {name: encoded(each, fitting(name, each.shape, encoding), name) for name, each in floats.tensors.items()}
-    return Contents(floats.metadata, tensors).with_settings({FILE_TYPE: _FILE_TYPES[encoding]})
+def in_type(floats: Contents, tensor_type: TensorType) -> Contents:
+    """Returns the contents with each matrix in `tensor_type`, if it fits."""
+    tensors = {
+        name: encoded(each, fitting(name, each.shape, tensor_type), name) for name, each in floats.tensors.items()
+    }
+    return Contents(floats.metadata, tensors).with_settings({FILE_TYPE: _FILE_TYPES[tensor_type]})
 
 
 def model_differences(decoder: Decoder) -> list[str]:

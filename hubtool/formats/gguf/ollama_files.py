@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from hubtool.common.files import json_bytes
 from hubtool.formats.gguf.file import Contents
+from hubtool.formats.gguf.llama_tokenizer import TRIMMED_CHATS
 from hubtool.formats.gguf.vocabulary import STOP_KEYS
-from hubtool.loaders.llama_tokenizer import TRIMMED_CHATS
 from hubtool.models.chat_template import rendered
-from hubtool.runtime.files import json_bytes
 
 _SYSTEM, _FIRST, _ANSWER, _SECOND, DATE = (
     f"hubtool{word}marker" for word in ("system", "first", "answer", "second", "date")

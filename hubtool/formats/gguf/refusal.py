@@ -1,6 +1,6 @@
 """The error for a model that hubtool does not write as GGUF."""
 
-from hubtool.runtime.errors import InputError
+from hubtool.common.errors import InputError
 
 
 class Unsupported(InputError):

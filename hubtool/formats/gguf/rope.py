@@ -7,10 +7,10 @@ from typing import Any
 import gguf
 import numpy as np
 
+from hubtool.common.errors import first_few
 from hubtool.formats.gguf.architectures import Decoder
-from hubtool.formats.gguf.encodings import Encoding, Stored
 from hubtool.formats.gguf.refusal import Unsupported
-from hubtool.runtime.errors import first_few
+from hubtool.formats.gguf.tensor_types import StoredTensor, TensorType
 from hubtool.tensors.dtypes import FLOAT32
 from hubtool.tensors.lazy import from_array
 
@@ -64,7 +64,7 @@ def add_rope(header: gguf.GGUFWriter, decoder: Decoder) -> None:
         header.add_rope_freq_base_swa(sliding.get("rope_theta") or config.get("rope_local_base_freq") or 10_000.0)
 
 
-def rope_tensors(decoder: Decoder) -> dict[str, Stored]:
+def rope_tensors(decoder: Decoder) -> dict[str, StoredTensor]:
     """Returns the factors, one for each frequency, that llama.cpp needs for Llama 3's and Phi-3's RoPE."""
     rope, size = rope_of(decoder), decoder.head_size
     if rope["rope_type"] == "longrope":
@@ -84,5 +84,5 @@ def rope_tensors(decoder: Decoder) -> dict[str, Stored]:
     return {"rope_freqs.weight": _vector(slowdowns)}
 
 
-def _vector(values: Sequence[float]) -> Stored:
-    return Stored((len(values),), Encoding.F32, from_array(np.array(values, FLOAT32)))
+def _vector(values: Sequence[float]) -> StoredTensor:
+    return StoredTensor((len(values),), TensorType.F32, from_array(np.array(values, FLOAT32)))

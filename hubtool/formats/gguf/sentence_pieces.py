@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hubtool.common.errors import InputError
 from hubtool.formats.gguf.pre_tokenizers import flattened
 from hubtool.formats.gguf.refusal import Unsupported
-from hubtool.runtime.errors import InputError
 
 SPACE = "▁"
 _NEVER_MERGED = -1e9

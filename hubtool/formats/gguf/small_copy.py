@@ -1,4 +1,4 @@
-"""A small float32 copy of a GGUF model, with one layer of each kind and a sample of the tokens, and its truth.
+"""A small float32 copy of a GGUF model, with one layer of each kind and a sample of the tokens.
 
 Only float32 logits tell a right header and layout from a wrong one, and a whole copy would take 4 bytes a weight.
 """
@@ -9,15 +9,15 @@ from collections.abc import Mapping
 import gguf
 import numpy as np
 
+from hubtool.common.frameworks import transformers
 from hubtool.formats.gguf.architectures import Decoder
-from hubtool.formats.gguf.encodings import Encoding, Stored
 from hubtool.formats.gguf.file import ARCHITECTURE, FILE_TYPE, Contents, Metadata
+from hubtool.formats.gguf.llama_server import CONTEXT_TOKENS
 from hubtool.formats.gguf.mapping import EMBEDDING, HEAD
-from hubtool.loaders.llama_cpp import Prompt
-from hubtool.loaders.llama_server import CONTEXT_TOKENS
+from hubtool.formats.gguf.runtime import Prompt
+from hubtool.formats.gguf.tensor_types import StoredTensor, TensorType
 from hubtool.models.running import as_state, lazily_or_whole, load, run_model
 from hubtool.models.stock import StockClass
-from hubtool.runtime.frameworks import transformers
 from hubtool.tensors import ops
 from hubtool.tensors.dtypes import FLOAT32
 from hubtool.tensors.lazy import Array, LazyTensor, Shape, Tensors, from_array
@@ -28,13 +28,13 @@ _BYTE_PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(25
 _STAND_IN_WIDTH = 32
 
 
-def small_copy(header: Contents, exact: Mapping[str, Stored], decoder: Decoder) -> Contents:
+def small_copy(header: Contents, exact: Mapping[str, StoredTensor], decoder: Decoder) -> Contents:
     """Returns the file's own settings, but for the counts of layers and tokens, with the planned values."""
     layers, prefix = _layers_kept(decoder), f"{header.setting(ARCHITECTURE)}."
     tensors = {}
     for name, tensor in exact.items():
         if name in (EMBEDDING, HEAD):
-            tensors[name] = Stored((_TOKENS, tensor.shape[1]), Encoding.F32, _sampled_rows(tensor.content))
+            tensors[name] = StoredTensor((_TOKENS, tensor.shape[1]), TensorType.F32, _sampled_rows(tensor.content))
         elif not name.startswith("blk.") or int(name.split(".")[1]) < layers:
             tensors[name] = tensor
     own = {key: entry for key, entry in header.metadata.items() if not key.startswith(("tokenizer.", "general.name"))}
@@ -90,7 +90,9 @@ def with_tokenizer_of(header: Contents) -> Contents:
     shapes |= {f"{name}_norm.weight": (width,) for name in ("blk.0.attn", "blk.0.ffn", "output")}
     shapes[EMBEDDING] = (header.tensors[EMBEDDING].shape[0], width)
     own = {key: entry for key, entry in header.metadata.items() if key.startswith(("tokenizer.", "general.name"))}
-    tensors = {name: Stored(shape, Encoding.F32, from_array(np.ones(shape, FLOAT32))) for name, shape in shapes.items()}
+    tensors = {
+        name: StoredTensor(shape, TensorType.F32, from_array(np.ones(shape, FLOAT32))) for name, shape in shapes.items()
+    }
     return Contents(writer.kv_data[0] | own, tensors)
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import gguf
 
+from hubtool.common.errors import InputError, first_few
 from hubtool.formats.derived import Files, settings_in
 from hubtool.formats.gguf.pre_tokenizers import flattened, normalizers, pre_tokenizer_name
 from hubtool.formats.gguf.refusal import Unsupported
 from hubtool.formats.gguf.sentence_pieces import SPACE, adds_space, as_tokenizer_json, is_sentencepiece, scores_of
-from hubtool.runtime.errors import InputError, first_few
 
 _ROLES = ("bos", "eos", "pad", "unk")
 

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from hubtool.formats.gguf.encodings import Encoding, Stored, bits_per_weight, decoded, encoded_rows
+from hubtool.common.cores import core_count, on_every_core
+from hubtool.common.errors import CheckFailed, InputError, first_few
+from hubtool.common.progress import Advance, follow, step
 from hubtool.formats.gguf.file import FILE_TYPE, Contents, read_gguf
-from hubtool.gate.effect import change_kept_in_weights
-from hubtool.loaders.llama_programs import QUANTIZER, started
-from hubtool.runtime.cores import core_count, on_every_core
-from hubtool.runtime.errors import CheckFailed, InputError, first_few
-from hubtool.runtime.progress import Advance, follow, step
+from hubtool.formats.gguf.llama_programs import QUANTIZER, started
+from hubtool.formats.gguf.tensor_types import StoredTensor, TensorType, bits_per_weight, decoded, encoded_rows
 from hubtool.tensors.lazy import Tensors, raw_bytes
 from hubtool.tensors.ops import in_float32, same_values
+from hubtool.verification.effect import change_kept_in_weights
 
 # The gguf package writes these as llama-quantize does.
-_ENCODED_IN_PYTHON = {Encoding.F32, Encoding.F16, Encoding.BF16, Encoding.Q8_0}
+_ENCODED_IN_PYTHON = {TensorType.F32, TensorType.F16, TensorType.BF16, TensorType.Q8_0}
 # A type of n bits for each weight, scales included, errs by about 2 / 2**n of a tensor's norm. Outliers add to that.
 _ERROR_FACTOR = 8.0
 _MIN_SHARE_KEPT = 0.5
@@ -28,10 +28,10 @@ _FEWEST_BITS_JUDGED = 3.4
 
 
 def needs_quantizer(contents: Contents) -> bool:
-    return not {tensor.encoding for tensor in contents.tensors.values()} <= _ENCODED_IN_PYTHON
+    return not {tensor.tensor_type for tensor in contents.tensors.values()} <= _ENCODED_IN_PYTHON
 
 
-def differing_tensors(files: Sequence[Contents], exact: Mapping[str, Stored]) -> list[list[str]]:
+def differing_tensors(files: Sequence[Contents], exact: Mapping[str, StoredTensor]) -> list[list[str]]:
     """Returns, for each file, the tensors that are not `exact` encoded again. Each exact block is computed once."""
     differing: list[list[str]] = [[] for _ in files]
 
@@ -39,12 +39,12 @@ def differing_tensors(files: Sequence[Contents], exact: Mapping[str, Stored]) ->
         tensor, stored = exact[name].content, [file.tensors[name] for file in files]
         values = tensor.read_rows(*span)
         with np.errstate(over="ignore", invalid="ignore"):
-            wanted = [encoded_rows(tensor, values, span[0], each.encoding) for each in stored]
+            wanted = [encoded_rows(tensor, values, span[0], each.tensor_type) for each in stored]
         found = [each.content.read_rows(*span) for each in stored]
         return [np.array_equal(raw_bytes(one), raw_bytes(other)) for one, other in zip(found, wanted, strict=True)]
 
     names = list(files[0].tensors) if files else []
-    with step("Comparing the files' tensors with the source's", sum(file.nbytes for file in files)) as advance:
+    with step("Comparing tensors with the checkpoint", sum(file.nbytes for file in files)) as advance:
         for name in names:
             for found, same in zip(
                 differing,
@@ -67,7 +67,7 @@ def differing_from_quantizing(contents: Contents, floats: Path, scratch: Path) -
         return [
             name
             for name, stored in contents.tensors.items()
-            if stored.encoding != wanted[name].encoding or not same_values(stored.content, wanted[name].content)
+            if stored.tensor_type != wanted[name].tensor_type or not same_values(stored.content, wanted[name].content)
         ]
     finally:
         again.unlink(missing_ok=True)
@@ -78,7 +78,7 @@ def require_quantized_from(contents: Contents, floats: Path, scratch: Path) -> N
 
     Quantizing again would double a build's time, so that is kept for types too coarse to be judged by their error.
     """
-    if min(bits_per_weight(tensor.encoding) for tensor in contents.tensors.values()) < _FEWEST_BITS_JUDGED:
+    if min(bits_per_weight(tensor.tensor_type) for tensor in contents.tensors.values()) < _FEWEST_BITS_JUDGED:
         far = differing_from_quantizing(contents, floats, scratch)
     else:
         far = _far_tensors(contents.tensors, {name: each.content for name, each in read_gguf(floats).tensors.items()})
@@ -86,17 +86,17 @@ def require_quantized_from(contents: Contents, floats: Path, scratch: Path) -> N
         raise _too_far(far)
 
 
-def _far_tensors(quantized: Mapping[str, Stored], exact: Tensors) -> list[str]:
+def _far_tensors(quantized: Mapping[str, StoredTensor], exact: Tensors) -> list[str]:
     """Returns the tensors in which some block of rows is further from `exact` than their type explains."""
 
     def is_near(name: str, span: tuple[int, int]) -> bool:
         got, wanted = decoded(quantized[name], name).read_rows(*span), in_float32(exact[name].read_rows(*span)).ravel()
-        gap, bound = got.ravel() - wanted, _ERROR_FACTOR * 2 ** -min(bits_per_weight(quantized[name].encoding), 9)
+        gap, bound = got.ravel() - wanted, _ERROR_FACTOR * 2 ** -min(bits_per_weight(quantized[name].tensor_type), 9)
         return bool(gap @ gap <= bound**2 * (wanted @ wanted))
 
     far = []
     with step(
-        "Comparing quantized tensors with their floats", sum(each.content.nbytes for each in quantized.values())
+        "Measuring the quantization error of each tensor", sum(each.content.nbytes for each in quantized.values())
     ) as advance:
         for name, stored in quantized.items():
             if not all(on_every_core(partial(is_near, name), exact[name].spans())):
@@ -111,7 +111,7 @@ def _too_far(names: list[str]) -> CheckFailed:
     )
 
 
-def require_near(quantized: dict[str, Stored], exact: Tensors, before: Tensors) -> None:
+def require_near(quantized: dict[str, StoredTensor], exact: Tensors, before: Tensors) -> None:
     """Raises unless the tensors are near `exact`: the only check for a quantization that cannot be repeated."""
     if far := _far_tensors(quantized, exact):
         raise _too_far(far)
@@ -122,13 +122,13 @@ def require_near(quantized: dict[str, Stored], exact: Tensors, before: Tensors) 
         )
 
 
-def share_kept(stored: Mapping[str, Stored], exact: Tensors, before: Tensors) -> float:
+def share_kept(stored: Mapping[str, StoredTensor], exact: Tensors, before: Tensors) -> float:
     return change_kept_in_weights({name: decoded(each, name) for name, each in stored.items()}, exact, before)
 
 
-def quantize(source: Path, target: Path, kind: str, advance: Advance = lambda count: None) -> str:
-    """Runs llama-quantize, and returns its build. `kind` is a type's name, or its number in a file's header."""
-    with started(QUANTIZER, source.absolute(), target.absolute(), kind, str(core_count())) as running:
+def quantize(source: Path, target: Path, quant_type: str, advance: Advance = lambda count: None) -> str:
+    """Runs llama-quantize, and returns its build. `quant_type` is a type's name, or its number in a file's header."""
+    with started(QUANTIZER, source.absolute(), target.absolute(), quant_type, str(core_count())) as running:
 
         def has_ended(seconds: float) -> bool:
             with suppress(subprocess.TimeoutExpired):
@@ -138,7 +138,8 @@ def quantize(source: Path, target: Path, kind: str, advance: Advance = lambda co
         follow(advance, lambda: target.stat().st_size if target.exists() else 0, has_ended)
         if running.process.wait():
             raise InputError(
-                f"{QUANTIZER} failed: {running.failure()}. Upgrade llama.cpp, or use --quantize q8_0, which needs none."
+                f"{QUANTIZER} failed: {running.failure()}. Upgrade llama.cpp, or use --quantize q8_0, which does not "
+                "need it."
             )
         build = re.search(r"(?:build = |version: )(.+)", running.output())
     return build[1].strip() if build else "unknown"

@@ -1,4 +1,4 @@
-"""The plan of a release that holds the adapter itself, and names its base."""
+"""Turns a merged model back into the adapter itself, for a release that names its base."""
 
 import json
 import re
@@ -6,23 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import json_bytes, read_json
+from hubtool.common.privacy import without_private_values
 from hubtool.models import sentences
 from hubtool.models.settings import overlaid, placed_in_config, text_part
 from hubtool.models.side_files import sets_tokenizer
 from hubtool.recipes.schema import Source
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.manifest import LoaderRecord
-from hubtool.routes.adapter.in_peft.loader import PeftLoader
-from hubtool.routes.adapter.in_peft.truth import UnmergedTruth
+from hubtool.routes.adapter.in_peft.reference import UnmergedReference
+from hubtool.routes.adapter.in_peft.runtime import PeftRuntime
 from hubtool.routes.adapter.in_peft.unmerged import as_peft_saves
 from hubtool.routes.adapter.saved.config import CONFIG_NAME
 from hubtool.routes.adapter.saved.quantization import BaseQuantization
 from hubtool.routes.adapter.saved.sources import Sources
 from hubtool.routes.adapter.stored_formats import BITSANDBYTES
-from hubtool.routes.base import Plan
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import json_bytes, read_json
-from hubtool.runtime.privacy import without_private_values
+from hubtool.routes.base import ConvertedModel
 
 # The release has no config.json, so these cannot differ from the base's, or the snippet deals with them.
 _NOT_PASSED = re.compile(
@@ -53,11 +53,13 @@ def adapter_config_naming(path: Path, base: Source) -> bytes:
     return json_bytes(config | {"base_model_name_or_path": base.hub, "revision": base.revision}, sort_keys=False)
 
 
-def as_adapter(merged: Plan, sources: Sources, base: Source, quantization: BaseQuantization) -> Plan:
-    """Returns the plan of the unmerged adapter. Planning the merge has checked it, and made its small files."""
-    truth = merged.truth
-    assert isinstance(truth, UnmergedTruth)
-    trained = truth.trained
+def as_adapter(
+    merged: ConvertedModel, sources: Sources, base: Source, quantization: BaseQuantization
+) -> ConvertedModel:
+    """Returns the unmerged adapter. Planning the merge has checked it, and made its small files."""
+    reference = merged.reference
+    assert isinstance(reference, UnmergedReference)
+    trained = reference.trained
     if trained.beside or sentences.MODULES in merged.files:
         what = first_few(sources.side_weights) or "sentence-transformers' modules"
         raise InputError(f"peft would not load {what} with the adapter. Leave out --format, to merge.")
@@ -77,7 +79,7 @@ def as_adapter(merged: Plan, sources: Sources, base: Source, quantization: BaseQ
         as_loaded = overlaid(as_loaded, placed_in_config({"vocab_size": vocab_size}, as_loaded))
     # With no files of its own, the base takes no padding token from the tokenizer that the snippet does not give it.
     stated = trained.model.recipe.model_copy(update={"config": {"pad_token_id": None}})
-    loader = PeftLoader(
+    runtime = PeftRuntime(
         trained.model.stock, base=replace(trained, model=replace(trained.model, config=as_loaded, recipe=stated))
     )
 
@@ -121,9 +123,10 @@ def as_adapter(merged: Plan, sources: Sources, base: Source, quantization: BaseQ
         loader_record=LoaderRecord(
             library="peft", name="PeftModel", trust_remote_code=trained.model.stock.trust_remote_code
         ),
-        truth=replace(truth, rescaled_head=None),
-        loaders=(loader,),
+        reference=replace(reference, rescaled_head=None) if reference.rescaled_head else reference,
+        runtimes=(runtime,),
         before_merge={},
+        unmerge=None,
         reproducible=True,
     )
 

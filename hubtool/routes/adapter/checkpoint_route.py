@@ -12,13 +12,14 @@ from hubtool.checkpoints.cross_check import cross_check
 from hubtool.checkpoints.tree import LocalTree, Tree, config_in
 from hubtool.checkpoints.weights import ADAPTER_FILES
 from hubtool.checkpoints.wrappers import unwrap
-from hubtool.gate.base import Expected
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_bytes, read_json
 from hubtool.models import side_files
 from hubtool.models.run_folder import with_run_files
 from hubtool.models.settings import runs_own_code
 from hubtool.recipes.sources import OpenedSource
-from hubtool.release.verification import Assumption
-from hubtool.routes.adapter.in_peft.truth import UnmergedTruth
+from hubtool.release.checks import Assumption
+from hubtool.routes.adapter.in_peft.reference import UnmergedReference
 from hubtool.routes.adapter.route import AdapterRoute
 from hubtool.routes.adapter.saved.config import CONFIG_NAME
 from hubtool.routes.adapter.saved.in_checkpoint import config_of, holds_lora, split
@@ -28,12 +29,11 @@ from hubtool.routes.adapter.saved.sources import BaseFiles, Sources, sources_of
 from hubtool.routes.adapter.saved.unsaved import refuse_the_bases_labels, refuse_unsaved_arguments, with_trained_class
 from hubtool.routes.adapter.stack import refuse_to_merge_twice
 from hubtool.routes.adapter.trainers import verl
-from hubtool.routes.base import Plan, Request, Variant
+from hubtool.routes.base import ConvertedModel, Request, Variant
 from hubtool.routes.full.plan import refuse_other_weights
 from hubtool.routes.full.route import LONE, FullRoute, base_for_files, require_config
 from hubtool.routes.full.weights import refuse_quantized, stored_types
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes, read_json
+from hubtool.verification.base import Expected
 
 
 class LoraInCheckpointRoute(AdapterRoute):
@@ -44,8 +44,8 @@ class LoraInCheckpointRoute(AdapterRoute):
     def __init__(self, request: Request, source: OpenedSource) -> None:
         source = with_run_files(source, request.recipe.ignore)
         self._request, self._label, tree, recipe = request, source.tree.label, source.tree, request.recipe
-        if recipe.format == "adapter":
-            raise InputError(f"{tree.label} is no adapter that peft can load. Leave out --format, to merge it.")
+        if request.keeps_adapter:
+            raise InputError(f"{tree.label} is not an adapter that peft can load. Leave out --format, to merge it.")
         located, notes = readers.require_located(tree), source.notes()
         unwrapped = unwrap(located.reader.read(tree.fetch(located.names)), ema=recipe.ema, ignore=recipe.ignore)
         self._checkpoint = replace(unwrapped.checkpoint, saved={}, alternative=None)  # which a worker can be sent
@@ -138,24 +138,24 @@ class LoraInCheckpointRoute(AdapterRoute):
         if not self._split.base:  # a base from the checkpoint is the one that was trained on
             yield from super().variants()
 
-    def _plan(self, quantization: BaseQuantization) -> Plan:
-        plan = super()._plan(quantization)
-        assumptions = [*plan.assumptions]
+    def _plan(self, quantization: BaseQuantization) -> ConvertedModel:
+        converted = super()._plan(quantization)
+        assumptions = [*converted.assumptions]
         if self._is_alpha_stated:
             text = f"the LoRA's scale in training was {self._config.lora_alpha:g} divided by its rank, as stated"
             assumptions.append(Assumption(text, "Record outputs in training to check that."))
         return replace(
-            plan,
+            converted,
             family=self.families[0],
-            source_tensors=[*plan.source_tensors, *self._split.skipped],
-            skipped={**plan.skipped, **self._split.skipped},
-            truth=_CrossCheckedTruth(**vars(plan.truth), checkpoint=self._checkpoint),
+            source_tensors=[*converted.source_tensors, *self._split.skipped],
+            skipped={**converted.skipped, **self._split.skipped},
+            reference=_CrossCheckedReference(**vars(converted.reference), checkpoint=self._checkpoint),
             assumptions=tuple(assumptions),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CrossCheckedTruth(UnmergedTruth):
+class _CrossCheckedReference(UnmergedReference):
     checkpoint: Checkpoint
 
     def run(self) -> Expected:

@@ -4,6 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from hubtool.checkpoints.recording import NotedQuantization
+from hubtool.common import extras
+from hubtool.common.errors import InputError
+from hubtool.common.progress import step
+from hubtool.common.workers import TORCH
 from hubtool.models.in_bitsandbytes import layers_to_quantize
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.layout_query import LayoutQuery, layout_from_model
@@ -23,10 +27,6 @@ from hubtool.routes.adapter.saved.side_weights import names_in
 from hubtool.routes.adapter.saved.sources import Sources
 from hubtool.routes.adapter.trainers.table import first_answer
 from hubtool.routes.base import Request
-from hubtool.runtime import extras
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import step
-from hubtool.runtime.workers import TORCH
 
 # Tried last, for an adapter that names no class and was trained with a head that its base lacks.
 _OTHER_CLASSES = (
@@ -84,7 +84,7 @@ def layout_from_transformers(request: Request, sources: Sources, adapter: Adapte
         trained=experts.trained_names(adapter, config) | names_in(sources.side_weights),
         heights=implied_rows(adapter),
     )
-    with step("Asking transformers how the base is laid out"):
+    with step("Reading the base model's structure in transformers"):
         layout = TORCH.call(layout_from_model, question)
     size = text_part(sources.trained_config).get("vocab_size")
     if isinstance(size, int) and size != text_part(base_config).get("vocab_size", size):
@@ -96,7 +96,7 @@ def quantized_weights(request: Request, run: Run, sources: Sources, noted: Noted
     """Returns the stored names of the base's weights that training quantized."""
     if sources.base_config.get("model_type") in CONV1D_MODEL_TYPES:
         raise InputError(
-            "bitsandbytes transposes this model's weights to quantize them, which hubtool does not repeat. For the "
+            "bitsandbytes transposes this model's weights to quantize them, which hubtool cannot reproduce. For the "
             "usual merge, which is not the trained model, pass --merge-into original."
         )
     has_experts = any(".experts." in name for name in sources.base)
@@ -106,7 +106,7 @@ def quantized_weights(request: Request, run: Run, sources: Sources, noted: Noted
     extras.require("adapter", ("torch", "transformers"), "Finding the layers that training quantized")
     experts = _quantized_experts(request, run, sources, noted) if has_experts else "none"
     stock = find_layout(request, sources).stock
-    with step("Asking transformers which layers it quantizes"):
+    with step("Finding the quantized layers in transformers"):
         return TORCH.call(
             layers_to_quantize, sources.base_folder, stock, sources.trained_config, list(sources.base), noted, experts
         )

@@ -1,34 +1,34 @@
-"""The plan of a merged release."""
+"""Plans the merged model."""
 
 from dataclasses import replace
 from typing import Any
 
 from hubtool.cards.carried import inherited_card
 from hubtool.cards.transformers import ReleasedModel, card_facts
-from hubtool.gate.stored import counterparts
-from hubtool.loaders.transformers import loader_for
+from hubtool.common.errors import InputError
+from hubtool.common.progress import step
+from hubtool.common.workers import TORCH
 from hubtool.models.languages import language_of
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.older_readers import oldest_reader
 from hubtool.models.release_files import release_files
 from hubtool.models.settings import text_part
 from hubtool.models.untying import tied_head_scale, untied
-from hubtool.routes.adapter.in_peft.truth import UnmergedTruth
+from hubtool.routes.adapter.in_peft.reference import UnmergedReference
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.saved.config import KEEP_AS_ADAPTER
 from hubtool.routes.adapter.saved.sources import Sources
 from hubtool.routes.adapter.weights import merge_in_peft, merge_lazily
-from hubtool.routes.base import Plan, Request
+from hubtool.routes.base import ConvertedModel, Request
 from hubtool.routes.finite import require_finite
 from hubtool.routes.language import with_language
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import step
-from hubtool.runtime.workers import TORCH
+from hubtool.runtimes.transformers import runtime_for
 from hubtool.tensors import ops
 from hubtool.tensors.dtypes import is_float
+from hubtool.verification.stored import counterparts
 
 
-def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) -> Plan:
+def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) -> ConvertedModel:
     adapter = sources.adapter
     require_finite(adapter.saved | adapter.in_place | adapter.tokens)  # the merge checks the factors
     merged = merge_in_peft(request, sources, reason_for_peft) if reason_for_peft else merge_lazily(request, sources)
@@ -42,7 +42,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
     language = language_of(config, layout.class_name, request.recipe, sources.own_files, sources.base_files)
     recipe = language.applied_to(request.recipe)
     config, files = release_files(config, layout.class_name, recipe, sources.own_files, sources.base_files, tensors)
-    loader, loader_record = loader_for(layout.stock, files)
+    runtime, loader_record = runtime_for(layout.stock, files)
 
     usual = sources.usual_dtype
     stored_as = {name: sources.base_dtypes[old] for name, old in counterparts(tensors, sources.base).items()}
@@ -59,7 +59,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         oldest_reader=oldest_reader(config, tensors),
     )
     carried = inherited_card(sources.own_files, sources.base_files, sources.base_id, request.recipe)
-    plan = Plan(
+    converted = ConvertedModel(
         family="adapter",
         tensors=tensors,
         dtypes={name: stored_as.get(name, usual if is_float(t.dtype) else t.dtype) for name, t in tensors.items()},
@@ -68,23 +68,23 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         skipped=merged.skipped,
         card=card_facts(model, carried, "transformers.md.jinja", method=method, untied=merged.is_untied),
         loader_record=loader_record,
-        truth=UnmergedTruth(
+        reference=UnmergedReference(
             replace(merged.trained, model=replace(merged.trained.model, recipe=recipe)),
             trained_tokens=(*merged.trained_tokens, *added),
             changes_base=sources.config.changes_base,
             held_bytes=_bytes_held_by_peft(sources),
             rescaled_head=layout.head if scale != 1 else None,
         ),
-        loaders=(loader,),
+        runtimes=(runtime,),
         inferred={"method": method, "class": layout.class_name},
         before_merge=before,
         reproducible=merged.is_reproducible,
     )
-    return with_language(plan, language, config.get("model_type"))
+    return with_language(converted, language, config.get("model_type"))
 
 
 def _tied_head_scale(sources: Sources, layout: Layout, config: dict[str, Any]) -> float:
-    with step("Measuring what untying does to the logits"):
+    with step("Checking whether untying the embeddings changes the logits"):
         scale = TORCH.call(tied_head_scale, sources.base_folder, layout.stock, config)
     if scale is None:
         raise InputError(

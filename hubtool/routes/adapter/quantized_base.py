@@ -8,12 +8,12 @@ import numpy as np
 
 from hubtool.checkpoints.recording import NotedQuantization
 from hubtool.checkpoints.wrappers import without_repeated_prefix
-from hubtool.release.verification import Assumption
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.text import natural_order
+from hubtool.release.checks import Assumption
 from hubtool.routes.adapter.saved.quantization import BaseQuantization
 from hubtool.routes.adapter.stored_formats import BITSANDBYTES, Readings, Settings, format_of, in_bitsandbytes
-from hubtool.routes.base import Plan, Question
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.text import natural_order
+from hubtool.routes.base import ConvertedModel, Question
 from hubtool.tensors import ops
 from hubtool.tensors.dtypes import DType, is_float, named
 from hubtool.tensors.lazy import LazyTensor, Tensors
@@ -28,21 +28,27 @@ _UNQUANTIZED = Assumption(
 )
 _WAS_IT_UNQUANTIZED = Question(
     "No file says how training loaded the base. Pass --base-quantization to skip this question.",
-    "Was it in full precision, and not in 4 or 8 bits as for QLoRA?",
-    "A QLoRA belongs on the quantized weights. Say how training loaded them, most likely with --base-quantization "
-    "nf4-double (the others are nf4, fp4, fp4-double and int8).",
+    "Was the base loaded in full precision? Answer no for QLoRA, which loads it in 4 or 8 bits.",
+    "A QLoRA must be merged into the quantized weights. Say how training loaded them, most likely with "
+    "--base-quantization nf4-double (the others are nf4, fp4, fp4-double and int8).",
 )
 # By kind: why a rebuilt base is not exactly the trained one, and how far that may move the outputs.
 _INEXACT = {
     "nf4-double": (
-        Assumption("nf4's rebuilt scales, which differ by device in the fourth digit, are near enough", _SAVE_THE_BASE),
+        Assumption(
+            "the base's nf4 scales, which hubtool computed again, are close enough (they vary by device in the fourth "
+            "digit)",
+            _SAVE_THE_BASE,
+        ),
         0.005,
     ),
     **dict.fromkeys(
         ("fp4", "fp4-double"),
         (
             Assumption(
-                "fp4's rebuilt codes, of which a GPU chooses about 1% differently, are near enough", _SAVE_THE_BASE
+                "the base's fp4 values, which hubtool computed again, are close enough (a GPU rounds about 1% of them "
+                "differently)",
+                _SAVE_THE_BASE,
             ),
             0.05,
         ),
@@ -51,7 +57,8 @@ _INEXACT = {
         ("int8", "fp8-activations"),
         (
             Assumption(
-                "the rounding of activations in 8-bit training did not matter", "No merged model can repeat it."
+                "the rounding of activations in 8-bit training did not matter",
+                "No merged model can reproduce that rounding.",
             ),
             0.25,
         ),
@@ -64,7 +71,7 @@ class TrainedBase:
     tensors: Tensors
     """What the adapter is merged into."""
     in_library: Tensors
-    """The same from the library that quantized it, for the truth."""
+    """The same from the library that quantized it, for the reference model."""
     quantized: frozenset[str]
     kind: str | None = None
 
@@ -117,21 +124,21 @@ def _in_stock_names(tensors: Tensors) -> dict[str, LazyTensor]:
         if not _EXPERT_OF_UNSLOTH.fullmatch(name)
     }
     renamed |= {name: ops.joined_rows(experts) for name, experts in stacks.items()}
-    # A plan accounts for the base's tensors by these names.
+    # The converted model accounts for the base's tensors by these names.
     return {name: t if name in t.sources else replace(t, sources=t.sources | {name}) for name, t in renamed.items()}
 
 
-def with_assumptions(plan: Plan, quantization: BaseQuantization, base: TrainedBase) -> Plan:
-    """Returns the plan with what its verdict must say of the base."""
+def with_assumptions(converted: ConvertedModel, quantization: BaseQuantization, base: TrainedBase) -> ConvertedModel:
+    """Returns the model with what its verdict must say of the base."""
     caveat, allowance = _INEXACT.get(str(base.kind), (None, 0.0))
     is_type_known = quantization.stored is BITSANDBYTES or (quantization.noted and quantization.noted.dtype)
     if base.quantized and not is_type_known:
         allowance = max(allowance, _UNKNOWN_TYPE_ALLOWANCE)
     return replace(
-        plan,
-        assumptions=plan.assumptions if quantization.is_known else (_UNQUANTIZED, *plan.assumptions),
-        caveats=(caveat, *plan.caveats) if caveat else plan.caveats,
-        questions=plan.questions if quantization.is_known else (_WAS_IT_UNQUANTIZED, *plan.questions),
+        converted,
+        assumptions=converted.assumptions if quantization.is_known else (_UNQUANTIZED, *converted.assumptions),
+        caveats=(caveat, *converted.caveats) if caveat else converted.caveats,
+        questions=converted.questions if quantization.is_known else (_WAS_IT_UNQUANTIZED, *converted.questions),
         allowance=allowance,
         is_merged_into_original=quantization.merges_into_original,
     )

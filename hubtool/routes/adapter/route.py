@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from hubtool.checkpoints import torchtune
@@ -11,12 +11,17 @@ from hubtool.checkpoints.accounting import is_ignored, refuse_unaccounted, unacc
 from hubtool.checkpoints.recording import Notes
 from hubtool.checkpoints.tree import Tree, config_in, fetch_one
 from hubtool.checkpoints.weights import ADAPTER_FILES, MODEL_FILES, TENSOR_SUFFIXES, read_tensor_file, weight_names
+from hubtool.common import extras
+from hubtool.common.errors import HubError, InputError
+from hubtool.common.frameworks import preload_module
+from hubtool.common.progress import log
+from hubtool.common.workers import TORCH
 from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
 from hubtool.models.settings import runs_own_code
 from hubtool.models.stock import preload
 from hubtool.recipes.sources import FetchedSource, OpenedSource
-from hubtool.release.verification import Level
+from hubtool.release.checks import Level
 from hubtool.routes.adapter import stack
 from hubtool.routes.adapter.as_adapter import as_adapter, require_public_base
 from hubtool.routes.adapter.layouts import quantized_weights
@@ -50,12 +55,7 @@ from hubtool.routes.adapter.stored_formats import BITSANDBYTES
 from hubtool.routes.adapter.trainers.table import todays_config, trainers_of
 from hubtool.routes.adapter.translation import translated
 from hubtool.routes.adapter.weights import FRAMEWORKS, require_peft_path
-from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route, Variant
-from hubtool.runtime import extras
-from hubtool.runtime.errors import HubError, InputError
-from hubtool.runtime.frameworks import preload_module
-from hubtool.runtime.progress import log
-from hubtool.runtime.workers import TORCH
+from hubtool.routes.base import VERIFY_NONE_ADVICE, ConvertedModel, Request, Route, Variant
 from hubtool.tensors.lazy import Tensors
 
 
@@ -84,7 +84,7 @@ class AdapterRoute(Route):
         base, notes = self._open_base(config), source.notes()
         base_config = config_in(base.tree)
         self._decide_quantization(read_tensor_file(fetch_one(tree, self._weights)), notes, base)
-        if request.recipe.format == "adapter":
+        if request.keeps_adapter:
             require_public_base(base, self._quantization)
         self._config = config = with_trained_class(config, base_config, request.recipe, notes)
         self.runs_source_code = runs_own_code(base_config, request.recipe, notes, trusted=request.trust_remote_code)
@@ -144,8 +144,8 @@ class AdapterRoute(Route):
         label, request = base.tree.label, stack.request_for_earlier(self._request)
         if any(name in base.tree.names for name in MODEL_FILES) and not torchtune.own_adapter(base.tree):
             raise InputError(
-                f"The base {label} holds an adapter of its own, which loaders put on it. Convert that one first, and "
-                "pass its release with --base."
+                f"The base {label} holds an adapter of its own, which loaders would apply to it. Convert that one "
+                "first, and pass its release with --base."
             )
         if label in self._above:
             raise InputError(f"{label} names itself among its bases. Pass the model at the bottom with a last --base.")
@@ -199,7 +199,7 @@ class AdapterRoute(Route):
         base, copy = locate_base(request, parse_adapter_config(todays_config(open_run(tree), path), path), tree)
         return f"{without_quantization_suffix(short_name(base, copy))}-finetune", bool(base.hub)
 
-    def plan(self) -> Plan:
+    def plan(self) -> ConvertedModel:
         if self._request.level == "forward":
             TORCH.submit(preload)
             TORCH.submit(preload_module, "peft")
@@ -222,7 +222,7 @@ class AdapterRoute(Route):
                 yield Variant(f"--base-quantization {kind}", self._plan(quantization))
 
     @cached_property
-    def _earlier_plan(self) -> Plan | None:
+    def _earlier_model(self) -> ConvertedModel | None:
         return self._earlier.plan() if self._earlier else None
 
     def _stored_base(self) -> BaseFiles:
@@ -233,8 +233,8 @@ class AdapterRoute(Route):
         return BaseFiles(tensors=tensors, files=base.paths, hub_id=base.origin.hub)
 
     def _trained_on(self) -> BaseFiles:
-        if self._earlier_plan:
-            return stack.merge_as_base(self._earlier_plan, self._stored_base(), self._request.fetcher.scratch)
+        if self._earlier_model:
+            return stack.merge_as_base(self._earlier_model, self._stored_base(), self._request.fetcher.scratch)
         return self._stored_base()
 
     def _open_sources(self) -> Sources:
@@ -247,16 +247,15 @@ class AdapterRoute(Route):
             side_weights=self._side_weights,
         )
 
-    def _plan(self, quantization: BaseQuantization) -> Plan:
-        request, earlier = self._request, self._earlier_plan
+    def _plan(self, quantization: BaseQuantization) -> ConvertedModel:
+        request, earlier = self._request, self._earlier_model
         sources, adapter = translated(request, self._run, self._config_values, self._open_sources())
         if quantization.is_rebuilt:
             names = quantized_weights(request, self._run, sources, quantization.noted)
             sources = replace(sources, trained_base=quantized_base(sources.base, quantization, names))
-        plan = plan_merge(request, sources, self._peft_reason)
-        if request.recipe.format == "adapter":
-            plan = as_adapter(plan, sources, self.fetched["base"].origin, quantization)
+        converted = plan_merge(request, sources, self._peft_reason)
+        unmerge = partial(as_adapter, sources=sources, base=self.fetched["base"].origin, quantization=quantization)
         of_the_run = () if earlier else stack.assumptions_of_a_first_adapter(self._run)
-        plan = replace(plan, assumptions=(*adapter.assumptions, *of_the_run))
-        plan = with_assumptions(plan, quantization, sources.trained_base)
-        return stack.on_top_of(earlier, plan) if earlier else plan
+        converted = replace(converted, assumptions=(*adapter.assumptions, *of_the_run), unmerge=unmerge)
+        converted = with_assumptions(converted, quantization, sources.trained_base)
+        return stack.on_top_of(earlier, converted) if earlier else converted

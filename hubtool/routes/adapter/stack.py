@@ -7,23 +7,23 @@ from pathlib import Path
 
 from hubtool.checkpoints.accounting import advice_to_ignore
 from hubtool.checkpoints.tree import Tree, fetch_one
+from hubtool.common.errors import HubError, InputError
+from hubtool.common.files import write_files
 from hubtool.recipes.schema import Source
 from hubtool.recipes.sources import FetchedSource
+from hubtool.release.checks import Assumption
 from hubtool.release.manifest import MANIFEST_NAME, read_manifest
-from hubtool.release.verification import Assumption
 from hubtool.routes.adapter.saved.run import Run
 from hubtool.routes.adapter.saved.sources import BaseFiles
 from hubtool.routes.adapter.trainers.table import first_answer
-from hubtool.routes.base import Plan, Request
+from hubtool.routes.base import ConvertedModel, Request
 from hubtool.routes.language import is_about_language
-from hubtool.runtime.errors import HubError, InputError
-from hubtool.runtime.files import write_files
 
 
 def request_for_earlier(request: Request) -> Request:
     """Returns the request for the adapter below. The recipe's class, labels and quantization are the last adapter's."""
     recipe = request.recipe
-    if recipe.format == "adapter" or recipe.include_adapter:
+    if request.keeps_adapter or recipe.include_adapter:
         raise InputError(
             "The base is an adapter too, and peft would load this one without it. Publish the earlier one merged, and "
             "pass its Hub id with --base. Or publish only the merge of both, with no --format or include_adapter."
@@ -70,10 +70,14 @@ def assumptions_of_a_first_adapter(run: Run) -> tuple[Assumption, ...]:
     """Returns the assumption that no adapter came before, where the method of training suggests that one did."""
     stage = first_answer(run, lambda trainer: trainer.later_stage(run))
     text = f"this {stage} run started from the base as it is, with no earlier adapter merged into it"
-    return (Assumption(text, "If there was one, pass it with --base. Recorded outputs settle it."),) if stage else ()
+    return (
+        (Assumption(text, "If there was one, pass it with --base. Outputs recorded in training would confirm it."),)
+        if stage
+        else ()
+    )
 
 
-def merge_as_base(earlier: Plan, first_base: BaseFiles, scratch: Path) -> BaseFiles:
+def merge_as_base(earlier: ConvertedModel, first_base: BaseFiles, scratch: Path) -> BaseFiles:
     folder = Path(tempfile.mkdtemp(dir=scratch))
     write_files(folder, earlier.files)
     card = {name: path for name, path in first_base.files.items() if name == "README.md"}  # for its licence
@@ -86,19 +90,19 @@ def merge_as_base(earlier: Plan, first_base: BaseFiles, scratch: Path) -> BaseFi
     return BaseFiles(tensors=tensors, files=files, hub_id=first_base.hub_id, dtypes=earlier.dtypes)
 
 
-def on_top_of(earlier: Plan, plan: Plan) -> Plan:
-    """Returns the plan with the earlier one's doubts, and with the first base as the model before fine-tuning."""
+def on_top_of(earlier: ConvertedModel, converted: ConvertedModel) -> ConvertedModel:
+    """Returns the model with the earlier one's assumptions, and with the first base as the model before fine-tuning."""
     originals = {id(earlier.tensors[name].origin): tensor for name, tensor in earlier.before_merge.items()}
-    before = dict(plan.before_merge)
-    for name, tensor in plan.tensors.items():
+    before = dict(converted.before_merge)
+    for name, tensor in converted.tensors.items():
         if original := originals.get(id(before.get(name, tensor).origin)):
             before[name] = original
     return replace(
-        plan,
+        converted,
         earlier=earlier,
         before_merge=before,
-        reproducible=plan.reproducible and earlier.reproducible,
-        assumptions=tuple(dict.fromkeys((*plan.assumptions, *earlier.assumptions))),
-        caveats=tuple(dict.fromkeys((*plan.caveats, *filterfalse(is_about_language, earlier.caveats)))),
-        allowance=max(plan.allowance, earlier.allowance),
+        reproducible=converted.reproducible and earlier.reproducible,
+        assumptions=tuple(dict.fromkeys((*converted.assumptions, *earlier.assumptions))),
+        caveats=tuple(dict.fromkeys((*converted.caveats, *filterfalse(is_about_language, earlier.caveats)))),
+        allowance=max(converted.allowance, earlier.allowance),
     )

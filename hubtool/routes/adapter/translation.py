@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_bytes
 from hubtool.routes.adapter.layouts import find_layout
 from hubtool.routes.adapter.merging.experts import split_off
 from hubtool.routes.adapter.saved.config import CONFIG_NAME
@@ -14,8 +16,6 @@ from hubtool.routes.adapter.saved.sources import Sources
 from hubtool.routes.adapter.trainers.base import AdaptedExperts, Adapter, Base
 from hubtool.routes.adapter.trainers.table import todays_adapter
 from hubtool.routes.base import Request
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes
 
 
 def translated(request: Request, run: Run, config: Values, sources: Sources) -> tuple[Sources, Adapter]:
@@ -26,7 +26,7 @@ def translated(request: Request, run: Run, config: Values, sources: Sources) -> 
     if adapter is not saved and request.recipe.include_adapter:
         raise InputError(
             f"Today's peft would not load {sources.label} as it was trained, so include_adapter cannot copy it. "
-            "Remove that key. --format adapter publishes the adapter in a form that peft reads rightly."
+            "Remove that key. --format adapter publishes the adapter in a form that peft reads correctly."
         )
     if adapter.config != run.adapter_config:
         path = Path(tempfile.mkdtemp(dir=request.fetcher.scratch), CONFIG_NAME)

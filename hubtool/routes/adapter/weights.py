@@ -4,7 +4,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hubtool.checkpoints.weights import read_folder
-from hubtool.gate.stored import counterparts
+from hubtool.common import extras
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.progress import log, step
+from hubtool.common.resources import require_memory
+from hubtool.common.workers import TORCH
 from hubtool.models.as_trained import AsTrained
 from hubtool.models.layout import Layout
 from hubtool.models.settings import release_config
@@ -20,13 +24,9 @@ from hubtool.routes.adapter.saved.keys import AdapterTensors
 from hubtool.routes.adapter.saved.side_weights import SideWeights, take_side_weights
 from hubtool.routes.adapter.saved.sources import Sources
 from hubtool.routes.base import Request
-from hubtool.runtime import extras
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.progress import log, step
-from hubtool.runtime.resources import require_memory
-from hubtool.runtime.workers import TORCH
 from hubtool.tensors.lazy import LazyTensor
 from hubtool.tensors.ops import rounding_without_bias, same_values
+from hubtool.verification.stored import counterparts
 
 FRAMEWORKS = ("torch", "transformers", "peft")
 
@@ -39,7 +39,7 @@ class MergedModel:
     tensors: dict[str, LazyTensor]
     before_merge: dict[str, LazyTensor]
     source_tensors: list[str]
-    """The tensors that the plan must account for. `load_unmerged` accounts for those that peft reads."""
+    """The tensors that the converted model must account for. `load_unmerged` accounts for those that peft reads."""
     skipped: dict[str, str]
     trained: TrainedAdapter
     is_untied: bool
@@ -78,8 +78,8 @@ def merge_lazily(request: Request, sources: Sources) -> MergedModel:
     merge = merger.run()
     if absent := untrained_names(config, adapter, layout):
         raise InputError(
-            f"The adapter is partial: its config calls for {first_few(absent)}, which its weights lack. "
-            "Save it again, whole; or, if it was trained on another model, name that with --base."
+            f"The adapter is partial: its config calls for {first_few(absent)}, which its weights lack. Save the "
+            "whole adapter again or, if it was trained on another model, name that with --base."
         )
     if merger.is_untrained() and not any(parts["lora_B"].whole().any() for parts in on_parameters.values()):
         raise InputError(f"{sources.label} is untrained: it has no effect. Use a checkpoint from later in training.")
@@ -116,7 +116,9 @@ def merge_in_peft(request: Request, sources: Sources, reason: str) -> MergedMode
     base, saved = sources.base, sources.adapter
     need = 2 * 4 * sum(tensor.size for tensor in base.values())
     require_memory(need, f"peft merges this adapter ({reason}) with the whole model in memory. That", KEEP_AS_ADAPTER)
-    log.warning(f"peft merges this adapter ({reason}) in memory: neither bounded in memory nor byte-reproducible.")
+    log.warning(
+        f"peft merges this adapter ({reason}) with the whole model in memory. A rebuild may differ in the last bits."
+    )
     whole = {name: t for name, t in (saved.saved | saved.in_place).items() if name.endswith((".weight", ".bias"))}
     layout = layout_from_transformers(request, sources, AdapterTensors(saved.parts, in_place=whole))
     side = take_side_weights(sources.side_weights, saved, layout, base)

@@ -8,12 +8,12 @@ from typing import Any
 
 from hubtool.checkpoints.accounting import advice_to_ignore
 from hubtool.checkpoints.wrappers import trainers_rule_for
+from hubtool.common.errors import InputError, first_few, summary_of
+from hubtool.common.frameworks import transformers
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.layout_query import LayoutQuery, layout_from_model
 from hubtool.models.meta_model import MetaModel
 from hubtool.models.stock import StockClass, read_config
-from hubtool.runtime.errors import InputError, first_few, summary_of
-from hubtool.runtime.frameworks import transformers
 from hubtool.tensors.lazy import Shape
 
 _POOLER = "pooler."
@@ -105,15 +105,15 @@ def _choose(search: ClassSearch, config: Any) -> _Fit:
     if named and stock is None and search.is_class_known:
         nearest = (perfect or [min(fits, key=lambda fit: fit.faults)])[0].stock.name
         raise InputError(
-            f"{search.label} was saved by the class {named}, which transformers does not have, so its outputs follow "
-            "from code that hubtool lacks. Save it with that code (register_for_auto_class), and pass "
+            f"{search.label} was saved by the class {named}, which transformers does not have, so its outputs depend "
+            "on code that hubtool does not have. Save it with that code (register_for_auto_class), and pass "
             f"--trust-remote-code. If it computes what a stock class does: --set config.architectures={nearest}"
         )
     if len(perfect) > 1:
         names = [fit.stock.name for fit in perfect]
         raise InputError(
-            f"The tensors of {search.label} fit {', '.join(names)} alike. "
-            "Name the one that was trained, with --set config.architectures=CLASS"
+            f"The tensors of {search.label} fit {', '.join(names)} equally well. Name the one that was trained, with "
+            "--set config.architectures=CLASS"
         )
     return perfect[0] if perfect else _require_fit(search, min(fits, key=lambda fit: fit.faults))
 

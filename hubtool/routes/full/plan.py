@@ -1,4 +1,4 @@
-"""The plan and the truth of a full checkpoint's release."""
+"""Plans the converted model of a full checkpoint, and its reference model."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +11,12 @@ from hubtool.checkpoints.checkpoint import Checkpoint, SecondReading
 from hubtool.checkpoints.cross_check import cross_check
 from hubtool.checkpoints.recording import notes_in
 from hubtool.checkpoints.wrappers import Unwrapped, unwrap
-from hubtool.gate.base import Expected
-from hubtool.loaders.transformers import loader_for
-from hubtool.models.as_trained import AsTrained, StockTruth
+from hubtool.common import extras
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import read_json
+from hubtool.common.progress import log, step
+from hubtool.common.workers import TORCH
+from hubtool.models.as_trained import AsTrained, StockReference
 from hubtool.models.languages import language_of
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.older_readers import oldest_reader
@@ -23,19 +26,16 @@ from hubtool.models.settings import release_config, stored_as, trained_config
 from hubtool.models.side_files import sets_tokenizer
 from hubtool.models.untying import untied
 from hubtool.recipes.schema import Recipe
-from hubtool.release.verification import Assumption
-from hubtool.routes.base import Plan
+from hubtool.release.checks import Assumption
+from hubtool.routes.base import ConvertedModel
 from hubtool.routes.finite import refusing_nan
 from hubtool.routes.full.classes import ClassSearch, find_class, plain_decoder_layout
 from hubtool.routes.full.weights import refuse_what_is_not_a_plain_model, stored_types, weights_to_store
 from hubtool.routes.labels import agreed_labels
 from hubtool.routes.language import with_language
-from hubtool.runtime import extras
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import read_json
-from hubtool.runtime.progress import log, step
-from hubtool.runtime.workers import TORCH
+from hubtool.runtimes.transformers import runtime_for
 from hubtool.tensors.lazy import Tensors, main_dtype
+from hubtool.verification.base import Expected
 
 FRAMEWORKS = ("torch", "transformers")
 
@@ -59,7 +59,7 @@ class _FoundLayout(NamedTuple):
     """The class search that was skipped, if the layout came from the files alone."""
 
 
-def plan_full(recipe: Recipe, sources: Sources) -> Plan:
+def plan_full(recipe: Recipe, sources: Sources) -> ConvertedModel:
     recipe = _with_noted_class(recipe, sources)
     unwrapped = unwrap(sources.checkpoint, ema=recipe.ema, ignore=recipe.ignore)
     checkpoint = unwrapped.checkpoint
@@ -92,7 +92,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
     if "vocab_size" in config and not sets_tokenizer(files):
         log.warning("The release has no tokenizer. To take the base model's, pass that with --base.")
 
-    loader, loader_record = loader_for(layout.stock, files)
+    runtime, loader_record = runtime_for(layout.stock, files)
     released = ReleasedModel(
         class_name=layout.class_name,
         loader=loader_record,
@@ -119,7 +119,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         base_files=sources.base_files,
         recipe=recipe,
     )
-    plan = Plan(
+    converted = ConvertedModel(
         family="transformers",
         tensors=tensors,
         dtypes=dtypes,
@@ -128,12 +128,12 @@ def plan_full(recipe: Recipe, sources: Sources) -> Plan:
         skipped=weights.naming.skipped,
         card=card,
         loader_record=loader_record,
-        truth=CrossCheckedTruth(model, checkpoint.tensors, checkpoint.second_readings, found.skipped_search),
-        loaders=(loader,),
+        reference=CrossCheckedReference(model, checkpoint.tensors, checkpoint.second_readings, found.skipped_search),
+        runtimes=(runtime,),
         inferred={"class": layout.class_name, "checkpoint": checkpoint.format},
         assumptions=(_assumed_class(layout.class_name),) if is_class_inferred else (),
     )
-    return with_language(plan, language, config.get("model_type"))
+    return with_language(converted, language, config.get("model_type"))
 
 
 def _assumed_class(name: str) -> Assumption:
@@ -183,8 +183,8 @@ def _trained_config(base: dict[str, Any] | None, sources: Sources, recipe: Recip
 def _refuse_lightnings_own_layers(label: str, checkpoint: Checkpoint, layout: Layout) -> None:
     if "pytorch-lightning_version" in checkpoint.saved:
         raise InputError(
-            f"The Lightning module in {label} put its layers together itself, so its outputs follow from its own "
-            f"code. If that computes what {layout.class_name} does, pass --set config.architectures={layout.class_name}"
+            f"The Lightning module in {label} put its layers together itself, so its outputs depend on its own code. "
+            f"If that computes what {layout.class_name} does, pass --set config.architectures={layout.class_name}"
         )
 
 
@@ -211,12 +211,12 @@ def _find_layout(search: ClassSearch) -> _FoundLayout:
         if layout := plain_decoder_layout(search.config, shapes):
             return _FoundLayout(depth, layout, replace(search, namings=[shapes], is_class_known=True))
     extras.require("transformers", FRAMEWORKS, "Finding this model's class")
-    with step("Asking transformers how the model is laid out"):
+    with step("Reading the model's structure in transformers"):
         return _FoundLayout(*TORCH.call(find_class, search))
 
 
 @dataclass(frozen=True)
-class CrossCheckedTruth(StockTruth):
+class CrossCheckedReference(StockReference):
     """The stock class on the source's tensors, once a second reading has given the same values."""
 
     saved: Tensors

@@ -10,16 +10,16 @@ from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored, refuse_
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.tree import LocalTree, Tree, config_in
 from hubtool.checkpoints.weights import MODEL_FILES, TENSOR_SUFFIXES
+from hubtool.common import extras
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.text import natural_order
 from hubtool.models import sentences, side_files
 from hubtool.models.run_folder import with_run_files
 from hubtool.models.settings import runs_own_code
 from hubtool.recipes.sources import OpenedSource
-from hubtool.release.verification import Level
-from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route, given_base
+from hubtool.release.checks import Level
+from hubtool.routes.base import VERIFY_NONE_ADVICE, ConvertedModel, Request, Route, given_base
 from hubtool.routes.full.plan import FRAMEWORKS, Sources, plan_full
-from hubtool.runtime import extras
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.text import natural_order
 
 LONE = "weights"  # a lone file is pinned under one name, so that a renamed copy gives the same release
 _DISTRIBUTED = (".distcp", "_model_states.pt", "_optim_states.pt")
@@ -88,7 +88,7 @@ class FullRoute(Route):
             return (folder.parent.name, False) if folder.parent.name else None
         return None
 
-    def plan(self) -> Plan:
+    def plan(self) -> ConvertedModel:
         own, base = self.fetched["source"], self.fetched.get("base")
         weights = {LONE, *self._located.names}
         sources = Sources(
@@ -100,10 +100,10 @@ class FullRoute(Route):
             base_id=base.origin.hub if base else None,
             trust_remote_code=self.runs_source_code,
         )
-        plan = plan_full(self._request.recipe, sources)
-        if sentences.MODULES in plan.files and self._request.level != "none":
+        converted = plan_full(self._request.recipe, sources)
+        if sentences.MODULES in converted.files and self._request.level != "none":
             sentences.require_library()
-        return plan
+        return converted
 
     def _read(self) -> Checkpoint:
         taken, reader, names = self.fetched["source"], self._located.reader, self._located.names

@@ -6,10 +6,10 @@ from typing import Any
 
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.wrappers import Naming
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.progress import log
 from hubtool.models.layout import Layout
 from hubtool.routes.full.classes import rule_for
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.progress import log
 from hubtool.tensors.dtypes import DType, is_float, is_known, named
 from hubtool.tensors.lazy import LazyTensor
 from hubtool.tensors.ops import same_values

@@ -4,9 +4,9 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from hubtool.loaders.image_models import Preprocessing, shapes_of
-from hubtool.runtime.errors import InputError, did_you_mean
-from hubtool.runtime.frameworks import timm, torch, torchvision
+from hubtool.common.errors import InputError, did_you_mean
+from hubtool.common.frameworks import timm, torch, torchvision
+from hubtool.runtimes.image_models import Preprocessing, shapes_of
 from hubtool.tensors.lazy import Shape
 
 # Architectures whose builders add an input transform with pretrained weights, and can leave out the auxiliary heads.

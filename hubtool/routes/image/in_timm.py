@@ -4,16 +4,16 @@ import json
 from typing import Any
 
 from hubtool.checkpoints.stand_ins import fields_of
-from hubtool.gate.base import Loader
-from hubtool.loaders.timm import TimmInTransformers, TimmLoader
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.workers import TORCH, FrameworkError
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.image.model import ImageModel, fits_one_file, labels_for, named_or_numbered, original_of
+from hubtool.routes.image.reference import TimmReference
 from hubtool.routes.image.source import ImageSource, fit, misfit, overrides_in
 from hubtool.routes.image.timm_catalog import TimmRecipe, describe_timm
-from hubtool.routes.image.truth import TimmTruth
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.workers import TORCH, FrameworkError
+from hubtool.runtimes.timm import TimmInTransformers, TimmRuntime
+from hubtool.verification.base import Runtime
 
 # The training script's arguments that change what the model computes once it is trained, and timm's names for them.
 _MODEL_ARGUMENTS = {"num_classes": "num_classes", "gp": "global_pool", "in_chans": "in_chans", "bn_eps": "bn_eps"}
@@ -45,9 +45,9 @@ def in_timm(recipe: Recipe, source: ImageSource, arch: str, otherwise: InputErro
     defaults = {"crop": steps["input_size"][1], "resize": int(steps["input_size"][1] / steps["crop_pct"])}
     defaults |= {key: steps[key] for key in ("interpolation", "mean", "std")}
     is_described = bool(source.config) or source.is_from_timms_script
-    loaders: list[Loader] = [TimmLoader()]
+    runtimes: list[Runtime] = [TimmRuntime()]
     if model.classes and steps["input_size"][0] == 3:
-        loaders.append(TimmInTransformers())
+        runtimes.append(TimmInTransformers())
     return ImageModel(
         family="timm",
         arch=config["architecture"],
@@ -58,8 +58,8 @@ def in_timm(recipe: Recipe, source: ImageSource, arch: str, otherwise: InputErro
         library_name="timm",
         card_values={"steps": steps},
         loader_record=LoaderRecord(library="timm", name=config["architecture"]),
-        truth=TimmTruth(original_of(source, fitted, labels), model.recipe),
-        loaders=tuple(loaders),
+        reference=TimmReference(original_of(source, fitted, labels), model.recipe),
+        runtimes=tuple(runtimes),
     )
 
 

@@ -3,17 +3,17 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from hubtool.loaders.image_models import preprocessing_in
-from hubtool.loaders.timm import TimmInTransformers, TimmLoader
-from hubtool.loaders.torchvision import TorchvisionLoader
+from hubtool.common.errors import InputError
+from hubtool.common.workers import TORCH
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.image.catalog import Architecture, release_config, weights_url
 from hubtool.routes.image.model import ImageModel, fits_one_file, labels_for, named_or_numbered, original_of
+from hubtool.routes.image.reference import TorchvisionReference
 from hubtool.routes.image.source import ImageSource, fit, overrides_in
-from hubtool.routes.image.truth import TorchvisionTruth
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.workers import TORCH
+from hubtool.runtimes.image_models import preprocessing_in
+from hubtool.runtimes.timm import TimmInTransformers, TimmRuntime
+from hubtool.runtimes.torchvision import TorchvisionRuntime
 
 _OFFICIAL = "https://download.pytorch.org/"
 
@@ -67,12 +67,12 @@ def in_torchvision(recipe: Recipe, source: ImageSource, architecture: Architectu
         library_name=library,
         card_values=asdict(steps) | {"arguments": arguments, "versioned": arch.startswith("mnasnet")},
         loader_record=record,
-        truth=TorchvisionTruth(
+        reference=TorchvisionReference(
             original, arch, arguments, recipe.weights, source.config.get("pretrained_cfg"), overrides
         ),
-        loaders=(
-            TorchvisionLoader(arch, arguments, architecture.shapes),
-            TimmLoader(is_optional=True),
+        runtimes=(
+            TorchvisionRuntime(arch, arguments, architecture.shapes),
+            TimmRuntime(is_optional=True),
             TimmInTransformers(),
         ),
     )

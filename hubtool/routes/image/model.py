@@ -1,19 +1,19 @@
-"""What torchvision and timm each contribute to the plan of an image model."""
+"""What torchvision and timm each contribute to a converted image model."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from hubtool.gate.base import Loader, Truth
+from hubtool.common.errors import InputError
+from hubtool.common.progress import log
+from hubtool.common.workers import TORCH
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.image.catalog import imagenet_labels
+from hubtool.routes.image.reference import Original
 from hubtool.routes.image.source import Fitted, ImageSource
-from hubtool.routes.image.truth import Original
 from hubtool.routes.labels import agreed_labels
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log
-from hubtool.runtime.workers import TORCH
 from hubtool.tensors.dtypes import named
+from hubtool.verification.base import Reference, Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +28,8 @@ class ImageModel:
     library_name: str
     card_values: dict[str, Any]
     loader_record: LoaderRecord
-    truth: Truth
-    loaders: tuple[Loader, ...]
+    reference: Reference
+    runtimes: tuple[Runtime, ...]
 
 
 def original_of(source: ImageSource, fitted: Fitted, labels: list[str] | None) -> Original:

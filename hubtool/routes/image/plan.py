@@ -1,24 +1,24 @@
-"""The plan of an image model's release, in the library that its checkpoint belongs to."""
+"""Plans a converted image model, in the library that its checkpoint belongs to."""
 
 from hubtool.cards.facts import CardFacts
-from hubtool.loaders.image_models import preprocessing_in
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_bytes
+from hubtool.common.privacy import without_private_values
+from hubtool.common.progress import log
+from hubtool.common.workers import TORCH
 from hubtool.recipes.schema import Recipe, Source
-from hubtool.release.verification import Assumption
-from hubtool.routes.base import RECORD_OUTPUTS, Plan
+from hubtool.release.checks import Assumption
+from hubtool.routes.base import RECORD_OUTPUTS, ConvertedModel
 from hubtool.routes.finite import refusing_nan
 from hubtool.routes.image.catalog import describe_architecture, libraries_with
 from hubtool.routes.image.in_timm import in_timm
 from hubtool.routes.image.in_torchvision import in_torchvision, script_preprocessing
 from hubtool.routes.image.model import ImageModel
 from hubtool.routes.image.source import ImageSource, fit, misfit
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes
-from hubtool.runtime.privacy import without_private_values
-from hubtool.runtime.progress import log
-from hubtool.runtime.workers import TORCH
+from hubtool.runtimes.image_models import preprocessing_in
 
 
-def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> Plan:
+def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> ConvertedModel:
     image_model = _model_in_its_library(recipe, source, origin)
     tensors, classes = image_model.fitted.tensors, image_model.config["num_classes"]
     if image_model.assumed:
@@ -26,7 +26,9 @@ def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> Pla
             f"Assuming {', '.join(f'{k}={value}' for k, value in image_model.assumed.items())}. --set overrides each."
         )
     if head := image_model.fitted.moved_head:
-        log.warning(f"The head is {head}. Assuming that it differs from {image_model.arch}'s own by a dropout alone.")
+        log.warning(
+            f"The head is {head}. Assuming that it differs from {image_model.arch}'s own only by a dropout layer."
+        )
     metadata = {
         "library_name": image_model.library_name,
         "pipeline_tag": "image-classification" if classes else "image-feature-extraction",
@@ -41,7 +43,7 @@ def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> Pla
         "moved_head": head,
     }
     title = f"{image_model.arch} image {'classifier' if classes else 'encoder'}"
-    return Plan(
+    return ConvertedModel(
         family=image_model.family,
         tensors={name: refusing_nan(tensor, name) for name, tensor in tensors.items()},
         dtypes={name: tensor.dtype for name, tensor in tensors.items()},
@@ -50,10 +52,12 @@ def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> Pla
         skipped=source.naming.skipped,
         card=CardFacts(f"{image_model.family}.md.jinja", title, metadata, values),
         loader_record=image_model.loader_record,
-        truth=image_model.truth,
-        loaders=image_model.loaders,
+        reference=image_model.reference,
+        runtimes=image_model.runtimes,
         inferred={"arch": image_model.arch, "assumed": list(image_model.assumed)},
-        assumptions=(Assumption(f"the head differs from {image_model.arch}'s own by a dropout alone", RECORD_OUTPUTS),)
+        assumptions=(
+            Assumption(f"the head differs from {image_model.arch}'s own only by a dropout layer", RECORD_OUTPUTS),
+        )
         if head
         else (),
         caveats=(_assumed_steps(image_model),) if image_model.assumed else (),

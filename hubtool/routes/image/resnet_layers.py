@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hubtool.runtime.errors import InputError
+from hubtool.common.errors import InputError
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors
 
 _BATCH_NORM_EPS, _BATCH_NORM_MOMENTUM = 1e-5, 0.1

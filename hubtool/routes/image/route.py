@@ -6,16 +6,16 @@ from hubtool.checkpoints import readers
 from hubtool.checkpoints.accounting import refuse_unaccounted, unaccounted
 from hubtool.checkpoints.tree import Tree, config_in, fetch_one
 from hubtool.checkpoints.weights import open_tensor_file
+from hubtool.common import extras
+from hubtool.common.errors import InputError
+from hubtool.common.workers import TORCH
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import OpenedSource
-from hubtool.release.verification import Level
-from hubtool.routes.base import Plan, Request, Route
+from hubtool.release.checks import Level
+from hubtool.routes.base import ConvertedModel, Request, Route
 from hubtool.routes.image.catalog import weights_url
 from hubtool.routes.image.plan import plan_image_model
 from hubtool.routes.image.source import STEPS, open_source
-from hubtool.runtime import extras
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.workers import TORCH
 
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _BEST_OF_A_RUN = "model_best.pth.tar"
@@ -66,7 +66,7 @@ class ImageRoute(Route):
             return Source(url=TORCH.call(weights_url, recipe.arch, recipe.weights))
         return None
 
-    def plan(self) -> Plan:
+    def plan(self) -> ConvertedModel:
         taken = self.fetched["source"]
         source = open_source(self._recipe, taken.paths["weights"], taken.paths.get("config.json"))
         return plan_image_model(self._recipe, source, taken.origin)

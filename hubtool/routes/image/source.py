@@ -11,11 +11,11 @@ from hubtool.checkpoints.accounting import is_ignored
 from hubtool.checkpoints.stand_ins import fields_of
 from hubtool.checkpoints.weights import open_tensor_file
 from hubtool.checkpoints.wrappers import Naming, Unwrapped, trainers_rule_for, unwrap
-from hubtool.loaders.image_models import BATCH_COUNTER
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import read_json
+from hubtool.common.progress import log
 from hubtool.recipes.schema import Recipe
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import read_json
-from hubtool.runtime.progress import log
+from hubtool.runtimes.image_models import BATCH_COUNTER
 from hubtool.tensors.lazy import LazyTensor, Shape, from_array
 
 STEPS = ("resize", "crop", "interpolation", "mean", "std")
@@ -113,6 +113,6 @@ def _moved_head(source: ImageSource, *, lacking: set[str], extra: set[str]) -> t
 
 def misfit(source: ImageSource, fitted: Fitted, model: str) -> InputError:
     return InputError(
-        f"{source.path} is not {model}: it {'; and it '.join(fitted.problems)}. Check --set arch. A model whose "
-        "layers were changed, but for its number of classes, cannot be converted."
+        f"{source.path} is not {model}: it {'; and it '.join(fitted.problems)}. Check --set arch. Apart from the "
+        "number of classes, a model with changed layers cannot be converted."
     )

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hubtool.loaders.image_models import shapes_of
+from hubtool.common.errors import InputError
+from hubtool.common.frameworks import timm
 from hubtool.routes.image.catalog import classes_in, crop_share
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.frameworks import timm
+from hubtool.runtimes.image_models import shapes_of
 from hubtool.tensors.lazy import Shape
 
 

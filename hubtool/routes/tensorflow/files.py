@@ -10,7 +10,7 @@ from pathlib import Path
 from hubtool.checkpoints import tf_checkpoint
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored, refuse_unaccounted, unaccounted
 from hubtool.checkpoints.tree import Tree
-from hubtool.runtime.errors import InputError, first_few
+from hubtool.common.errors import InputError, first_few
 
 # Each kind of file: the patterns of its name, the likeliest first.
 _SIDE_FILES = {

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.progress import log
 from hubtool.routes.tensorflow.source import TfSource
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.progress import log
 
 
 @dataclass(frozen=True)
@@ -56,5 +56,7 @@ def choose_family(source: TfSource, families: Mapping[str, Marks], refused: Mapp
             f"Say which it is: {ways}.{others}"
         )
     for name in rare:
-        log.info(f"Taking it for {likely[0]}. If it is {name}, which has the same variables, pass --set family={name}.")
+        log.info(
+            f"Assuming that it is {likely[0]}. If it is {name}, which has the same variables, pass --set family={name}."
+        )
     return likely[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hubtool.checkpoints.tf_checkpoint import Reader
-from hubtool.runtime.frameworks import tf
+from hubtool.common.frameworks import tf
 
 _MASKED = -1e30
 

@@ -4,16 +4,14 @@ It shares nothing with the tokenizers that releases get.
 """
 
 import logging
-import marshal
 import string
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
-from unittest import mock
 
-from hubtool.runtime.files import read_text
+from hubtool.common.files import read_text
 
 _LONGEST_WORD = 200
 _IDEOGRAPHS = ("CJK UNIFIED IDEOGRAPH", "CJK COMPATIBILITY IDEOGRAPH")
@@ -65,19 +63,12 @@ def _without_accents(text: str, form: Literal["NFD", "NFKD"]) -> str:
     return "".join(c for c in unicodedata.normalize(form, text) if unicodedata.category(c) != "Mn")
 
 
-def load_dictionary(cutter: Any) -> None:
-    """Loads jieba's dictionary. Reading its cache whole takes a quarter of the time of `marshal.load`."""
-    with mock.patch("marshal.load", lambda file: marshal.loads(file.read())):
-        cutter.initialize()
-
-
 @lru_cache(maxsize=8)  # loading the dictionary is slow
 def _jieba_words(texts: tuple[str, ...]) -> list[list[str]]:
     import jieba
 
     jieba.setLogLevel(logging.WARNING)
     cutter = jieba.Tokenizer()  # not the module's own, which would keep its dictionary in memory
-    load_dictionary(cutter)
     return [cutter.lcut(text, HMM=False) for text in texts]
 
 

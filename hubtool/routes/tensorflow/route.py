@@ -8,20 +8,20 @@ from pathlib import Path
 from hubtool.checkpoints import tf_checkpoint
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
 from hubtool.checkpoints.tree import Tree
+from hubtool.common import extras
+from hubtool.common.errors import first_few
+from hubtool.common.progress import log
+from hubtool.common.workers import TORCH
 from hubtool.models.stock import preload
 from hubtool.recipes.sources import OpenedSource
-from hubtool.release.verification import Level
-from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan, Request, Route
+from hubtool.release.checks import Level
+from hubtool.routes.base import VERIFY_NONE_ADVICE, ConvertedModel, Request, Route
 from hubtool.routes.tensorflow.encoder.families import ENCODERS, REFUSED
 from hubtool.routes.tensorflow.encoder.plan import plan_encoder
 from hubtool.routes.tensorflow.files import choose_files, refuse_other_files
 from hubtool.routes.tensorflow.marks import Marks, choose_family
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.t5.plan import plan_t5
-from hubtool.runtime import extras
-from hubtool.runtime.errors import first_few
-from hubtool.runtime.progress import log
-from hubtool.runtime.workers import TORCH
 
 FAMILIES = {"t5": Marks(has=("shared/embedding",)), **{name: family.marks for name, family in ENCODERS.items()}}
 
@@ -65,7 +65,7 @@ class TensorFlowRoute(Route):
         if level != "none":
             extras.require("tf", ("torch", "transformers", "jieba"), "Verifying the release", VERIFY_NONE_ADVICE)
 
-    def plan(self) -> Plan:
+    def plan(self) -> ConvertedModel:
         request, chosen = self._request, self._chosen
         beside = {kind: self._path(name) for kind, name in chosen.beside.items()}
         if request.level != "none":

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
-from hubtool.runtime.progress import log
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_json
+from hubtool.common.progress import log
 
 # By the name of each rule, the patterns of the keys that cannot change what a trained model computes.
 _HARMLESS_IN_ANY_CONFIG = {
@@ -78,7 +78,7 @@ def account_for(
             if value not in fixed[key]:
                 raise InputError(
                     f"{origin} sets {key} to {value!r}, but this checkpoint as {title} has "
-                    f"{' or '.join(map(repr, fixed[key]))}, and hubtool cannot compute it otherwise. {advice}"
+                    f"{' or '.join(map(repr, fixed[key]))}, and hubtool supports no other value. {advice}"
                 )
         elif not _is_harmless(key, harmless):
             unknown = f"{origin} sets {key}, which hubtool does not know for {title}, and which may change the model."

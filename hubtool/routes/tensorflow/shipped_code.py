@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_json
 
 _FOLDER = Path(__file__).parent / "shipped"
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hubtool.checkpoints.tf_checkpoint import TfCheckpoint
+from hubtool.common.errors import InputError, did_you_mean, first_few
+from hubtool.common.progress import log
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.tensorflow.settings import KnownKeys, Setting, account_for, read_settings
-from hubtool.runtime.errors import InputError, did_you_mean, first_few
-from hubtool.runtime.progress import log
 from hubtool.tensors.dtypes import is_float
 from hubtool.tensors.lazy import LazyTensor, Shape
 
@@ -35,7 +35,7 @@ class TfSource:
     recipe: Recipe
     trust_remote_code: bool
     is_checked: bool
-    """Whether the gate will run."""
+    """Whether verification will run."""
     is_released: bool
     """Whether these are the pinned files of a release that is being checked or rebuilt."""
     config_file: Path | None
@@ -80,8 +80,8 @@ class TfSource:
             lowercase = not has_capitals
             verdict = "is lower-cased: it has no" if lowercase else "keeps its case: it has"
             log.info(
-                f"Going by {vocabulary.name}, text {verdict} capital letters. "
-                "--set lowercase=true|false overrides that."
+                f"Judging by {vocabulary.name}, text {verdict} capital letters. --set lowercase=true|false overrides "
+                "that."
             )
         elif not isinstance(lowercase, bool):
             raise InputError(

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hubtool.common import extras
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_bytes, refuse_lfs_pointer
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.wordpiece import added_tokens_entry, bert_post_processor
-from hubtool.runtime import extras
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes, refuse_lfs_pointer
 
 _SENTINELS = 100
 _ALBERT_SPECIALS = {"pad_token": "<pad>", "unk_token": "<unk>", "cls_token": "[CLS]", "sep_token": "[SEP]"}

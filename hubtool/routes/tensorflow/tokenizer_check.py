@@ -1,18 +1,18 @@
-"""In a worker: what the gate expects of a release's tokenizer, and what it finds there."""
+"""In a worker: what verification expects of a release's tokenizer, and what it finds there."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from hubtool.gate.base import Candidate
-from hubtool.loaders.transformers import TransformersLoader
 from hubtool.models import behaviour
 from hubtool.models.behaviour import AWKWARD_TEXTS, SPECIAL_TOKENS, TOKEN_IDS, VOCABULARY
 from hubtool.routes.tensorflow import reference_tokens
 from hubtool.routes.tensorflow.shipped_code import has_code_to_run
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.spiece import open_model
+from hubtool.runtimes.transformers import TransformersRuntime
+from hubtool.verification.base import Artifact
 
 TokenizerKind = Literal["wordpiece", "jieba", "sentencepiece"]
 SEGMENTS = "segment ids"
@@ -59,12 +59,12 @@ def preload_jieba() -> None:
     """Loads jieba's dictionary ahead of time, while the parent is still writing."""
     import jieba
 
-    reference_tokens.load_dictionary(jieba)
+    jieba.initialize()
 
 
-def found_ids(candidate: Candidate, config: Any, texts: Sequence[str], *, trusted: bool) -> Mapping[str, Any]:
-    has_code = has_code_to_run(candidate.folder, "tokenizer_config.json", trusted=trusted)
-    tokenizer = behaviour.load_tokenizer(candidate.folder, config, trust_remote_code=has_code)
+def found_ids(artifact: Artifact, config: Any, texts: Sequence[str], *, trusted: bool) -> Mapping[str, Any]:
+    has_code = has_code_to_run(artifact.folder, "tokenizer_config.json", trusted=trusted)
+    tokenizer = behaviour.load_tokenizer(artifact.folder, config, trust_remote_code=has_code)
     facts = behaviour.tokenizer_facts(tokenizer, texts)
     if tokenizer is not None:
         facts[SEGMENTS] = {"a pair of texts": tokenizer(*texts[:2], return_token_type_ids=True)["token_type_ids"]}
@@ -72,9 +72,9 @@ def found_ids(candidate: Candidate, config: Any, texts: Sequence[str], *, truste
 
 
 @dataclass(frozen=True)
-class WithShippedTokenizer(TransformersLoader):
+class WithShippedTokenizer(TransformersRuntime):
     trusted: bool = False
     """Whether the user vouches for code that is not hubtool's own."""
 
-    def runs_tokenizer_code(self, candidate: Candidate) -> bool:
-        return has_code_to_run(candidate.folder, "tokenizer_config.json", trusted=self.trusted)
+    def runs_tokenizer_code(self, artifact: Artifact) -> bool:
+        return has_code_to_run(artifact.folder, "tokenizer_config.json", trusted=self.trusted)

@@ -3,11 +3,11 @@
 import json
 from dataclasses import dataclass
 
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import json_bytes, read_text
+from hubtool.common.progress import log
 from hubtool.routes.tensorflow.shipped_code import packaged
 from hubtool.routes.tensorflow.source import TfSource
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import json_bytes, read_text
-from hubtool.runtime.progress import log
 
 _REQUIRED = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 _LONGEST_WORD = 200  # in Google's tokenizer and in bert4keras; transformers' default is 100

@@ -1,12 +1,12 @@
-"""In a worker: peft's own merge, in memory, for methods that have no streamed rule. The gate checks the result."""
+"""In a worker: peft's own merge, in memory, for methods that have no streamed rule. Verification checks the result."""
 
 from pathlib import Path
 from typing import Any
 
+from hubtool.common.errors import InputError, summary_of
+from hubtool.common.frameworks import torch
 from hubtool.routes.adapter.in_peft.unmerged import TrainedAdapter, load_unmerged
 from hubtool.routes.adapter.saved.config import KEEP_AS_ADAPTER
-from hubtool.runtime.errors import InputError, summary_of
-from hubtool.runtime.frameworks import torch
 
 # What `layer_replication` changes.
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "layer_types")

@@ -2,12 +2,15 @@
 
 import dataclasses
 import re
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from hubtool.common.errors import InputError, first_few, summary_of
+from hubtool.common.files import read_json
+from hubtool.common.frameworks import peft, torch
 from hubtool.models.as_trained import AsTrained
 from hubtool.models.meta_model import MetaModel
 from hubtool.models.running import as_state, load
@@ -15,9 +18,6 @@ from hubtool.models.stock import StockClass
 from hubtool.routes.adapter.merging.merge import WRONG_BASE, unsaved_weights
 from hubtool.routes.adapter.saved.config import unknown_option
 from hubtool.routes.adapter.saved.keys import PEFT_PREFIX, bare_key
-from hubtool.runtime.errors import InputError, first_few, summary_of
-from hubtool.runtime.files import read_json
-from hubtool.runtime.frameworks import peft, torch
 from hubtool.tensors.lazy import LazyTensor, Shape, Tensors
 
 _KEY = re.compile(rf"{re.escape(PEFT_PREFIX)}(?P<module>.+?)(?P<rest>(\.base_layer)?\.(lora_.+|weight|bias))")
@@ -73,7 +73,7 @@ def _resized(tensor: Any, shape: Shape, vocabulary: int | None) -> Any:
 
 
 def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
-    from hubtool.gate.lazy_weights import unwrapping_not_lazy
+    from hubtool.verification.lazy_weights import unwrapping_not_lazy
 
     base, absent = load_base(trained, whole=whole)
     state = as_state(as_peft_saves(trained.tensors), whole=whole)
@@ -90,7 +90,6 @@ def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
             # peft refuses to start training some of Mamba's layers. An adapter that has them was trained already.
             mock.patch.object(peft.tuners.tuners_utils, "_check_lora_target_modules_mamba"),
             _without_looking_for_bitsandbytes(),
-            _without_random_factors(config),
             unwrapping_not_lazy(),
         ):
             model = peft.get_peft_model(base, config)
@@ -105,7 +104,7 @@ def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
     if not values.get("target_parameters"):
         trainable -= _disable_added_experts(model, report.missing_keys)
     if lacking := sorted(trainable.intersection(report.missing_keys)):
-        raise InputError(f"The adapter is partial: it lacks {first_few(lacking)}. Save it again, whole.")
+        raise InputError(f"The adapter is partial: it lacks {first_few(lacking)}. Save the whole adapter again.")
     for module in model.modules():
         if isinstance(getattr(module, "base_layer", None), torch.nn.Conv1d):
             module.stride = module.base_layer.stride  # Whisper reads it off the layer, which is now peft's wrapper
@@ -113,19 +112,9 @@ def load_unmerged(trained: TrainedAdapter, *, whole: bool) -> Any:
 
 
 def _without_looking_for_bitsandbytes() -> AbstractContextManager[object]:
-    """The base's layers are plain ones, even for QLoRA, so peft need not take the time to import that library."""
+    """The base's layers are plain ones, even for QLoRA, so peft need not spend a second importing that library."""
     lora = peft.tuners.lora.model
     return mock.patch.multiple(lora, create=True, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
-
-
-def _without_random_factors(config: Any) -> AbstractContextManager[object]:
-    """Drawing a large LoRA's first values takes seconds, and the saved ones replace them all.
-
-    Other methods keep some of what they draw, such as VeRA's projections.
-    """
-    if config.peft_type != "LORA":
-        return nullcontext()
-    return mock.patch.object(torch.nn.init, "kaiming_uniform_", lambda weight, *_, **__: torch.nn.init.zeros_(weight))
 
 
 def _disable_added_experts(model: Any, unsaved: list[str]) -> set[str]:

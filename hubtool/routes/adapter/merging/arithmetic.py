@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hubtool.gate.stored import not_finite
+from hubtool.common.cores import cached_for_threads
 from hubtool.routes.adapter.merging.methods import Update
-from hubtool.runtime.cores import cached_for_threads
 from hubtool.tensors.dtypes import FLOAT32, FLOAT64
 from hubtool.tensors.exact import sum_of_squares
 from hubtool.tensors.lazy import Array, LazyTensor, Rows
 from hubtool.tensors.low_rank import LowRank
+from hubtool.verification.stored import not_finite
 
 
 def fits(weight: LazyTensor, update: Update, *, transposed: bool) -> bool:
@@ -38,7 +38,7 @@ class _Merged(Rows):
         if self.update.magnitude is None:
             return change.added_to(rows, start)
         block, (magnitude, column_squares) = change.added_to(rows, start, FLOAT64), _lengths_of(self)
-        with np.errstate(divide="ignore", invalid="ignore"):  # peft gives NaN there too, and the gate reports it
+        with np.errstate(divide="ignore", invalid="ignore"):  # peft gives NaN there too, and verification reports it
             if column_squares is not None:
                 block *= magnitude / np.sqrt(column_squares)
             else:

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from hubtool.common.cores import cached_for_threads
+from hubtool.common.errors import InputError, first_few
 from hubtool.models.layout import Layout
 from hubtool.routes.adapter.merging.arithmetic import fits, merged
 from hubtool.routes.adapter.merging.merge import WRONG_BASE
 from hubtool.routes.adapter.merging.methods import METHODS, Update
 from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.adapter.saved.keys import AdapterTensors
-from hubtool.runtime.cores import cached_for_threads
-from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors import ops
 from hubtool.tensors.dtypes import FLOAT32
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Tensors, from_array
@@ -42,7 +42,7 @@ def split_off(
         wrappers = [holder + ".base_layer" * depth for depth in reversed(range(len(names)))]
         if absent := [wrapper for wrapper in wrappers if wrapper not in parts]:
             raise InputError(
-                f"The adapter is partial: it lacks the factors of {first_few(absent)}. Save it again, whole."
+                f"The adapter is partial: it lacks the factors of {first_few(absent)}. Save the whole adapter again."
             )
         factors |= {name: parts.pop(wrapper) for name, wrapper in zip(names, wrappers, strict=True)}
     return replace(adapter, parts=parts), factors

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from hubtool.gate.stored import with_current_norm_names
+from hubtool.common.errors import first_few
 from hubtool.models.layout import Layout, stated_class
 from hubtool.models.stock import StockClass
 from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.adapter.saved.keys import AdapterTensors
-from hubtool.runtime.errors import first_few
 from hubtool.tensors.lazy import Shape
+from hubtool.verification.stored import with_current_norm_names
 
 # Model types whose layers of these names are Conv1D, which stores [in, out]. `fan_in_fan_out` can be wrong.
 CONV1D_MODEL_TYPES = frozenset(

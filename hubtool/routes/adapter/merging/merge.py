@@ -4,16 +4,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from hubtool.gate.stored import counterparts
+from hubtool.common.errors import InputError, first_few
 from hubtool.models.layout import Layout
 from hubtool.routes.adapter.merging.arithmetic import fits, merged
 from hubtool.routes.adapter.merging.methods import Update
 from hubtool.routes.adapter.saved.config import KEEP_AS_ADAPTER, AdapterConfig
 from hubtool.routes.adapter.saved.keys import AdapterTensors
-from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors import ops
 from hubtool.tensors.lazy import LazyTensor, Tensors, from_array
 from hubtool.tensors.ops import same_values
+from hubtool.verification.stored import counterparts
 
 WRONG_BASE = "It was trained on another model: name that one with --base."
 

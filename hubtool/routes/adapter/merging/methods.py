@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from hubtool.common.errors import InputError, first_few
 from hubtool.routes.adapter.saved.config import AdapterConfig
-from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors.lazy import Array, LazyTensor, Tensors
 
 
@@ -110,7 +110,7 @@ def _compiled(key: str) -> re.Pattern[str]:
 
 def _require_parts(module: str, parts: Tensors, expected: list[str]) -> None:
     if missing := [part for part in expected if part not in parts]:
-        raise InputError(f"The adapter is partial: {module} lacks {first_few(missing)}. Save it again, whole.")
+        raise InputError(f"The adapter is partial: {module} lacks {first_few(missing)}. Save the whole adapter again.")
     if extra := [part for part in parts if part not in expected]:
         raise InputError(
             f"{module} has {first_few(extra)}, which adapter_config.json does not call for. "

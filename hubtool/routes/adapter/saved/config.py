@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from hubtool.common.errors import InputError
 from hubtool.recipes.schema import first_problem
-from hubtool.runtime.errors import InputError
 
 CONFIG_NAME = "adapter_config.json"
 KEEP_AS_ADAPTER = "Publish it as an adapter (`hf upload`), and load it with peft."
@@ -137,7 +137,7 @@ def parse_adapter_config(values: dict[str, Any], path: Path) -> AdapterConfig:
     if config.peft_type in _NOT_WEIGHTS:
         reasons.append(f"{config.peft_type} {_NOT_WEIGHTS[config.peft_type]}")
     if reasons:
-        raise InputError(f"{path}: {reasons[0]}, which no merged weights can do. {KEEP_AS_ADAPTER}")
+        raise InputError(f"{path}: {reasons[0]}, so it cannot be merged into the weights. {KEEP_AS_ADAPTER}")
     return config
 
 
@@ -159,6 +159,6 @@ def reason_for_peft(config: AdapterConfig, path: Path) -> str | None:
 
 def unknown_option(path: Path, key: str) -> InputError:
     return InputError(
-        f"{path} switches on '{key}', which hubtool does not know, so a merge could be wrong. Upgrade hubtool and "
-        "peft or, if you know that it does not affect the outputs, remove it."
+        f"{path} enables '{key}', which hubtool does not know, so a merge could be wrong. Upgrade hubtool and peft "
+        "or, if you know that it does not affect the outputs, remove it."
     )

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from hubtool.checkpoints.wrappers import Naming
+from hubtool.common.errors import InputError, first_few
 from hubtool.routes.adapter.saved.config import CONFIG_NAME
 from hubtool.routes.adapter.saved.keys import PEFT_PREFIX, WRAPPERS
-from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors.lazy import LazyTensor, as_source_tensors
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?A(\.|$)")
@@ -77,8 +77,8 @@ def _of_the_peft_model(namings: list[Naming], label: str) -> Naming:
         if len(outside) == len(names):  # transformers' `add_adapter` wraps the layers and not the model
             return namings[-1] if _is_whole(names) else namings[0]
         raise InputError(
-            f"{label} holds {first_few(outside)} beside its peft model. If they are no part of the model, "
-            "leave them out with --set ignore=PATTERN."
+            f"{label} holds {first_few(outside)} beside its peft model. If the model does not need them, leave them "
+            "out with --set ignore=PATTERN."
         )
     raise InputError(f"{label} holds several peft models. Leave out all but one with --set ignore=PATTERN.")
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hubtool.runtime.errors import InputError
+from hubtool.common.errors import InputError
 from hubtool.tensors.lazy import LazyTensor, Tensors
 
 PEFT_PREFIX = "base_model.model."

@@ -8,6 +8,10 @@ from pathlib import Path, PureWindowsPath
 from hubtool.checkpoints import torchtune
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.checkpoints.weights import ADAPTER_FILES
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import read_json
+from hubtool.common.progress import log
+from hubtool.common.text import natural_order
 from hubtool.recipes.schema import Source
 from hubtool.routes.adapter.saved.config import CONFIG_NAME, AdapterConfig
 from hubtool.routes.adapter.saved.quantization import without_quantization_suffix
@@ -15,10 +19,6 @@ from hubtool.routes.adapter.saved.run import Run
 from hubtool.routes.adapter.trainers import mlx_lm
 from hubtool.routes.adapter.trainers.table import first_answer
 from hubtool.routes.base import Request, given_base, is_hub_id
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import read_json
-from hubtool.runtime.progress import log
-from hubtool.runtime.text import natural_order
 
 
 def adapter_folders(tree: Tree) -> list[str]:
@@ -105,7 +105,7 @@ def _name_in(place: str) -> str:
 
 
 def warn_of_another_base(request: Request, config: AdapterConfig, given_name: str) -> None:
-    """Warns if `--base` has another name than the adapter's base. The gate passes any base of the right shapes."""
+    """Warns if `--base` has another name than the adapter's base. Verification passes any base of the right shapes."""
     named = config.base_model_name_or_path
     if not (request.base and named) or request.recipe.base.files:
         return

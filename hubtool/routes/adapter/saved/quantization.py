@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hubtool.checkpoints.recording import NotedQuantization, Notes
+from hubtool.common.errors import InputError
+from hubtool.common.progress import log
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.adapter.saved.run import TRAINING_ARGS, Run
 from hubtool.routes.adapter.stored_formats import BITSANDBYTES, STORED_FORMATS, StoredFormat, format_of
@@ -12,8 +14,6 @@ from hubtool.routes.adapter.trainers.base import QuantizationSign
 from hubtool.routes.adapter.trainers.mlx_lm import FUSE_ADVICE
 from hubtool.routes.adapter.trainers.table import trainers_of
 from hubtool.routes.base import Request
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log
 from hubtool.tensors.lazy import Tensors
 
 KINDS = ("nf4", "nf4-double", "fp4", "fp4-double", "int8")
@@ -90,8 +90,8 @@ def _needs_the_kind(sign: QuantizationSign) -> InputError:
             "not, pass --base-quantization none."
         )
     return InputError(
-        f"{sign.finding}, so the adapter belongs on the quantized weights. Say how, {how}. For the usual merge, which "
-        "is not the trained model, pass --merge-into original."
+        f"{sign.finding}, so the adapter must be merged into the quantized weights. Say how they were quantized, "
+        f"{how}. For the usual merge, which is not the trained model, pass --merge-into original."
     )
 
 

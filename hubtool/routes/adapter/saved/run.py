@@ -13,10 +13,10 @@ from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.pickle_reader import unpickle
 from hubtool.checkpoints.stand_ins import StandIn, fields_of
 from hubtool.checkpoints.tree import LocalTree, Tree
+from hubtool.common.errors import InputError, summary_of
+from hubtool.common.files import read_bytes, read_text
+from hubtool.common.nesting import check_yaml_size, parse_json
 from hubtool.models.run_folder import runs_above
-from hubtool.runtime.errors import InputError, summary_of
-from hubtool.runtime.files import read_bytes, read_text
-from hubtool.runtime.nesting import check_yaml_size, parse_json
 
 TRAINING_ARGS = "training_args.bin"
 Values = dict[str, Any]
@@ -101,7 +101,9 @@ def _read_arguments(path: Path) -> Values:
     except InputError as error:
         raise _unreadable(str(error), path) from None
     except (ValueError, yaml.YAMLError) as error:
-        raise _unreadable(f"{path} cannot be read ({summary_of(error, 150)}). Mend it.", path) from None
+        raise _unreadable(
+            f"{path} cannot be read ({summary_of(error, 150)}). Fix it, and run the command again.", path
+        ) from None
     return values if isinstance(values, dict) else {}
 
 

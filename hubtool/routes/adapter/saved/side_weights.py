@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hubtool.checkpoints.accounting import advice_to_ignore
+from hubtool.common.errors import InputError
 from hubtool.models.layout import Layout
 from hubtool.routes.adapter.saved.keys import AdapterTensors, sort_tensors
-from hubtool.runtime.errors import InputError
 from hubtool.tensors.lazy import LazyTensor, Tensors
 from hubtool.tensors.ops import cast, same_values
 

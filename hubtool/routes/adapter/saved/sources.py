@@ -7,6 +7,8 @@ from typing import Any
 from hubtool.checkpoints.accounting import advice_to_ignore
 from hubtool.checkpoints.recording import notes_in
 from hubtool.checkpoints.weights import read_tensor_file
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_json
 from hubtool.models.settings import trained_config
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import FetchedSource
@@ -14,8 +16,6 @@ from hubtool.routes.adapter.quantized_base import TrainedBase, stored_base
 from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.adapter.saved.keys import AdapterTensors, sort_tensors
 from hubtool.routes.adapter.stored_formats import BITSANDBYTES, format_of
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
 from hubtool.tensors.dtypes import FLOAT32, DType
 from hubtool.tensors.lazy import Tensors, main_dtype
 
@@ -112,5 +112,5 @@ def _read_side_weights(name: str, path: Path) -> Tensors:
     try:
         tensors = read_tensor_file(path)
     except InputError as error:
-        raise InputError(f"{error} If it is no part of the model, say so: {advice_to_ignore([name])}") from None
+        raise InputError(f"{error} If the model does not need it, pass {advice_to_ignore([name])}") from None
     return {key: replace(tensor, sources=frozenset({f"{name}: {key}"})) for key, tensor in tensors.items()}

@@ -10,6 +10,8 @@ from typing import Any
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.recording import Notes
 from hubtool.checkpoints.tree import LocalTree, Tree
+from hubtool.common.errors import InputError, first_few
+from hubtool.common.files import read_json
 from hubtool.models.layout import stated_class
 from hubtool.models.settings import ROPE_KEYS, rope_of, text_part, trained_config
 from hubtool.models.side_files import has_tokenizer
@@ -17,8 +19,6 @@ from hubtool.recipes.labels import read_labels
 from hubtool.recipes.schema import Recipe
 from hubtool.routes.adapter.saved.config import AdapterConfig
 from hubtool.routes.adapter.saved.run import Run
-from hubtool.runtime.errors import InputError, first_few
-from hubtool.runtime.files import read_json
 
 _LABELS = re.compile(r"(labels?|class(es)?|id2label|label2id)([_-]?(map|mapping|names|list))?\.(json|txt)")
 _NEW_TOKENS = ("new_special_tokens", "add_special_tokens", "add_tokens")
@@ -41,9 +41,9 @@ def with_trained_class(
     library = str(config.auto_mapping.get("parent_library") or "transformers")
     if config.base_class and not _STOCK_LIBRARY.fullmatch(library) and "auto_map" not in base_config:
         raise InputError(
-            f"The adapter was trained on {library}.{config.base_class}, which is no class of transformers, so its "
-            "outputs follow from code that hubtool does not have. If that computes what a stock class does, name "
-            f"the class: --set config.architectures={stated_class(base_config) or 'CLASS'}"
+            f"The adapter was trained on {library}.{config.base_class}, which is not a transformers class, so its "
+            "outputs depend on code that hubtool does not have. If that computes what a stock class does, name the "
+            f"class: --set config.architectures={stated_class(base_config) or 'CLASS'}"
         )
     return config
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hubtool.checkpoints.recording import NotedQuantization
-from hubtool.release.verification import Assumption
+from hubtool.release.checks import Assumption
 from hubtool.routes.adapter.saved.run import Run, Values
 from hubtool.tensors.lazy import LazyTensor, Shape, Tensors, as_source_tensors
 

@@ -3,15 +3,16 @@
 import re
 from pathlib import Path
 
+from hubtool.common.errors import InputError
 from hubtool.routes.adapter.saved.keys import PEFT_PREFIX
 from hubtool.routes.adapter.saved.run import Run, Values
 from hubtool.routes.adapter.trainers.base import Adapter, Base, Trainer
-from hubtool.runtime.errors import InputError
 from hubtool.tensors import ops
 
 WEIGHTS = re.compile(r"(\d+_)?adapters\.safetensors")  # it numbers the files that it saves along the way
 FUSE_ADVICE = (
-    "Merge it with `mlx_lm.fuse --model BASE --adapter-path ADAPTER --dequantize`, and publish the folder that gives."
+    "Merge it with `mlx_lm.fuse --model BASE --adapter-path ADAPTER --dequantize`, and publish the folder that it "
+    "writes."
 )
 _PARTS = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from hubtool.common.errors import InputError
 from hubtool.routes.adapter.saved.run import Run, Values
 from hubtool.routes.adapter.trainers.base import Adapter, Base, Trainer
-from hubtool.runtime.errors import InputError
 from hubtool.tensors import ops
 from hubtool.tensors.lazy import LazyTensor, from_array
 

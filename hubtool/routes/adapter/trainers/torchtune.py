@@ -8,10 +8,10 @@ import numpy as np
 from hubtool.checkpoints.torchtune import ADAPTERS, MERGED, MERGED_INDEX, OWN_ADAPTER, REORDERS_HEADS, own_adapter
 from hubtool.checkpoints.tree import LocalTree
 from hubtool.checkpoints.weights import read_weights, weight_names
+from hubtool.common.errors import InputError
 from hubtool.routes.adapter.saved.keys import PEFT_PREFIX
 from hubtool.routes.adapter.saved.run import Run, Values
 from hubtool.routes.adapter.trainers.base import Adapter, Base, Trainer
-from hubtool.runtime.errors import InputError
 from hubtool.tensors import ops
 from hubtool.tensors.lazy import LazyTensor
 

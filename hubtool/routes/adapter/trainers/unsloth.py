@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from hubtool.release.verification import Assumption
+from hubtool.common.errors import InputError, first_few
+from hubtool.release.checks import Assumption
 from hubtool.routes.adapter.saved.keys import bare_key
 from hubtool.routes.adapter.saved.run import Run, Values
 from hubtool.routes.adapter.trainers.base import Adapter, Base, Trainer
 from hubtool.routes.base import RECORD_OUTPUTS
-from hubtool.runtime.errors import InputError, first_few
 from hubtool.tensors import ops
 from hubtool.tensors.lazy import Tensors
 
@@ -38,7 +38,7 @@ class Unsloth(Trainer):
         if own := [key for key in adapter.tensors if _OF_ITS_OWN_GPT_OSS.search(key)]:
             raise InputError(
                 f"The adapter changes {first_few(map(bare_key, own), 1)}, a layer that only Unsloth's own gpt-oss "
-                "has. Merge it in Unsloth, with save_pretrained_merged, and publish the folder that gives."
+                "has. Merge it in Unsloth, with save_pretrained_merged, and publish the folder that it writes."
             )
         return _with_experts_interleaved(_targeting_inner_layers(adapter, base), run.adapter_config, base)
 
@@ -77,7 +77,7 @@ def _with_experts_interleaved(adapter: Adapter, saved_config: Values, base: Base
         if layout not in (None, _AS_PEFT, _GROUPED):
             raise InputError(
                 f"Unsloth marked lora_B of {experts.name} as {layout!r}, which does not say how its columns are "
-                "ordered. Merge it in Unsloth, with save_pretrained_merged, and publish the folder that gives."
+                "ordered. Merge it in Unsloth, with save_pretrained_merged, and publish the folder that it writes."
             )
         has_axis_of_experts = len(up.shape) == 3
         if (layout != _AS_PEFT or has_axis_of_experts) and up.width % count == 0:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored
 from hubtool.checkpoints.tree import Tree, fetch_one
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_json
 from hubtool.recipes.schema import Recipe
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_json
 
 _COPY_FOR_PEFT = "lora_adapter/"
 _SETTINGS = ("lora_train_meta.json", f"{_COPY_FOR_PEFT}adapter_config.json")

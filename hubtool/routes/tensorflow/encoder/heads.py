@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from hubtool.common.errors import InputError
+from hubtool.common.progress import log
 from hubtool.routes.tensorflow.encoder.family import Family
 from hubtool.routes.tensorflow.encoder.parts import (
     ANSWER_SPAN,
@@ -13,8 +15,6 @@ from hubtool.routes.tensorflow.encoder.parts import (
     Head,
 )
 from hubtool.routes.tensorflow.source import TfSource
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log
 
 
 class Task(NamedTuple):

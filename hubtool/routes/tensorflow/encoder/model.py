@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from hubtool.common.errors import InputError
+from hubtool.common.progress import log
 from hubtool.routes.tensorflow.encoder.family import Family, heads_in
 from hubtool.routes.tensorflow.encoder.heads import class_names, refuse_token_classifier
 from hubtool.routes.tensorflow.encoder.parts import ANSWER_SPAN, CLASSIFIER, POOLER, Head
 from hubtool.routes.tensorflow.settings import KnownKeys
 from hubtool.routes.tensorflow.source import TfSource, known_activation
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log
 
 _USED = (
     *("vocab_size", "type_vocab_size", "max_position_embeddings", "embedding_size", "hidden_size"),

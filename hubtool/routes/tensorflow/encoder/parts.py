@@ -32,7 +32,7 @@ class Head(NamedTuple):
     """Something on top of the last layer, which a checkpoint may have or lack."""
 
     output: str
-    """The name of the head's output in the reference and the gate."""
+    """The name of the head's output in the reference and verification."""
     parts: dict[str, Part]
     reads_pooler: bool = False
 

@@ -1,32 +1,32 @@
-"""The plan of an encoder: weights, a config for each library that computes it correctly, and a tokenizer."""
+"""Plans a converted encoder: weights, a config for each library that computes it correctly, and a tokenizer."""
 
 import math
 
 import numpy as np
 
 from hubtool.cards.facts import CardFacts
-from hubtool.gate.base import Loader
-from hubtool.loaders import bert4torch
+from hubtool.common import extras
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_bytes
 from hubtool.release.manifest import LoaderRecord
-from hubtool.routes.base import VERIFY_NONE_ADVICE, Plan
+from hubtool.routes.base import VERIFY_NONE_ADVICE, ConvertedModel
 from hubtool.routes.tensorflow.encoder import configs
 from hubtool.routes.tensorflow.encoder.configs import LibraryConfig
 from hubtool.routes.tensorflow.encoder.family import Family, rows
 from hubtool.routes.tensorflow.encoder.heads import are_named, tasks_for
-from hubtool.routes.tensorflow.encoder.loaders import bert4torch_loader, transformers_loaders
 from hubtool.routes.tensorflow.encoder.model import Encoder, identify
 from hubtool.routes.tensorflow.encoder.parts import ANSWER_SPAN, POOLER
-from hubtool.routes.tensorflow.encoder.proof import EncoderTruth, Tokenizer, choose_tokenizer
+from hubtool.routes.tensorflow.encoder.runtimes import bert4torch_runtime, transformers_runtimes
+from hubtool.routes.tensorflow.encoder.verification import EncoderReference, Tokenizer, choose_tokenizer
 from hubtool.routes.tensorflow.source import TfSource
-from hubtool.runtime import extras
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes
+from hubtool.runtimes import bert4torch
 from hubtool.tensors.lazy import LazyTensor, from_array, main_dtype
+from hubtool.verification.base import Runtime
 
 _ROTARY_TABLE = "roformer.encoder.embed_positions.weight"
 
 
-def plan_encoder(source: TfSource, family: Family, skipped: dict[str, str]) -> Plan:
+def plan_encoder(source: TfSource, family: Family, skipped: dict[str, str]) -> ConvertedModel:
     encoder = identify(source, family)
     sizes = encoder.sizes
     tensors = source.mapped(rows(family, family.modules, sizes, encoder.heads), sizes | {"one": 1, "two": 2})
@@ -49,7 +49,7 @@ def plan_encoder(source: TfSource, family: Family, skipped: dict[str, str]) -> P
         inferred["trained_with"] = encoder.trained_with
     if family.may_cut_words:
         inferred["cut_words"] = tokenizer.kind == "jieba"
-    return Plan(
+    return ConvertedModel(
         family=family.name,
         tensors=tensors,
         dtypes={name: tensor.dtype for name, tensor in tensors.items()},
@@ -58,7 +58,7 @@ def plan_encoder(source: TfSource, family: Family, skipped: dict[str, str]) -> P
         skipped=_left_out(source, encoder) | skipped,
         card=_card(source, encoder, tokenizer, in_transformers, in_bert4torch),
         loader_record=record,
-        truth=EncoderTruth(
+        reference=EncoderReference(
             source=source,
             family=family.name,
             trained_with=encoder.trained_with,
@@ -67,7 +67,7 @@ def plan_encoder(source: TfSource, family: Family, skipped: dict[str, str]) -> P
             sizes=sizes,
             has_transformers_config=in_transformers is not None,
         ),
-        loaders=_loaders(source, encoder, in_transformers, in_bert4torch),
+        runtimes=_runtimes(source, encoder, in_transformers, in_bert4torch),
         inferred=inferred,
     )
 
@@ -80,23 +80,25 @@ def _left_out(source: TfSource, encoder: Encoder) -> dict[str, str]:
     return {name: rule for rule, start in rules.items() for name in names if name.startswith(start)}
 
 
-def _loaders(
+def _runtimes(
     source: TfSource, encoder: Encoder, in_transformers: LibraryConfig | None, in_bert4torch: LibraryConfig | None
-) -> tuple[Loader, ...]:
-    """Returns the loaders. bert4torch holds the whole model, so it runs only for what transformers cannot give."""
+) -> tuple[Runtime, ...]:
+    """Returns the runtimes. bert4torch holds the whole model, so it runs only for what transformers cannot give."""
     trusted, given = source.trust_remote_code, in_transformers.heads if in_transformers else []
-    loaders = transformers_loaders(encoder.family, given, trusted=trusted) if in_transformers else []
+    runtimes = transformers_runtimes(encoder.family, given, trusted=trusted) if in_transformers else []
     if in_bert4torch and (not in_transformers or given != encoder.heads):
         if source.is_checked:
             extras.require("tf", ("bert4torch", "httpx"), "Verifying this release", VERIFY_NONE_ADVICE)
         given = [*given, *in_bert4torch.heads]
-        loaders.append(bert4torch_loader(encoder, in_bert4torch.heads, is_the_only_loader=not loaders, trusted=trusted))
+        runtimes.append(
+            bert4torch_runtime(encoder, in_bert4torch.heads, is_the_only_runtime=not runtimes, trusted=trusted)
+        )
     if lost := [head.output for head in encoder.heads if head not in given]:
         raise InputError(
             f"With this config, no stock loader computes the {lost[0]} of {encoder.family.title} correctly. "
             "Remove that head's variables from the checkpoint to release the rest."
         )
-    return tuple(loaders)
+    return tuple(runtimes)
 
 
 def _card(

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from hubtool.gate.base import Run
-from hubtool.gate.compare import sample
+from hubtool.common.frameworks import tf
 from hubtool.routes.tensorflow.reference_ops import Variables, activate, attend, dense, padding_bias
-from hubtool.runtime.frameworks import tf
 from hubtool.tensors.lazy import Array
+from hubtool.verification.base import Run
+from hubtool.verification.compare import sample
 
 _ALBERT_LAYER = "bert/encoder/transformer/group_0/inner_group_0"
 _LINEAR_POOLERS = ("simbert", "roformer_sim")

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from hubtool.common.errors import InputError
+from hubtool.common.files import read_text
 from hubtool.routes.tensorflow.settings import KnownKeys, Setting
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import read_text
 
 ACTIVATION = "DenseReluDense.activation"
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from hubtool.common.errors import InputError
+from hubtool.common.progress import log
 from hubtool.routes.tensorflow.settings import KnownKeys
 from hubtool.routes.tensorflow.source import TfSource, known_activation
 from hubtool.routes.tensorflow.t5 import gin, table
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.progress import log
 
 _FEED_FORWARD = "encoder/block_000/layer_001/DenseReluDense"
 _TRANSFORMERS_KEYS = {

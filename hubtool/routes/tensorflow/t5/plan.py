@@ -1,24 +1,24 @@
-"""The plan of a T5 release: weights, three configs and a tokenizer."""
+"""Plans a converted T5: weights, three configs and a tokenizer."""
 
 import math
 from dataclasses import dataclass
 
 from hubtool.cards.facts import CardFacts
+from hubtool.common.errors import InputError
+from hubtool.common.files import json_bytes
+from hubtool.common.progress import log
+from hubtool.common.workers import TORCH
 from hubtool.models.stock import preload
 from hubtool.release.manifest import LoaderRecord
-from hubtool.routes.base import Plan
+from hubtool.routes.base import ConvertedModel
 from hubtool.routes.tensorflow.shipped_code import packaged
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.spiece import t5_tokenizer
 from hubtool.routes.tensorflow.t5 import table
 from hubtool.routes.tensorflow.t5.model import T5Model, identify
-from hubtool.routes.tensorflow.t5.proof import T5Truth, t5_loaders
+from hubtool.routes.tensorflow.t5.verification import T5Reference, t5_runtimes
 from hubtool.routes.tensorflow.tokenizer_check import TokenizerKind, preload_jieba
 from hubtool.routes.tensorflow.wordpiece import read_vocabulary
-from hubtool.runtime.errors import InputError
-from hubtool.runtime.files import json_bytes
-from hubtool.runtime.progress import log
-from hubtool.runtime.workers import TORCH
 from hubtool.tensors.lazy import main_dtype
 from hubtool.tensors.ops import scaled
 
@@ -33,7 +33,7 @@ class _Tokenizer:
     lowercase: bool = False
 
 
-def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
+def plan_t5(source: TfSource, skipped: dict[str, str]) -> ConvertedModel:
     model = identify(source)
     blocks = {"encoder": model.sizes["num_hidden_layers"], "decoder": model.sizes["num_decoder_layers"]}
     rows = table.rows(blocks, gated=model.gated, tied=model.tied, mt5_names=model.mt5_names)
@@ -73,7 +73,7 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
         "sample": "今天天气很好，我们一起去北京大学。" if tokenizer.kind == "jieba" else "The weather is fine today.",
     }
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["text2text-generation"]}
-    return Plan(
+    return ConvertedModel(
         family="t5",
         tensors=tensors,
         dtypes=dtypes,
@@ -84,8 +84,8 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> Plan:
         loader_record=LoaderRecord(
             library="transformers", name="AutoModelForSeq2SeqLM", trust_remote_code=model.from_bert4keras
         ),
-        truth=T5Truth(source, model.trained_with, tokenizer.kind, tokenizer.lowercase, tokenizer.token_ids),
-        loaders=t5_loaders(has_cross_bias=model.from_bert4keras, trusted=source.trust_remote_code),
+        reference=T5Reference(source, model.trained_with, tokenizer.kind, tokenizer.lowercase, tokenizer.token_ids),
+        runtimes=t5_runtimes(has_cross_bias=model.from_bert4keras, trusted=source.trust_remote_code),
         inferred={"trained_with": model.trained_with},
     )
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hubtool.gate.base import Run
-from hubtool.gate.compare import sample
+from hubtool.common.files import read_text
+from hubtool.common.frameworks import tf
 from hubtool.routes.tensorflow.reference_ops import Variables, activate, attend, causal_bias, dense, padding_bias
-from hubtool.runtime.files import read_text
-from hubtool.runtime.frameworks import tf
 from hubtool.tensors.lazy import Array
+from hubtool.verification.base import Run
+from hubtool.verification.compare import sample
 
 
 class T5Runs(NamedTuple):

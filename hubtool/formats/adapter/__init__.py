@@ -1,0 +1,1 @@
+"""The unmerged adapter, for peft."""

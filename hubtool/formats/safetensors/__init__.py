@@ -1,0 +1,1 @@
+"""Sharded safetensors, for transformers, timm and torchvision."""

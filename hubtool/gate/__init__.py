@@ -1,1 +1,0 @@
-"""The gate, which compares each loader of a release with the truth of its source."""

@@ -1,1 +1,0 @@
-"""How users open and run a release, one module for each library."""

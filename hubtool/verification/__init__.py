@@ -1,0 +1,1 @@
+"""Compares what each runtime computes from a release with what the reference model computes."""
