@@ -116,7 +116,7 @@ def _describe_release(result: "Published") -> list[str]:
 
 
 def _starting_torch(options: Options, action: Callable[[], T]) -> Callable[[], T]:
-    """Returns the action, preceded by the start of torch's import. Every verified build waits for that the longest."""
+    """Wraps the action so that torch's import, the slowest part of starting up, begins first."""
 
     def started() -> T:
         from hubtool.common.frameworks import preload_module

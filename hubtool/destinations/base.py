@@ -99,8 +99,12 @@ class Destination(ABC):
         self.refuse_to_lose_work()
         if not self.may_overwrite:
             self.listing.refuse_to_lose_work(release.files, "--force")
-        self.listing.changes(release.files, may_leave_stale=self.is_forced)
+        self.check_tag(will_commit=bool(self.listing.changes(release.files, may_leave_stale=self.is_forced)))
         self.card_with_edits(card_of_release(release.manifest, release.path(CARD_NAME)))
+        self.confirm({name: record.size for name, record in release.files.items()})
+
+    def check_tag(self, *, will_commit: bool) -> None:  # noqa: B027
+        """Raises if the tag that the user asked for already marks another commit."""
 
     def commit(self, release: Release, verification: Verification) -> CommitResult:
         """Commits the release, keeping people's edits to the card. The release may have been built elsewhere."""

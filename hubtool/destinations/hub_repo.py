@@ -131,7 +131,7 @@ class HubDestination(Destination):
 
     def prepare(self, card: NewCard) -> None:
         self._validate_card(self.card_with_edits(card))
-        self._check_tag(will_commit=True)
+        self.check_tag(will_commit=True)
         shutil.rmtree(self._build_folder, ignore_errors=True)  # an earlier build that is out of date, and takes disk
 
     @contextmanager
@@ -189,9 +189,15 @@ class HubDestination(Destination):
             return
         self._was_private = bool(info.private)
         if self._is_private and not info.private:
-            raise InputError(f"{self.repo} is public, and --private cannot change that. Make it private on the Hub.")
+            raise InputError(
+                f"{self.repo} is public, and --private cannot change that. Make it private on the Hub or, if the flag "
+                "is for another format's repo, publish that format alone."
+            )
         if self.target.public and info.private:
-            raise InputError(f"{self.repo} is private, and --public cannot change that. Make it public on the Hub.")
+            raise InputError(
+                f"{self.repo} is private, and --public cannot change that. Make it public on the Hub or, if the flag "
+                "is for another format's repo, publish that format alone."
+            )
         if not info.sha:
             raise HubError(f"{self.repo} has no commit to build on. Add a .gitattributes file to it on the Hub.")
         self._set_head(list_commit(self.hub, self.repo, info.sha))
@@ -223,14 +229,14 @@ class HubDestination(Destination):
     def _changes(self, release: Release) -> list[Change]:
         self._refuse_conflicts(release)
         changes = self.listing.changes(release.files, may_leave_stale=self.is_forced)
-        self._check_tag(will_commit=bool(changes))
+        self.check_tag(will_commit=bool(changes))
         return changes
 
     def _validate_card(self, card: str) -> None:
         """Validates the metadata early. The commit would do so only after the repo is made and weights are sent."""
         self.hub.call("check the card's metadata", lambda: validate_card(self.hub.api, card))
 
-    def _check_tag(self, *, will_commit: bool) -> None:
+    def check_tag(self, *, will_commit: bool) -> None:
         tagged = self.refs.tagged(self.target.tag) if self.target.tag and self.head.commit else None
         if tagged and (will_commit or tagged != self.head.commit) and not self.target.force:
             raise InputError(
@@ -239,7 +245,7 @@ class HubDestination(Destination):
             )
 
     def _finish_without_commit(self) -> HubCommit:
-        self._check_tag(will_commit=False)
+        self.check_tag(will_commit=False)
         hub_commit = HubCommit(self.head.commit, is_new=False)
         return hub_commit if self.dry_run else self._set_branch_and_tag(hub_commit)
 
@@ -280,8 +286,8 @@ class HubDestination(Destination):
                 break
             self._read_head()
         raise HubError(
-            f"Someone else wrote to {self.repo} during this run, so nothing was published. Look at their commit, "
-            "then run the command again, or use --force or --create-pr."
+            f"Someone else wrote to {self.repo} during this run, so this release was not published. Look at their "
+            "commit, then run the command again, or use --force or --create-pr."
         )
 
     def _create(self) -> None:

@@ -55,7 +55,7 @@ class Exporter:
 
     @staticmethod
     def unused_options(recipe: Recipe) -> dict[str, str]:
-        """Returns the stated keys that the format has no use for, each with the error to give if no format has."""
+        """Returns the stated keys that the format ignores, each with the error to raise if no other format uses it."""
         return {}
 
     @staticmethod

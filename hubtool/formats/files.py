@@ -19,7 +19,7 @@ class WrittenFile:
 
 
 @dataclass(frozen=True)
-class Kept:
+class DroppedFile:
     """What verifying needs of a file that is about to be sent and deleted."""
 
     tensors: Tensors
@@ -37,7 +37,7 @@ class PlannedFile(SizedFile):
     """The tensors that `write` reads in this process, block by block."""
     is_independent: bool = False
     """Whether `write` may run in any thread, at the same time as other files'."""
-    keep_for_verifying: Callable[[Path], Kept] | None = None
+    keep_for_verifying: Callable[[Path], DroppedFile] | None = None
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,9 @@ class Ready(ABC):
 class InPlace(Ready):
     """The destination holds it already. A tag or a branch may still have to be made."""
 
+    def check(self) -> None:
+        self.destination.check_tag(will_commit=False)
+
     def commit(self) -> BuildResult:
         manifest = self.destination.listing.require_manifest()
         return BuildResult(manifest, manifest.loader, manifest.verification, self.destination.commit_nothing())
@@ -113,8 +116,8 @@ def commit_all(releases: Sequence[Ready]) -> list[BuildResult]:
             kind = next((kind for kind in (HubError, CheckFailed) if isinstance(error, kind)), InputError)
             done, left = names[: len(results)], names[len(results) :]
             raise kind(
-                f"{error}\nPublished: {', '.join(done) or 'none'}. Not published: {', '.join(left)}. "
-                "Run the same command again to publish the rest."
+                f"{error}\nPublished: {', '.join(done) or 'none'}. Not published: {', '.join(left)}. Once that is "
+                "fixed, run the command again to publish the rest."
             ) from None
         if results[-1].commit.is_new:
             log.info(f"Committed {release.destination.name}")

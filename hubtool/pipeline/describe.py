@@ -1,4 +1,4 @@
-"""Makes written files a release, by adding the card and the manifest."""
+"""Adds the card and the manifest to the written files."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping

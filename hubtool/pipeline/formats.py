@@ -13,7 +13,7 @@ from hubtool.routes.base import VERIFY_NONE_ADVICE, ConvertedModel
 
 
 def recipes_by_format(recipe: Recipe) -> dict[str, Recipe]:
-    """Gives each format the options that it knows. Raises for an option that none of them has a use for."""
+    """Returns one recipe for each format, without the options that it ignores. Raises if all ignore one."""
     formats = formats_in(recipe.format)
     _refuse_unknown_types(recipe, formats)
     formats_in(",".join([*formats, *recipe.related]))
@@ -48,7 +48,8 @@ def _refuse_unknown_types(recipe: Recipe, formats: list[str]) -> None:
     quantizing = [format for format in FORMATS if exporter_for(format).quant_types]
     fitting = [format for format in quantizing if unknown[0] in exporter_for(format).quant_types] or quantizing
     raise InputError(
-        f"--quantize does not apply to {' or '.join(formats)}. Use --format {' or '.join(fitting)}, or leave it out."
+        f"--quantize does not apply to {' or '.join(formats)}. Add {' or '.join(fitting)} to --format, or leave out "
+        "--quantize."
     )
 
 

@@ -85,7 +85,7 @@ class Job:
         return replace(self, recipe=self.recipe.model_copy(update=changes))
 
     def as_asked(self, what: str | Path, place: str | Path | None) -> "Job":
-        """Returns the job with how the user asked for it: by a recipe or not, and for a place or not."""
+        """Records whether the user gave a recipe file, and whether they named a destination."""
         is_default = self.has_default_name and place is None and not recipe_file(what)
         return replace(self, has_default_name=is_default, is_from_recipe_file=bool(recipe_file(what)))
 
@@ -124,7 +124,10 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_releas
     if options.base and "base" not in route.recipe_keys:
         raise InputError(f"--base does not apply to {route.description}. Leave it out.")
     if keeps_adapter(recipe) and route not in ADAPTER_ROUTES:
-        raise InputError(f"--format adapter needs a PEFT adapter, and the source is {route.description}. Leave it out.")
+        raise InputError(
+            f"--format adapter needs a PEFT adapter, and the source is {route.description}. Remove adapter from "
+            "--format."
+        )
     has_derived_name = name is None
     if name is None:
         assert source
@@ -146,7 +149,7 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_releas
 
 
 def _with_ignore_inside(recipe: Recipe, options: Options) -> Recipe:
-    """Writes each pattern that is a whole path as one from the source's folder, since the release records it."""
+    """Makes the paths in `ignore` relative to the source, so that the manifest holds no local path."""
     source = Path(options.source or recipe.source.path or "").expanduser().resolve()
     folder, patterns = source if source.is_dir() else source.parent, []
     for pattern in recipe.ignore:

@@ -99,6 +99,8 @@ def _check(named_repos: Mapping[str, str | None], release: ReleaseJob, route: Ro
     """Refuses what would lose work at the destination, and decides whether a new repo is private."""
     job, destination = release
     replacing.refuse_to_replace_the_base(job, route, destination)
+    if len(named_repos) > 1:
+        replacing.refuse_to_replace_the_source(route, destination)
     replacing.refuse_dropped_flags(job, route, destination)
 
     def private_relative(hub: "Hub") -> str | None:

@@ -43,7 +43,7 @@ def is_same_model(old: Manifest, job: Job, route: Route) -> bool:
 
 
 def with_published_types(job: Job, route: Route, destination: Destination, model: Callable[[], ConvertedModel]) -> Job:
-    """Returns the job with the types that the destination has of the same model."""
+    """Adds to the job the quantization types that are already published for this model."""
     old, published = destination.listing.manifest, _published_files(job.recipe.format, destination)
     if not old or not published or old.recipe == job.recipe.stated():
         return job
@@ -54,7 +54,8 @@ def with_published_types(job: Job, route: Route, destination: Destination, model
         return job
     if is_same_model(old, job, route):
         log.info(f"Keeping {', '.join(others)}, which {destination.name} already has for this model")
-        dtype = job.recipe.dtype if job.recipe.quantize else None  # on its own, it only chose a type
+        # Without --quantize, a 16-bit --dtype only chose the file's type. float32 can also change the merge.
+        dtype = job.recipe.dtype if job.recipe.quantize or job.recipe.dtype == "float32" else None
         job = job.with_recipe(quantize=joined_words([*exporter.types(), *others]), dtype=dtype)
         require_tools(job)
     elif not destination.may_overwrite:

@@ -108,6 +108,16 @@ def refuse_to_replace_the_base(job: Job, route: Route, destination: Destination)
         )
 
 
+def refuse_to_replace_the_source(route: Route, destination: Destination) -> None:
+    """Raises if one of a build's several releases would replace the repo that the others name as their source."""
+    source = route.fetched["source"].origin.hub
+    if destination.replaces_head_of(source):
+        raise InputError(
+            f"{source} is the source, and one of these releases would replace it. Remove its format from --format, "
+            "or choose another name with --to."
+        )
+
+
 def refuse_dropped_flags(job: Job, route: Route, destination: Destination) -> None:
     """Raises if the release in place was built with settings that this command lacks. A recipe file needs no check."""
     old = destination.listing.manifest
@@ -133,7 +143,7 @@ def refuse_finished_without_flags(new: Manifest, origin: Origin, destination: De
 def _refuse(flags: list[str], destination: Destination, action: str) -> None:
     if flags:
         raise InputError(
-            f"The release in {destination.name} was built with settings that this one lacks. To drop them, use "
+            f"The release in {destination.name} was built with settings that the new release lacks. To drop them, use "
             f"--force. {action}, or keep them in a recipe (`hubtool init`):\n{' '.join(flags)}"
         )
 

@@ -47,7 +47,7 @@ class ModelVerifier:
     def check_files(self, exporter: Exporter, stored: StoredFiles, of_kept_files: Sequence[Check] = ()) -> list[Check]:
         """Verifies a release's files and, if they are for another runtime, first the model that they come from.
 
-        Such a runtime shows only outputs. The model's own also shows each layer, each weight and each setting.
+        A runtime such as llama.cpp exposes only outputs. transformers also exposes layers, weights and settings.
         """
         if self._level == "none":
             return []
@@ -188,7 +188,7 @@ def _likely_cause(route: Route, recording: Recording, scratch: Path) -> str:
         elif errors:  # variants that are alike come together, so the best has been seen
             break
     if errors:
-        return f"They match with: {min(errors, key=errors.__getitem__)}"
+        return f"The outputs match with: {min(errors, key=errors.__getitem__)}"
     if (notes := recording.notes) and not notes.is_stock_class:
         return (
             f"The live model was a {notes.class_name}, whose forward pass is not the stock class's. Save it with its "

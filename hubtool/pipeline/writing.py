@@ -57,7 +57,7 @@ def write_release(
 def _writing_in_threads(
     files: Sequence[PlannedFile], folder: Path, advance: Advance
 ) -> Iterator[dict[str, Future[WrittenFile]]]:
-    """Yields the files that it has started, which is none if they would take turns anyway. Leaving stops them."""
+    """Yields a future for each file, or none if they cannot be written in parallel. Exiting cancels them."""
     if min(len(files), files_at_once()) < 2:
         yield {}
         return

@@ -128,7 +128,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def run(self, artifact: Artifact, samples: Samples) -> Run:
-        """Runs `artifact.tensors` on the samples, in which 16-bit weights have their values from before rounding."""
+        """Runs `artifact.tensors` on the samples, with 16-bit weights replaced by their unrounded values."""
 
     def replay(self, artifact: Artifact, inputs: Mapping[str, Array], dtype: str = "float32") -> dict[str, Array]:
         """Returns the outputs of one forward pass on recorded inputs, with each layer's result rounded to `dtype`."""

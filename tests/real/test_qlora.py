@@ -51,7 +51,7 @@ def test_qlora(dtype, bound, cli, record_property):
     if dtype == torch.float32:
         save_file(load_file("output/_trained_outputs.record"), "without-notes.safetensors")
         Path("without-notes.safetensors").replace("output/_trained_outputs.record")
-        assert cli("convert", "output", code=1).err.rstrip().endswith("They match with: --base-quantization nf4")
+        assert cli("convert", "output", code=1).err.rstrip().endswith("The outputs match with: --base-quantization nf4")
 
 
 def test_an_honest_bfloat16_lora_passes(cli):

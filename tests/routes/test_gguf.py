@@ -223,7 +223,6 @@ def test_source_without_a_tokenizer(cli, lora):
 
 def test_bad_types(cli, lora):
     assert "no importance matrix" in cli("convert", *lora, *GGUF, "--quantize", "iq2_xs", code=2).err
-    assert "Leave one out" in cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--dtype", "float16", code=2).err
 
 
 def test_missing_llama_cpp_is_named_before_any_work(cli, lora, monkeypatch):

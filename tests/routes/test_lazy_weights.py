@@ -106,7 +106,7 @@ def test_merge_by_peft_that_does_not_fit_has_a_way_out(cli, monkeypatch):
     case = make_case("case", "llama", peft.LoHaConfig(r=2, target_modules=["q_proj"]))
     monkeypatch.setenv("HUBTOOL_MEMORY", "1KB")
     error = cli("convert", case.adapter, code=2).err
-    assert "Publish it as an adapter" in error and "--verify" not in error
+    assert "Upload the adapter as it is" in error and "--verify" not in error
 
 
 def test_progress_is_by_layer_with_the_time_left(cli, monkeypatch):

@@ -16,7 +16,7 @@ from tests.support import npz_format
 from tests.support.chat_models import write_chat_model
 from tests.support.gguf_files import needs_llama_cpp
 from tests.support.hubs import commits, put, remote_hashes, upload_folder, uploads
-from tests.support.plain import ROOT, UNVERIFIED, hashes, read_json
+from tests.support.plain import ROOT, UNVERIFIED, at_a_terminal, hashes, read_json
 
 THREE = ("--format", "safetensors,gguf,adapter")
 
@@ -93,7 +93,7 @@ def test_a_damaged_or_unverified_file_is_not_kept(source, cli):
     [
         (("--format", "safetensors,ctranslate2"), "supports only Whisper"),
         (("--format", "safetensors,guff"), "Did you mean 'gguf'"),
-        (("--format", "safetensors,adapter", "--quantize", "q8_0"), "Use --format gguf"),
+        (("--format", "safetensors,adapter", "--quantize", "q8_0"), "Add gguf to --format"),
         (("--format", "safetensors,gguf", "--quantize", "int8"), "does not quantize to 'int8'"),
         (("--format", "safetensors,adapter", "--base", "base"), "only on this disk"),
     ],
@@ -117,6 +117,37 @@ def test_nothing_is_committed_if_the_last_commit_would_be_refused(source, cli, h
     cli(*command)
     put(f"{repo}-GGUF", "onnx/model.onnx", b"made from the old weights")
     assert "stale" in cli(*command, "--dtype", "float16", code=2).err and commits(hub, repo) == 1
+
+
+def test_a_tag_that_one_repo_has_elsewhere_stops_all(source, cli, hub, repo):
+    lora = ("publish", *source, "--format", "adapter", "--to", f"{repo}-lora", *UNVERIFIED)
+    cli(*lora, "--set", f"related.safetensors={repo}", "--tag", "v1")
+    put(f"{repo}-lora", "notes.md", b"A later commit")
+    both = ("publish", *source, "--format", "safetensors,adapter", "--to", repo, "--tag", "v1", *UNVERIFIED)
+    assert "already marks" in cli(*both, code=2).err and repo not in hub.repos
+
+
+def test_every_question_comes_before_the_first_commit_of_reused_builds(source, cli, hub, repo):
+    command = ("publish", *source, "--format", "safetensors,adapter", "--to", repo)
+    cli(*command, "--dry-run", *UNVERIFIED)
+    code, shown = at_a_terminal(b"y\nn\n", *command)
+    assert code == 2 and "which is up to date" in shown and repo not in hub.repos
+
+
+def test_no_release_replaces_the_source_of_the_others(source, cli, hub, repo):
+    cli("publish", *source, "--to", repo, *UNVERIFIED)
+    error = cli("publish", repo, "--format", "safetensors,gguf", "--to", repo, *UNVERIFIED, code=2).err
+    assert "is the source" in error and commits(hub, repo) == 1
+    cli("publish", repo, "--format", "gguf", "--to", f"{repo}-GGUF", *UNVERIFIED)
+
+
+@needs_llama_cpp
+def test_a_type_that_ignores_dtype_leaves_one_that_does_not_as_it_is(source, cli):
+    command = ("publish", *source, "--format", "safetensors,gguf", "--dtype", "bfloat16", "--to", "./out", *UNVERIFIED)
+    cli(*command, "--quantize", "q4_k_m")
+    before = weights_in(hashes("out-GGUF"))
+    cli(*command, "--quantize", "q8_0")
+    assert before.items() < weights_in(hashes("out-GGUF")).items()
 
 
 def test_a_failed_commit_says_what_went_up_and_a_rerun_finishes(source, cli, hub, repo):

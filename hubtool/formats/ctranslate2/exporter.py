@@ -137,15 +137,17 @@ class CTranslate2Exporter(Exporter):
         config = derived.settings_in(self.model.files, _CONFIG)
         if config.get("model_type") != "whisper" or config.get("architectures") not in (None, [_STOCK_CLASS]):
             raise InputError(
-                f"--format ctranslate2 supports only {_STOCK_CLASS}. For another model, convert without --format, and "
-                "give that folder to CTranslate2's ct2-transformers-converter."
+                f"--format ctranslate2 supports only {_STOCK_CLASS}. Remove ctranslate2 from --format, and give the "
+                "safetensors release to CTranslate2's ct2-transformers-converter."
             )
         if _TOKENIZER not in self.model.files and "vocab.json" not in self.model.files:
             raise InputError(
                 f"The source has no tokenizer, and faster-whisper would take whisper-tiny's. {_SAVE_THE_PROCESSOR}"
             )
         need = _BYTES_PER_PARAMETER * self._parameters
-        require_memory(need, "CTranslate2's converter, which loads the whole model,", "Or convert without --format.")
+        require_memory(
+            need, "CTranslate2's converter, which loads the whole model,", "Or remove ctranslate2 from --format."
+        )
 
     def _only_language(self) -> dict[str, list[int]]:
         """faster-whisper reads no generation config, but it detects only the languages that `lang_ids` lists."""
@@ -157,7 +159,9 @@ class CTranslate2Exporter(Exporter):
         try:
             TORCH.call(convert, self.side_files(), self.model.tensors, dtype, folder.absolute())
         except FrameworkError as error:
-            raise InputError(f"CTranslate2's converter failed: {error}. Upgrade it, or leave out --format.") from None
+            raise InputError(
+                f"CTranslate2's converter failed: {error}. Upgrade it, or remove ctranslate2 from --format."
+            ) from None
 
 
 def _is_rounded_to_nearest(stored: Tensors, exact: Tensors) -> bool:

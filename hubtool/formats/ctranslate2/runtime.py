@@ -36,7 +36,9 @@ def _run(side_files: Path, tensors: Tensors, whole: bool) -> Expected:
     tokenizer = behaviour.load_tokenizer(side_files, config, trust_remote_code=False)
     vocabulary = tokenizer.get_vocab()
     if lacking := [token for token in (_START, _NO_TIMESTAMPS, _END) if token not in vocabulary]:
-        raise InputError(f"faster-whisper needs the token {lacking[0]}, which the source lacks. Leave out --format.")
+        raise InputError(
+            f"faster-whisper needs the token {lacking[0]}, which the source lacks. Remove ctranslate2 from --format."
+        )
     extractor = transformers.AutoFeatureExtractor.from_pretrained(side_files)
     generator = np.random.default_rng(0)
     sound = generator.standard_normal(extractor.n_samples, np.float32) / 8

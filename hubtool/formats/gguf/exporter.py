@@ -38,15 +38,6 @@ class GgufExporter(MultiTypeExporter):
     quant_types = tuple(name.lower() for name in (*BITS_BY_TYPE, *ALIASES))
 
     @staticmethod
-    def unused_options(recipe: Recipe) -> dict[str, str]:
-        starts_from_float32 = recipe.quantize and set(stated_types(recipe)) <= set(WRITTEN_IN_PYTHON)
-        if starts_from_float32 and recipe.dtype not in (None, "float32"):
-            return {
-                "dtype": f"{recipe.quantize} is always made from float32, so --dtype would do nothing. Leave it out."
-            }
-        return {}
-
-    @staticmethod
     def require_programs(recipe: Recipe, level: Level) -> None:
         others = [name for name in stated_types(recipe) if name not in WRITTEN_IN_PYTHON]
         if others:

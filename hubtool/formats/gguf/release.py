@@ -13,7 +13,7 @@ from hubtool.common.errors import CheckFailed, first_few
 from hubtool.common.progress import Advance, log, step
 from hubtool.common.workers import TORCH
 from hubtool.formats.base import Exporter
-from hubtool.formats.files import Kept, PlannedFile, StoredFiles, WrittenFile, small_file
+from hubtool.formats.files import DroppedFile, PlannedFile, StoredFiles, WrittenFile, small_file
 from hubtool.formats.gguf import drift, weights
 from hubtool.formats.gguf.file import Contents, as_part, joined_parts, write_gguf
 from hubtool.formats.gguf.llama_programs import QUANTIZER
@@ -192,7 +192,7 @@ class GgufRelease:
             advance(size)
             return WrittenFile(FileRecord.of(path), tools)
 
-        def keep_for_verifying(path: Path) -> Kept:
+        def keep_for_verifying(path: Path) -> DroppedFile:
             written = read_part(path)
             if part:
                 in_file, made_from = (
@@ -202,7 +202,7 @@ class GgufRelease:
                 written = Contents(
                     written.metadata, {key: replace(written.tensors[key], content=again[key]) for key in again}
                 )
-            return Kept({}, ModelFile(name, written, None, drift.on_prose(path) if len(groups) == 1 else None))
+            return DroppedFile({}, ModelFile(name, written, None, drift.on_prose(path) if len(groups) == 1 else None))
 
         # The default type is written last and stays, so that llama.cpp and Ollama can run it.
         can_drop = self.level == "none" or len(groups) > 1 or quant_type != self.new_types[-1]

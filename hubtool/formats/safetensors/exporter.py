@@ -16,7 +16,7 @@ from hubtool.common.progress import Advance
 from hubtool.common.text import as_flag, natural_order, parse_size
 from hubtool.common.workers import Worker
 from hubtool.formats.base import Exporter, ExportPlan
-from hubtool.formats.files import Kept, PlannedFile, StoredFiles, WrittenFile, small_file
+from hubtool.formats.files import DroppedFile, PlannedFile, StoredFiles, WrittenFile, small_file
 from hubtool.formats.safetensors.writer import shard_size, write_shard, write_shard_in_worker
 from hubtool.release.checks import Check
 from hubtool.release.manifest import FileRecord
@@ -123,8 +123,8 @@ def shard_file(name: str, tensors: Tensors, worker: Worker | None = None) -> Pla
             sha256 = write_shard(path, tensors, advance)
         return WrittenFile(FileRecord(size=size, sha256=sha256))
 
-    def keep_for_verifying(path: Path) -> Kept:
-        return Kept(recomputed_tensors(read_safetensors(path), tensors, name))
+    def keep_for_verifying(path: Path) -> DroppedFile:
+        return DroppedFile(recomputed_tensors(read_safetensors(path), tensors, name))
 
     return PlannedFile(
         name=name,

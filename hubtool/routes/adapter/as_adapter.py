@@ -38,12 +38,13 @@ def require_public_base(base: OpenedSource, quantization: BaseQuantization) -> N
     if not base.source.hub:
         raise InputError(
             f"The base {base.tree.label} is only on this disk, so nobody else could load the adapter. Give its Hub id "
-            "with --base NAMESPACE/NAME, after publishing it if need be. Or leave out --format, to merge."
+            "with --base NAMESPACE/NAME, after publishing it if need be. Or remove adapter from --format, to publish "
+            "only the merged model."
         )
     if quantization.merges_into_original:
         raise InputError(
-            "--format adapter merges nothing. Say how the base was loaded with --base-quantization, and leave out "
-            "--merge-into."
+            "--format adapter merges nothing. To keep --merge-into, remove adapter from --format. Otherwise say how "
+            "the base was loaded with --base-quantization, and leave out --merge-into."
         )
 
 
@@ -62,13 +63,13 @@ def as_adapter(
     trained = reference.trained
     if trained.beside or sentences.MODULES in merged.files:
         what = first_few(sources.side_weights) or "sentence-transformers' modules"
-        raise InputError(f"peft would not load {what} with the adapter. Leave out --format, to merge.")
+        raise InputError(f"peft would not load {what} with the adapter. Remove adapter from --format, to merge it.")
     quantized = sources.trained_base.quantized
     is_by_bitsandbytes = not quantization.stored or quantization.stored is BITSANDBYTES
     if is_by_bitsandbytes and any(".experts." in name for name in quantized):
         raise InputError(
             "Training quantized the base's experts, as Unsloth and transformers 4 do, and today's transformers cannot "
-            "load it so. Leave out --format, to merge."
+            "load it that way. Remove adapter from --format, to merge it."
         )
     config = json.loads(merged.files["config.json"])
     pad = {"pad_token_id": config["pad_token_id"]} if "pad_token_id" in config else {}

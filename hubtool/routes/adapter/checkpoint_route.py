@@ -45,7 +45,9 @@ class LoraInCheckpointRoute(AdapterRoute):
         source = with_run_files(source, request.recipe.ignore)
         self._request, self._label, tree, recipe = request, source.tree.label, source.tree, request.recipe
         if request.keeps_adapter:
-            raise InputError(f"{tree.label} is not an adapter that peft can load. Leave out --format, to merge it.")
+            raise InputError(
+                f"{tree.label} is not an adapter that peft can load. Remove adapter from --format, to merge it."
+            )
         located, notes = readers.require_located(tree), source.notes()
         unwrapped = unwrap(located.reader.read(tree.fetch(located.names)), ema=recipe.ema, ignore=recipe.ignore)
         self._checkpoint = replace(unwrapped.checkpoint, saved={}, alternative=None)  # which a worker can be sent

@@ -26,7 +26,8 @@ def request_for_earlier(request: Request) -> Request:
     if request.keeps_adapter or recipe.include_adapter:
         raise InputError(
             "The base is an adapter too, and peft would load this one without it. Publish the earlier one merged, and "
-            "pass its Hub id with --base. Or publish only the merge of both, with no --format or include_adapter."
+            "pass its Hub id with --base. Or publish only the merge of both, without adapter in --format, and without "
+            "include_adapter."
         )
     changes = {
         "source": recipe.base,

@@ -10,7 +10,7 @@ from hubtool.common.errors import InputError
 from hubtool.recipes.schema import first_problem
 
 CONFIG_NAME = "adapter_config.json"
-KEEP_AS_ADAPTER = "Publish it as an adapter (`hf upload`), and load it with peft."
+KEEP_AS_ADAPTER = "Upload the adapter as it is, with `hf upload`, and load it with peft."
 
 _NOT_WEIGHTS = {
     **dict.fromkeys(
