@@ -130,5 +130,5 @@ def test_what_faster_whisper_would_guess_is_refused(cli, lost, named):
 
 
 def test_int8_and_other_models_are_refused(cli, adapter):
-    assert "quantizes on loading" in cli("convert", *LORA, *CT2, "--quantize", "int8", code=2).err
+    assert 'compute_type="int8"' in cli("convert", *LORA, *CT2, "--quantize", "int8", code=2).err
     assert "ct2-transformers-converter" in cli("convert", adapter, *CT2, "--verify", "none", code=2).err

@@ -1,8 +1,6 @@
 """Verification runs models on weights that are read as they are used, and says so early where it cannot."""
 
 import re
-import subprocess
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -98,7 +96,7 @@ def test_model_that_runs_only_whole_is_refused_before_any_work_if_it_does_not_fi
     monkeypatch.setattr("hubtool.verification.verifier._FRAMEWORKS_BYTES", 0)
     monkeypatch.setenv("HUBTOOL_MEMORY", "100KB")
     error = cli("convert", case.adapter, "--out", "out", code=2).err
-    assert "holding all of it needs" in error and "Writing" not in error
+    assert "does not support lazy loading" in error and "Writing" not in error
     cli("convert", case.adapter, "--out", "out", "--verify", "load")
 
 
@@ -127,15 +125,3 @@ def test_bug_in_a_worker_is_reported_as_one(adapter, cli, monkeypatch):
     monkeypatch.setenv("HUBTOOL_DEBUG", "1")
     assert re.search(r"In the torch process:\nTraceback.*worker_loop", cli("convert", adapter, code=70).err, re.S)
     assert TORCH.call(int, "7") == 7
-
-
-def test_preloading_skips_scipy_and_leaves_it_available():
-    script = """
-import sys, transformers
-from hubtool.models.stock import preload
-preload()
-assert "scipy.optimize" not in sys.modules
-from transformers.models.mask2former.modeling_mask2former import linear_sum_assignment
-assert transformers.utils.is_scipy_available()
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

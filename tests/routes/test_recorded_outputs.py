@@ -104,7 +104,7 @@ def test_an_image_model(cli):
         ({"input.input_ids": IDS, "output.logits": torch.tensor([torch.nan])}, None, "NaN"),
         ({"input.input_ids": IDS, "output.logits": torch.ones(2)}, "[", "notes that the recorder did not write"),
         ({"input.input_ids": IDS, "output.logits": torch.ones(2)}, '{"format": 2}', "Upgrade hubtool"),
-        ({"input.input_ids": IDS, "output.scores": torch.ones(2)}, None, "does not give the recorded scores"),
+        ({"input.input_ids": IDS, "output.scores": torch.ones(2)}, None, "outputs lack the recorded scores"),
         ({"input.input_ids": IDS + 9999, "output.logits": torch.ones(2)}, None, NAME),
     ],
 )
@@ -155,7 +155,7 @@ def test_recorded_inputs_serve_where_hubtool_can_make_none(cli):
     )
     model.save_pretrained("model")
     message = cli("convert", "model", code=2).err
-    assert "cannot make an input that LxmertModel runs on" in message and "Record outputs" in message
+    assert "cannot generate sample inputs for LxmertModel" in message and "Record outputs" in message
     inputs = {
         "input_ids": torch.randint(99, (1, 5)),
         "visual_feats": torch.randn(1, 3, 8),

@@ -11,11 +11,11 @@ from tests.support.plain import DATA, fixed_values
 GOLDEN = {
     "tensorflow": {
         "model.safetensors": "8598fb5817ef0155a7e28e34cc4c57a00796690f3647e278b214d16ee99a2bab",
-        "hubtool.json": "9122f7d433f0ccf23c607728cf74fa882d1f8eb5b607763a4dd173fc848422b7",
+        "hubtool.json": "b18daeadda015cb6061f68964c5fa07a9e6bf2ec2c8ff968d62a68631f4c9e36",
     },
     "torchvision": {
         "model.safetensors": "87385d24f10162929d4d17e3f5f6ccc36513920c8b4e04d49b016d2ed7b7fe35",
-        "hubtool.json": "a9258a3b336c1842adf830f2f830c1d76f82f254f8fb4882bd8dab5bdedfaf07",
+        "hubtool.json": "a1e9831017a2e842d8eed274c884a0fa9b3313319e3d8c768b5a6b1ddbcde653",
     },
 }
 

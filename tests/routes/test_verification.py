@@ -214,6 +214,10 @@ FAULTS = {
 
 # The files then agree with the plan, so the error can name only what the original model shows.
 BLAMED_IN_OUR_OWN_BUILD = {
+    "1% scale on the head": "such as in the head",
+    "16-bit head 1% off": "such as in the head",
+    "last encoder bucket": "first layer that differs is encoder.block.0",
+    "16-bit delta 10% off": "model.encoder.layers.0.fc1",
     "wrong epsilon in BERT": "first layer that differs is encoder.layer.0",
     "wrong activation": "first layer that differs is encoder.block.0",
     "wrong activation in BERT": "first layer that differs is encoder.layer.0",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from hubtool.checkpoints import torchtune
@@ -254,7 +254,10 @@ class AdapterRoute(Route):
             names = quantized_weights(request, self._run, sources, quantization.noted)
             sources = replace(sources, trained_base=quantized_base(sources.base, quantization, names))
         converted = plan_merge(request, sources, self._peft_reason)
-        unmerge = partial(as_adapter, sources=sources, base=self.fetched["base"].origin, quantization=quantization)
+
+        def unmerge(merged: ConvertedModel) -> ConvertedModel:
+            return as_adapter(merged, sources, self.fetched["base"].origin, quantization)
+
         of_the_run = () if earlier else stack.assumptions_of_a_first_adapter(self._run)
         converted = replace(converted, assumptions=(*adapter.assumptions, *of_the_run), unmerge=unmerge)
         converted = with_assumptions(converted, quantization, sources.trained_base)
