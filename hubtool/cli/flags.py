@@ -28,7 +28,7 @@ What = Annotated[
     str,
     typer.Argument(
         metavar="WHAT",
-        help="A recipe's name or file, or a checkpoint: a folder, file, archive or Hub id.",
+        help="A recipe's name or file, or a checkpoint: a folder, file, archive or Hub id. With --source, a GGUF file.",
         autocompletion=_recipe_names,
     ),
 ]

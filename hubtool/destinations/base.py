@@ -72,6 +72,10 @@ class Destination(ABC):
     def choose_visibility(self, stated: bool | None, private_relative: "Callable[[Hub], str | None]") -> None:  # noqa: B027
         """Decides whether a new repo is private, from the recipe's `private` or else from a relative that is."""
 
+    @property
+    def is_private(self) -> bool:
+        return False
+
     def replaces_head_of(self, repo: str | None) -> bool:
         """Whether the release would become what people get when they name this repo."""
         return False

@@ -101,6 +101,10 @@ class HubDestination(Destination):
     def refuse_to_lose_work(self) -> None:
         self._refuse_conflicts(None)
 
+    @property
+    def is_private(self) -> bool:
+        return bool(self._is_private or (self.head.commit and self._was_private))
+
     def choose_visibility(self, stated: bool | None, private_relative: Callable[[Hub], str | None]) -> None:
         if self._is_private is not None:
             return

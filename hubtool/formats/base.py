@@ -47,6 +47,9 @@ class Exporter:
     level: Level
     scratch: Path
     """A folder of its own, which is deleted once its release has been verified."""
+    offline: bool = False
+    given: Mapping[str, Path] = field(default_factory=dict)
+    """Files to take as they are: an earlier build's `spec.machine_dependent`, or the one of `recipe.supplied`."""
 
     quant_types: ClassVar[Collection[str]] = ()
     """What `--quantize` may name, in lower case."""
@@ -68,8 +71,8 @@ class Exporter:
         raise NotImplementedError
 
     @staticmethod
-    def commands(names: Collection[str], repo: str | None, folder: Path) -> list[str]:
-        """Returns shell commands that run a release of these files, from its repo or else from its folder."""
+    def commands(manifest: Manifest, repo: str | None, folder: Path, *, is_private: bool) -> list[str]:
+        """Returns shell commands that run a release, from its repo or else from its folder."""
         return []
 
     def plan(self) -> ExportPlan:
@@ -77,6 +80,10 @@ class Exporter:
         size = sum(tensor.nbytes for tensor in self.model.tensors.values())
         loader = LoaderRecord(library=self.spec.runtime, name="model")
         return ExportPlan(files=self.license_files(), estimated={self.spec.weights: size}, loader=loader)
+
+    def tools_to_pin(self) -> dict[str, str]:
+        """Returns the sha256 of each other project's converter that the build would run, for the lock file."""
+        return {}
 
     def export(self, folder: Path) -> dict[str, str]:
         """Writes the files that are not planned one by one. Returns the version of each program that wrote them."""
@@ -150,7 +157,7 @@ def exporter_for(format: str) -> type[Exporter]:
     return exporter
 
 
-def commands_for(manifest: Manifest | None, repo: str | None, folder: Path) -> list[str]:
+def commands_for(manifest: Manifest | None, repo: str | None, folder: Path, *, is_private: bool = False) -> list[str]:
     if manifest is None or manifest.release_format not in FORMATS:
         return []
-    return exporter_for(manifest.release_format).commands(manifest.files, repo, folder)
+    return exporter_for(manifest.release_format).commands(manifest, repo, folder, is_private=is_private)

@@ -1,7 +1,8 @@
 """Runs a chat template with no framework, in the sandbox and with the helpers that transformers gives it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ ANSWERED_TURN = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "c
 _MARK_FOR_TRAINING = re.compile(r"(?<=\{%)([-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 
-def rendered(template: str, **values: Any) -> str | None:
-    """Returns the template's text for these values, or None if it refuses them or is broken."""
+def renderer(template: str) -> Callable[..., str | None]:
+    """Returns a function that gives the template's text for some values, or None if it refuses them or is broken."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def raise_exception(message: str) -> None:
@@ -25,11 +26,15 @@ def rendered(template: str, **values: Any) -> str | None:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     plain = _MARK_FOR_TRAINING.sub(lambda mark: mark[1] + ("endif" if mark[2] else "if true"), template)
-    try:
-        helpers = {"raise_exception": raise_exception, "strftime_now": lambda format: ""}
-        return environment.from_string(plain).render(helpers | values)
-    except Exception:  # a template raises what it likes
-        return None
+    compiled = cache(lambda: environment.from_string(plain))
+
+    def render(**values: Any) -> str | None:
+        try:
+            return compiled().render({"raise_exception": raise_exception, "strftime_now": lambda format: ""} | values)
+        except Exception:  # a template raises what it likes
+            return None
+
+    return render
 
 
 def tokens_after_an_answer(files: Mapping[str, Path]) -> dict[str, int]:
@@ -43,7 +48,7 @@ def tokens_after_an_answer(files: Mapping[str, Path]) -> dict[str, int]:
     special = {
         key: spelling(token) for each in saved for key, token in each.items() if key.endswith("_token") and token
     }
-    text = rendered(template, messages=ANSWERED_TURN, add_generation_prompt=False, tools=None, **special) or ""
+    text = renderer(template)(messages=ANSWERED_TURN, add_generation_prompt=False, tools=None, **special) or ""
     if ANSWER not in text:
         return {}
     vocabulary, ending = read_vocabulary(files), text.rpartition(ANSWER)[2]

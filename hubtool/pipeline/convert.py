@@ -11,7 +11,7 @@ from hubtool.destinations.target import folder_of
 from hubtool.formats.base import commands_for
 from hubtool.pipeline.build import build
 from hubtool.pipeline.committing import BuildResult
-from hubtool.pipeline.job import ReleaseJob, linked, recipe_for, resolve, workspace
+from hubtool.pipeline.job import ReleaseJob, job_for, linked, workspace
 from hubtool.pipeline.options import DEFAULTS, Options
 from hubtool.release.checks import Verification
 
@@ -43,7 +43,7 @@ def convert(
 
 def convert_under(parent: Path, what: str | Path, out: str | Path | None, options: Options, force: bool) -> Converted:
     with workspace(replace(options, max_disk=None)) as fetcher, ExitStack() as destinations:
-        job = resolve(recipe_for(what, options), options, fetcher).as_asked(what, out)
+        job = job_for(what, out, options, fetcher)
         releases, folders = [], []
         for own_job in job.by_format():
             folder = (

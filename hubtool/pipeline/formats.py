@@ -1,15 +1,12 @@
 """Splits a recipe that lists several formats into one for each, and checks what each format needs."""
 
-import tempfile
-from pathlib import Path
-
 from hubtool.common.errors import InputError, did_you_mean
 from hubtool.common.extras import require
-from hubtool.formats.base import Exporter, exporter_for
+from hubtool.formats.base import exporter_for
 from hubtool.recipes.schema import Recipe
 from hubtool.release.checks import Level
 from hubtool.release.formats import FORMATS, formats_in, place_of
-from hubtool.routes.base import VERIFY_NONE_ADVICE, ConvertedModel
+from hubtool.routes.base import VERIFY_NONE_ADVICE
 
 
 def recipes_by_format(recipe: Recipe) -> dict[str, Recipe]:
@@ -69,11 +66,3 @@ def disk_ratio(recipe: Recipe) -> int:
 
 def keeps_adapter(recipe: Recipe) -> bool:
     return any(FORMATS[format].keeps_adapter for format in formats_in(recipe.format))
-
-
-def open_exporter(model: ConvertedModel, recipe: Recipe, level: Level, scratch: Path) -> Exporter:
-    """Returns the exporter for a recipe of one format, with a new folder of its own in `scratch`."""
-    if keeps_adapter(recipe):
-        assert model.unmerge, "other sources have been refused"
-        model = model.unmerge(model)
-    return exporter_for(recipe.format)(model, recipe, level, Path(tempfile.mkdtemp(dir=scratch)))

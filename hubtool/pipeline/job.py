@@ -1,18 +1,21 @@
 """The first two steps of a build: resolving a recipe, and fetching its sources."""
 
 import re
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from hubtool.common.cache import scratch_folder
 from hubtool.common.errors import InputError, did_you_mean
+from hubtool.common.files import sha256_of
 from hubtool.common.text import parse_size
 from hubtool.common.workers import worker_scope
 from hubtool.destinations.base import Destination
 from hubtool.destinations.listing import is_release_folder
+from hubtool.formats.base import Exporter, exporter_for
 from hubtool.hub.names import as_hub_id, exists_here, file_name, is_name
 from hubtool.models.run_folder import trained_part
 from hubtool.pipeline.formats import disk_ratio, keeps_adapter, recipes_by_format, require_tools_of_format
@@ -23,8 +26,9 @@ from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
 from hubtool.recipes.settings import with_typed_settings
 from hubtool.recipes.sources import FetchedSource, Fetcher, OpenedSource
-from hubtool.release.formats import FORMATS, formats_in, with_suffix
-from hubtool.routes.base import Request, Route
+from hubtool.release.checks import Level
+from hubtool.release.formats import FORMATS, format_of_file, formats_in, with_suffix
+from hubtool.routes.base import ConvertedModel, Request, Route
 from hubtool.routes.table import ADAPTER_ROUTES, recognised_route, refuse_keys_of_other_routes, stated_route
 from hubtool.streaming.downloads import Downloads
 
@@ -66,6 +70,8 @@ class Job:
     is_from_recipe_file: bool = False
     has_derived_name: bool = False
     """Whether the name comes from the source, and not from the recipe."""
+    given: Mapping[str, Path] = field(default_factory=dict)
+    """Files for the exporter to take as they are."""
 
     @property
     def formats(self) -> list[str]:
@@ -106,6 +112,29 @@ def linked(releases: Sequence[ReleaseJob]) -> list[ReleaseJob]:
         others = {format: repo for format, repo in known.items() if format != job.recipe.format}
         result.append(ReleaseJob(job.with_recipe(repo=repos[job.recipe.format], related=others), destination))
     return result
+
+
+def job_for(what: str | Path, place: str | Path | None, options: Options, fetcher: Fetcher) -> Job:
+    """Returns the job for what the user named: a recipe, a checkpoint, or a file that another tool has converted."""
+    path = Path(what).expanduser()
+    format = format_of_file(path)
+    if format is None:
+        recipe = recipe_for(what, options)
+        if recipe.supplied:
+            raise InputError(
+                "`supplied` is filled in by hubtool. Remove it, and pass that file in place of the recipe."
+            )
+        return resolve(recipe, options, fetcher).as_asked(what, place)
+    if not options.source:
+        raise InputError(f"{path.name} does not say what it was made from. Name that with --source, to verify it.")
+    source, options = options.source, replace(options, source=None)
+    asked = overrides_in(options)
+    if asked.keys() & {"quantize", "dtype", "max_shard_size"} or asked.get("format", format) != format:
+        raise InputError(f"{path.name} is published as it is. To get another type or format, publish {source} itself.")
+    options = replace(options, format=format)
+    as_it_is = {"supplied": sha256_of(path), "quantize": None}
+    job = resolve(recipe_for(source, options).model_copy(update=as_it_is), options, fetcher)
+    return replace(job.as_asked(source, place), given={path.name: path})
 
 
 def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_release: bool = True) -> Job:
@@ -161,6 +190,15 @@ def _with_ignore_inside(recipe: Recipe, options: Options) -> Recipe:
         elif path.parent in folder.parents:  # the run's folder lends files to a checkpoint, under their own names
             patterns.append(path.name)
     return recipe.model_copy(update={"ignore": patterns})
+
+
+def open_exporter(model: ConvertedModel, job: Job, level: Level) -> Exporter:
+    """Returns the exporter for a job of one format, with a new scratch folder of its own."""
+    if keeps_adapter(job.recipe):
+        assert model.unmerge, "other sources have been refused"
+        model = model.unmerge(model)
+    scratch = Path(tempfile.mkdtemp(dir=job.fetcher.scratch))
+    return exporter_for(job.recipe.format)(model, job.recipe, level, scratch, job.fetcher.offline, job.given)
 
 
 def require_tools(job: Job) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from hubtool.common.privacy import refuse_access_tokens
+from hubtool.common.progress import log
 from hubtool.destinations.base import Destination
 from hubtool.formats.base import Exporter, ExportPlan, MultiTypeExporter
 from hubtool.formats.files import PlannedFile
 from hubtool.pipeline.describe import draft_card
-from hubtool.pipeline.formats import open_exporter
 from hubtool.pipeline.further_files import further_files
-from hubtool.pipeline.job import Job, ReleaseJob
+from hubtool.pipeline.job import Job, ReleaseJob, open_exporter
 from hubtool.pipeline.quantizations import KeptFiles, kept_files
 from hubtool.release.checks import Level
 from hubtool.release.manifest import CARD_NAME
@@ -43,11 +43,17 @@ def plan_release(
     release: ReleaseJob, route: Route, model: ConvertedModel, level: Level, *, reuse: bool
 ) -> PlannedRelease:
     job, destination = release
-    exporter, kept = open_exporter(model, job.recipe, level, job.fetcher.scratch), KeptFiles()
+    exporter, kept = open_exporter(model, job, level), KeptFiles()
     if reuse and isinstance(exporter, MultiTypeExporter):
         kept = kept_files(job, route, destination, exporter.types())
-        exporter = replace(exporter, kept_types=kept.types)
+        exporter = replace(exporter, kept_types=kept.types, given={**kept.given, **job.given})
     plan = exporter.plan()
+    for tool, sha256 in exporter.tools_to_pin().items():
+        if job.recipe.tools.files.get(tool, sha256) != sha256:
+            log.warning(
+                f"This {tool} is not the one in the lock file, so the bytes may differ from other builds'. Install the "
+                "version that the recipe was locked with, or run `hubtool lock` again."
+            )
     sizes = {name: file.record.size for name, file in kept.files.items()}
     sizes |= {**plan.estimated, **{file.name: file.size for file in plan.files}}
     further = further_files(job, route, sizes)

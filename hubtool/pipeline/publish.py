@@ -17,7 +17,7 @@ from hubtool.formats.base import commands_for
 from hubtool.pipeline import replacing
 from hubtool.pipeline.build import build
 from hubtool.pipeline.committing import BuildResult, Finished
-from hubtool.pipeline.job import ReleaseJob, linked, recipe_file, recipe_for, resolve, workspace
+from hubtool.pipeline.job import ReleaseJob, job_for, linked, recipe_file, workspace
 from hubtool.pipeline.needs import Needs
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.relatives import Relatives
@@ -83,7 +83,7 @@ def publish(
     if is_release_folder(folder) and not recipe_file(what) and "format" not in overrides_in(options):
         return _publish_finished(folder, options, target)
     with workspace(options, endpoint, limits_disk=target.limits_disk_by_default) as fetcher, ExitStack() as opened:
-        job = resolve(recipe_for(what, options), options, fetcher).as_asked(what, to)
+        job = job_for(what, to, options, fetcher)
         releases, targets = [], []
         for own_job in job.by_format():
             targets.append(target.for_format(own_job.recipe.format, job.formats))
@@ -152,7 +152,9 @@ def _published(result: BuildResult, destination: Destination, target: Target) ->
         pull_request=result.commit.pull_request,
         tag=target.tag,
         needs=result.needs,
-        commands=commands_for(result.manifest, destination.repo, Path(str(target.to)).expanduser()),
+        commands=commands_for(
+            result.manifest, destination.repo, Path(str(target.to)).expanduser(), is_private=destination.is_private
+        ),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from hubtool.common.errors import InputError
@@ -10,8 +11,7 @@ from hubtool.common.version import __version__
 from hubtool.destinations.base import Destination
 from hubtool.formats.base import MultiTypeExporter, exporter_for
 from hubtool.formats.files import WrittenFile
-from hubtool.pipeline.formats import open_exporter
-from hubtool.pipeline.job import Job, pins_of, require_tools
+from hubtool.pipeline.job import Job, open_exporter, pins_of, require_tools
 from hubtool.pipeline.reuse import is_trusted
 from hubtool.recipes.schema import joined_words
 from hubtool.release.checks import Check
@@ -22,7 +22,7 @@ from hubtool.routes.base import ConvertedModel, Route
 # With the sources, these decide what model a file holds.
 _OF_THE_MODEL = ("config", "generation", "base_quantization", "merge_into", "ema", "lora_alpha")
 # These change no byte of a weights file.
-_NOT_OF_THE_WEIGHTS = ("quantize", "related", "private", "card", "results", "tags", "datasets", "include", "included")
+_NOT_OF_THE_WEIGHTS = ("quantize", "related", "private", "results", "tags", "datasets", "include", "included")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class KeptFiles:
     files: dict[str, WrittenFile] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     types: list[str] = field(default_factory=list)
+    given: dict[str, Path] = field(default_factory=dict)
+    """What they were made with, and the new types must be too."""
 
 
 def is_same_model(old: Manifest, job: Job, route: Route) -> bool:
@@ -47,12 +49,18 @@ def with_published_types(job: Job, route: Route, destination: Destination, model
     old, published = destination.listing.manifest, _published_files(job.recipe.format, destination)
     if not old or not published or old.recipe == job.recipe.stated():
         return job
-    exporter = open_exporter(model(), job.recipe, "none", job.fetcher.scratch)
+    exporter = open_exporter(model(), job, "none")
     assert isinstance(exporter, MultiTypeExporter)
     others = [quant_type for quant_type in published if quant_type not in exporter.types()]
     if not others:
         return job
-    if is_same_model(old, job, route):
+    if job.recipe.supplied or old.recipe.get("supplied"):
+        if not destination.may_overwrite:
+            raise InputError(
+                f"{destination.name} has {', '.join(others)}, and a release with another tool's file holds only that "
+                "file. Choose another place, or replace what is there with --force."
+            )
+    elif is_same_model(old, job, route):
         log.info(f"Keeping {', '.join(others)}, which {destination.name} already has for this model")
         # Without --quantize, a 16-bit --dtype only chose the file's type. float32 can also change the merge.
         dtype = job.recipe.dtype if job.recipe.quantize or job.recipe.dtype == "float32" else None
@@ -69,10 +77,13 @@ def kept_files(job: Job, route: Route, destination: Destination, types: list[str
     if not old or not published.keys() < set(types) or not is_trusted(destination):
         return KeptFiles()
     names = [name for of_type in published.values() for name in of_type]
-    if not _has_same_weights(old, job, route) or not all(destination.listing.has(n, old.files[n]) for n in names):
+    inputs = [name for name in FORMATS[job.recipe.format].machine_dependent if name in old.files]
+    listing = destination.listing
+    if not _has_same_weights(old, job, route) or not all(listing.has(n, old.files[n]) for n in (*names, *inputs)):
         return KeptFiles()
     files = {name: WrittenFile(old.files[name], old.tools or {}) for name in names}
-    return KeptFiles(files, [check for check in old.verification.results if check.subject in files], list(published))
+    checks = [check for check in old.verification.results if check.subject in files]
+    return KeptFiles(files, checks, list(published), {name: listing.path(name) for name in inputs})
 
 
 def _has_same_weights(old: Manifest, job: Job, route: Route) -> bool:
@@ -86,6 +97,7 @@ def _has_same_weights(old: Manifest, job: Job, route: Route) -> bool:
         and bool(old.ran_source_code) == route.runs_source_code
         and of_the_weights(old.recipe) == of_the_weights(job.recipe.stated())
         and is_same_model(old, job, route)
+        and all(old.sources[role].hub == source.hub for role, source in pins_of(route).items())  # a header may name it
     )
 
 

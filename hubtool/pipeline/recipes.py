@@ -2,21 +2,25 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hubtool.common import extras
 from hubtool.common.errors import CheckFailed, HubError, InputError, did_you_mean
 from hubtool.common.line_ends import GIT_ATTRIBUTES, with_rules
 from hubtool.common.progress import log
 from hubtool.common.staging import replace_file
 from hubtool.common.workers import worker_scope
 from hubtool.hub.names import public_url
-from hubtool.pipeline.job import fetch, paths_of, pins_of, recipe_file, resolve, workspace
+from hubtool.pipeline.inherit import model_of
+from hubtool.pipeline.job import Job, fetch, open_exporter, paths_of, pins_of, recipe_file, resolve, workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.include import included_paths
 from hubtool.recipes.schema import Recipe
 from hubtool.release.formats import FORMATS, formats_in
+from hubtool.routes.base import Route
 from hubtool.routes.table import stated_route
 
 
@@ -128,9 +132,19 @@ def _current_pins(path: Path, options: Options) -> lockfile.Entry:
             job = resolve(catalog.load_recipe(path, {}), replace(options, verify="forward"), fetcher)
             route = fetch(job)
             _protect_line_ends([*paths_of(route), *included_paths(job.recipe).values()])
-            return lockfile.entry_for(job.recipe, pins_of(route))
+            return lockfile.entry_for(job.recipe, pins_of(route), _tools_to_pin(job, route))
     except InputError as error:
         raise InputError(f"{path} cannot be locked. {error}") from None
+
+
+def _tools_to_pin(job: Job, route: Route) -> dict[str, str]:
+    tools: dict[str, str] = {}
+    for own_job in job.by_format():
+        spec = FORMATS[own_job.recipe.format]
+        if spec.programs and not extras.missing(spec.modules):
+            with suppress(InputError):  # locking needs no programs, and a build says what is missing
+                tools |= open_exporter(model_of(route), own_job, "none").tools_to_pin()
+    return tools
 
 
 def _protect_line_ends(paths: Iterable[Path]) -> None:

@@ -16,6 +16,7 @@ from hubtool.pipeline.options import DEFAULTS, Options
 from hubtool.pipeline.releases import OpenedRelease, find_release
 from hubtool.pipeline.verify import recipe_of
 from hubtool.recipes.schema import Recipe, Source
+from hubtool.release.formats import FORMATS
 from hubtool.release.manifest import CARD_NAME
 from hubtool.streaming.downloads import Downloads
 
@@ -36,6 +37,10 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
     """Rebuilds a release from its manifest, and returns the differences. Verification is left to `verify`."""
     found = find_release(release, endpoint, offline=options.offline)
     listing, manifest = found.listing, found.listing.require_manifest()
+    if manifest.recipe.get("supplied"):
+        raise InputError(
+            "Another tool made this release's weights, so hubtool cannot rebuild them. Use `hubtool verify`."
+        )
     if manifest.hubtool != __version__:
         log.warning(
             f"This release was made by hubtool {manifest.hubtool}, and this is {__version__}. "
@@ -48,6 +53,8 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
     with workspace(options, endpoint, limits_disk=True) as fetcher:
         recipe = _with_included(recipe_of(manifest, options), found, files)
         job = resolve(recipe, options, replace(fetcher, from_manifest=True))
+        names = manifest.files.keys() & FORMATS[job.formats[0]].machine_dependent
+        job = replace(job, given={name: listing.path(name) for name in names if name not in files})
         built = build_in_scratch(job, copied_record=manifest.verification)
         files = _differing_files(listing, built, skip=files) | files
         tensors = _differing_tensors(found, built, fetcher.downloads) if any(map(is_loaded_as_weights, files)) else []

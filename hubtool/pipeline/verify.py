@@ -1,7 +1,6 @@
 """`verify`: checks a release's hashes and outputs, or those of a folder or GGUF file that another tool made."""
 
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hubtool.checkpoints.weights import is_loaded_as_weights, weight_names
@@ -9,9 +8,8 @@ from hubtool.common.errors import CheckFailed, InputError, first_few
 from hubtool.common.files import read_json
 from hubtool.destinations.listing import raise_faults
 from hubtool.formats.files import StoredFiles
-from hubtool.pipeline.formats import open_exporter
 from hubtool.pipeline.inherit import model_of
-from hubtool.pipeline.job import fetch, recipe_for, require_tools, resolve, workspace
+from hubtool.pipeline.job import fetch, open_exporter, recipe_for, require_tools, resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.releases import OpenedRelease, find_release
 from hubtool.pipeline.verdict import ModelVerifier
@@ -20,7 +18,7 @@ from hubtool.recipes.schema import Recipe
 from hubtool.recipes.sources import Fetcher
 from hubtool.release.checks import Check, Verification
 from hubtool.release.file_kinds import is_read_by_runtime
-from hubtool.release.formats import FORMATS
+from hubtool.release.formats import format_of_file
 from hubtool.release.manifest import MANIFEST_NAME, Manifest
 from hubtool.release.report import published_line
 from hubtool.routes.image.catalog import architecture_in
@@ -41,11 +39,9 @@ def verify(release: str | Path, *, options: Options = DEFAULTS, endpoint: str | 
     """Raises CheckFailed unless `release` computes what its source does. `options.source` locates a local source."""
     path = Path(release).expanduser()
     with workspace(options, endpoint, limits_disk=True) as fetcher:
-        for name, spec in FORMATS.items():
-            if spec.is_one_file and fnmatchcase(path.name.lower(), spec.weights) and path.is_file():
-                stored = StoredFiles(path.parent, is_foreign=True, file=path.name)
-                verification = _verify_foreign(release, stored, replace(options, format=name), fetcher)
-                return Verified(str(release), 0, verification)
+        if format := format_of_file(path):
+            stored = StoredFiles(path.parent, is_foreign=True, file=path.name)
+            return Verified(str(release), 0, _verify_foreign(release, stored, replace(options, format=format), fetcher))
         found = find_release(release, endpoint, offline=options.offline)
         if MANIFEST_NAME in found.listing.sizes or not options.source:
             return Verified(str(release), *_verify_ours(found, options, replace(fetcher, from_manifest=True)))
@@ -85,7 +81,7 @@ def _verify(recipe: Recipe, stored: StoredFiles, options: Options, fetcher: Fetc
     model = model_of(route)
     downloads = fetcher.downloads
     downloads.size_caches(plan_disk(downloads.sizes(), [], downloads.limit))
-    exporter = open_exporter(model, job.recipe, options.verify, fetcher.scratch)
+    exporter = open_exporter(model, job, options.verify)
     verifier = ModelVerifier(route, options.verify, fetcher.scratch)
     checks = verifier.check_files(exporter, stored)
     _refuse_inconclusive(checks)

@@ -27,7 +27,7 @@ class LockedSource(Source):
     base: "LockedSource | None" = None
 
 
-Entry = dict[Role | Literal["included"], LockedSource]
+Entry = dict[Role | Literal["included", "tools"], LockedSource]
 
 
 class _Lock(Table):
@@ -35,10 +35,12 @@ class _Lock(Table):
     recipes: dict[str, Entry] = Field(default_factory=dict)
 
 
-def entry_for(recipe: Recipe, pins: Pins) -> Entry:
+def entry_for(recipe: Recipe, pins: Pins, tools: dict[str, str]) -> Entry:
     entry: Entry = {role: _locked(getattr(recipe, role), pin, _weight_set(recipe, role)) for role, pin in pins.items()}
     if recipe.included.files:
         entry["included"] = LockedSource(files=recipe.included.files)
+    if tools:
+        entry["tools"] = LockedSource(files=tools)
     return entry
 
 

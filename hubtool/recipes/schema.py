@@ -181,6 +181,12 @@ class Recipe(Table):
     related: dict[Word, RepoId] = {}
     """By format, the repos of the same model's other releases. A build of several formats fills it in."""
     ollama: bool = True
+    imatrix: bool = True
+    vision: bool = True
+    supplied: Sha256 | None = None
+    """Filled in by hubtool: the hash of another tool's file, which the release holds in place of a conversion."""
+    tools: Source = Source.model_construct()
+    """Filled in from the lock file: the hash of each converter that the recipe was locked with."""
     ignore: Words = []
 
     license: License | None = None
@@ -254,7 +260,7 @@ class Recipe(Table):
 
     def stated(self) -> dict[str, Any]:
         """Returns the keys that differ from the defaults, without the sources, as a manifest holds them."""
-        stated = self.model_dump(mode="json", exclude_defaults=True, exclude={"source", "base", "included"})
+        stated = self.model_dump(mode="json", exclude_defaults=True, exclude={"source", "base", "included", "tools"})
         return stated | ({"included": {"files": self.included.files}} if self.included.files else {})
 
 
@@ -291,4 +297,4 @@ def first_problem(error: ValidationError, known_keys: list[str] | None = None) -
 def _all_keys() -> list[str]:
     tables: dict[str, type[Table]] = {"source": Source, "base": Source, "card": CardText, "results": Result}
     inside = [f"{name}.{key}" for name, table in tables.items() for key in table.model_fields]
-    return [*(key for key in Recipe.model_fields if key != "included"), *inside, "card.body"]
+    return [*(key for key in Recipe.model_fields if key not in ("included", "supplied", "tools")), *inside, "card.body"]

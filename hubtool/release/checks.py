@@ -21,6 +21,8 @@ RELATIVE_ERROR = "relative error"
 EFFECT_LOST = "share of the fine-tune's effect lost"
 NOISE = "rounding noise, over the fine-tune's effect"
 KL_DIVERGENCE = "KL divergence"
+COSINE_DISTANCE = "cosine distance"
+PICTURE_ERROR = "error, over the picture's effect"
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ def reason_for(name: str, included: Collection[str], format: str) -> str:
         (LICENSE_FILE.fullmatch(name), "the licence goes with the weights"),
         (name.endswith(".py"), "code that auto_map names or imports"),
         (holds_weights(name) or name.endswith(".index.json"), "the weights"),
+        (format in FORMATS and name in FORMATS[format].machine_dependent, "a rebuild needs it for the same bytes"),
         (format in FORMATS and FORMATS[format].extra, "the runtime reads it"),
         (name.endswith("processor_config.json"), "the processor reads it"),
         (

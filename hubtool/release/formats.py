@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 from hubtool.common.errors import InputError, did_you_mean
 
@@ -20,6 +22,8 @@ class FormatSpec:
     """The pattern of its weights files' names."""
     runtime_files: tuple[str, ...] = ()
     """Other files that change what the runtime does, if they are in a release of this format."""
+    machine_dependent: tuple[str, ...] = ()
+    """Files whose bytes may differ between processors. A later build of the same release takes the published ones."""
     load_call: str | None = None
     """The Python function that takes the release's repo or folder, where the model's own class does not."""
     template: str = "exported.md.jinja"
@@ -34,7 +38,7 @@ class FormatSpec:
     keeps_adapter: bool = False
     """Whether the release holds the adapter itself, and not the merged model."""
     is_one_file: bool = False
-    """Whether one file is a whole model, which `verify` can be given."""
+    """Whether one file is a whole model, which `verify` and `publish` can be given."""
     disk_ratio: int = 1
     """About how many bytes a build writes for each byte of a 16-bit source."""
 
@@ -65,11 +69,12 @@ FORMATS = {
         suffix="-GGUF",
         weights="*.gguf",
         runtime_files=("template", "system", "params"),
+        machine_dependent=("imatrix.dat",),
         template="gguf.md.jinja",
         quantize_help="q4_k_m, q8_0 or another of llama.cpp's types",
         extra="gguf",
         modules=("gguf",),
-        programs=("llama.cpp", "Ollama"),
+        programs=("llama.cpp", "convert_hf_to_gguf.py", "Ollama"),
         is_one_file=True,
         disk_ratio=2,
     ),
@@ -87,6 +92,14 @@ FORMATS = {
         disk_ratio=4,
     ),
 }
+
+
+def format_of_file(path: Path) -> str | None:
+    """Returns the format in which this file is a whole model, if there is one."""
+    fitting = (
+        name for name, spec in FORMATS.items() if spec.is_one_file and fnmatchcase(path.name.lower(), spec.weights)
+    )
+    return next(fitting, None) if path.is_file() else None
 
 
 def formats_in(listed: str) -> list[str]:

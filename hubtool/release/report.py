@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hubtool.release.checks import EFFECT_LOST, NOISE, Check, Drift, Verification
+from hubtool.release.checks import COSINE_DISTANCE, EFFECT_LOST, NOISE, PICTURE_ERROR, Check, Drift, Verification
 
 Row = tuple[str, str]
 
@@ -74,6 +74,8 @@ def _published_result(check: Check) -> str:
     assert check.value is not None and check.limit is not None
     if check.drift:
         return f"{_drift_figures(check.drift)}. {_drift_meaning(check.drift)}"
+    if check.metric in (COSINE_DISTANCE, PICTURE_ERROR):
+        return f"{check.metric} {check.value:.2g}, limit {check.limit:g}"
     if check.metric == EFFECT_LOST:
         return (
             f"keeps {1 - check.value:.0%} of the fine-tune's effect on the outputs, and must keep {1 - check.limit:.0%}"

@@ -8,7 +8,7 @@ from typing import Any
 import gguf
 
 from hubtool.common.errors import first_few
-from hubtool.formats.gguf.refusal import Unsupported
+from hubtool.formats.gguf.refusal import UnknownToHubtool, Unsupported
 
 Config = Mapping[str, Any]
 _QKV = frozenset({"attn_q", "attn_k", "attn_v"})
@@ -143,8 +143,6 @@ class Decoder:
     architecture: Architecture
     config: Config
     """With the defaults filled in."""
-    has_vision: bool
-    """Whether the source also has a vision tower, which the file leaves out."""
 
     @property
     def layers(self) -> int:
@@ -189,7 +187,7 @@ def decoder_of(stated: Config) -> Decoder:
     has_vision = stated.get("model_type") == "gemma3"
     text = {**stated.get("text_config", {}), "model_type": "gemma3_text"} if has_vision else stated
     if (architecture := ARCHITECTURES.get(str(text.get("model_type")))) is None:
-        raise Unsupported(f"its model_type is {stated.get('model_type')!r}, and not one of {', '.join(ARCHITECTURES)}")
+        raise UnknownToHubtool(f"its model_type is {stated.get('model_type')!r}")
     config = {**architecture.defaults, **text}
     if has_vision:  # transformers runs this class without the cap
         config |= {"final_logit_softcapping": None, "tie_word_embeddings": stated.get("tie_word_embeddings", True)}
@@ -206,7 +204,7 @@ def decoder_of(stated: Config) -> Decoder:
     if uncapped := [key for key in architecture.defaults if key.endswith("softcapping") and not config[key]]:
         raise Unsupported(f"it has no {uncapped[0]}, which llama.cpp always applies")
     # Verification runs only the first layers, so it would not notice a pattern that changes later.
-    decoder = Decoder(architecture, config, has_vision)
+    decoder = Decoder(architecture, config)
     usual = [(layer + 1) % decoder.period != 0 for layer in range(config["num_hidden_layers"])]
     sliding = [kind == "sliding_attention" for kind in config.get("layer_types") or ()]
     pattern = sliding if architecture.has_window else list(map(bool, config.get("no_rope_layers") or ()))

@@ -19,7 +19,7 @@ from hubtool.common.errors import InputError, summary_of
 from hubtool.common.files import refuse_lfs_pointer
 from hubtool.common.progress import Advance
 from hubtool.formats.gguf.tensor_types import StoredTensor, TensorType, content_layout
-from hubtool.tensors.lazy import LazyTensor, raw_bytes
+from hubtool.tensors.lazy import LazyTensor, Shape, raw_bytes
 
 Metadata = Mapping[str, gguf.GGUFValue]
 _VERSIONS = (2, 3)
@@ -45,6 +45,8 @@ _LARGEST_HEADER_BYTES = 200_000_000
 class Contents:
     metadata: Metadata
     tensors: Mapping[str, StoredTensor]
+    fixed: frozenset[str] | None = None
+    """The tensors that keep their type in a file of any type, if llama.cpp's converter has said which."""
 
     @property
     def nbytes(self) -> int:
@@ -53,7 +55,7 @@ class Contents:
     def with_settings(self, changes: Mapping[str, object]) -> "Contents":
         """Returns the contents with new values for those of the keys that they have."""
         changed = {key: replace(entry, value=changes[key]) for key, entry in self.metadata.items() if key in changes}
-        return Contents({**self.metadata, **changed}, self.tensors)
+        return replace(self, metadata={**self.metadata, **changed})
 
     def setting(self, key: str) -> object:
         return self.metadata[key].value if key in self.metadata else None
@@ -111,6 +113,11 @@ def joined_parts(parts: Sequence[Contents]) -> Contents:
     return whole
 
 
+def _squeezed(shape: Shape) -> Shape:
+    """Returns the shape without leading ones, which mean nothing to llama.cpp, and which llama-quantize drops."""
+    return _squeezed(shape[1:]) if len(shape) > 1 and shape[0] == 1 else shape
+
+
 def read_gguf(path: Path) -> Contents:
     refuse_lfs_pointer(path)
     try:
@@ -166,7 +173,7 @@ def _read(path: Path, header: _Header) -> Contents:
     for _ in range(tensor_count):
         name = str(header.text())
         shape = tuple(reversed(header.numbers(Kind.UINT64, header.count(4))))
-        places[name] = shape, TensorType(header.count(4)), header.count(8)
+        places[name] = _squeezed(shape), TensorType(header.count(4)), header.count(8)
     stated = metadata.get(gguf.Keys.General.ALIGNMENT)
     start = gguf.GGUFWriter.ggml_pad(header.file.tell(), int(stated.value) if stated else gguf.GGUF_DEFAULT_ALIGNMENT)
     tensors, size = {}, path.stat().st_size

@@ -17,6 +17,8 @@ import psutil
 from hubtool.common.errors import InputError
 
 LIBRARY, SERVER, QUANTIZER = "llama.cpp", "llama-server", "llama-quantize"
+IMATRIX = "llama-imatrix"
+_BUILD_IN_VERSION = r"(?:^|build |\bb)(\d{4,})\b"
 # A script that kills the given processes when its stdin closes, which happens however hubtool exits.
 _WATCHER = "import os, sys\nfor pid in sys.stdin.read().split(): getattr(os, 'killpg', os.kill)(int(pid), 9)"
 
@@ -34,9 +36,8 @@ def require_program(name: str, purpose: str, alternative: str = "") -> str:
 
 def version_of_server() -> str:
     """Returns llama-server's version. Raises if it is too old to tell a right file from a wrong one."""
-    said = output_of(SERVER, "--version")
-    version = found[1].strip() if (found := re.search(r"version: (.+)", said)) else "unknown"
-    build = re.search(r"(?:^|build |\bb)(\d{4,})\b", version)
+    version = _stated_version()
+    build = re.search(_BUILD_IN_VERSION, version)
     # conda-forge's builds state no real number, so they are known by a flag that came with that build.
     if not (int(build[1]) >= OLDEST_BUILD if build else _FLAG_OF_OLDEST in output_of(SERVER, "--help")):
         raise InputError(
@@ -47,8 +48,24 @@ def version_of_server() -> str:
     return version
 
 
+def installed_build() -> int | None:
+    """Returns the number of llama.cpp's build, which conda-forge's programs have only in their package's name."""
+    server = shutil.which(SERVER)
+    if server is None:
+        return None
+    stated = re.search(_BUILD_IN_VERSION, _stated_version())
+    records = (path for folder in Path(server).resolve().parents for path in folder.glob("conda-meta/llama.cpp-*.json"))
+    found = stated or re.match(r"llama\.cpp-(\d+)-", next(records, Path()).name)
+    return int(found[1]) if found else None
+
+
+def _stated_version() -> str:
+    found = re.search(r"version: (.+)", output_of(SERVER, "--version"))
+    return found[1].strip() if found else "unknown"
+
+
 def output_of(name: str, flag: str, **settings: str) -> str:
-    with started(name, flag, **settings) as running:
+    with started(name, flag, settings=settings) as running:
         running.process.wait()
         return running.output()
 
@@ -80,7 +97,9 @@ class Running:
 
 
 @contextmanager
-def started(name: str, *arguments: str | Path, **settings: str) -> Iterator[Running]:
+def started(
+    name: str, *arguments: str | Path, cwd: Path | None = None, settings: Mapping[str, str] | None = None
+) -> Iterator[Running]:
     """Starts a program, with `settings` in its environment in place of the user's, which could change its results."""
     inherited = {
         key: value
@@ -88,12 +107,15 @@ def started(name: str, *arguments: str | Path, **settings: str) -> Iterator[Runn
         if not key.startswith(("LLAMA_", "AIP_", "OLLAMA_")) and "TOKEN" not in key.split("_")
     }
     inherited.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # on a busy machine, threads that spin hold each other up
-    command = [require_program(name, "This"), *arguments]
+    command = [Path(require_program(name, "This")).absolute(), *arguments]
     with (
         tempfile.TemporaryFile() as log,
         tempfile.TemporaryDirectory() as empty,  # newer builds read a config.ini from the user's folder of settings
         _killed_with_hubtool(
-            command, environment=inherited | {"XDG_CONFIG_HOME": empty, "APPDATA": empty} | settings, output=log
+            command,
+            environment=inherited | {"XDG_CONFIG_HOME": empty, "APPDATA": empty} | dict(settings or {}),
+            output=log,
+            cwd=cwd,
         ) as process,
     ):
         yield Running(process, log)
@@ -101,7 +123,7 @@ def started(name: str, *arguments: str | Path, **settings: str) -> Iterator[Runn
 
 @contextmanager
 def _killed_with_hubtool(
-    command: Sequence[str | Path], *, environment: Mapping[str, str], output: IO[bytes]
+    command: Sequence[str | Path], *, environment: Mapping[str, str], output: IO[bytes], cwd: Path | None
 ) -> Iterator[subprocess.Popen[bytes]]:
     with ExitStack() as stack:
         # In a session of its own, so that a signal to the whole job does not take it away first.
@@ -112,7 +134,7 @@ def _killed_with_hubtool(
         stack.callback(watcher.kill)
         process = stack.enter_context(
             subprocess.Popen(
-                command, stdin=quiet, stdout=output, stderr=output, env=environment, start_new_session=True
+                command, stdin=quiet, stdout=output, stderr=output, env=environment, cwd=cwd, start_new_session=True
             )
         )
         stack.callback(_kill_with_children, process)

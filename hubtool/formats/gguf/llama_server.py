@@ -60,8 +60,16 @@ class Server:
     def tokenize(self, text: str, *, add_special: bool = True) -> list[int]:
         return list(self._ask("/tokenize", content=text, add_special=add_special, parse_special=True)["tokens"])
 
-    def render(self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, object]) -> str:
-        return str(self._ask("/apply-template", messages=messages, chat_template_kwargs=variables)["prompt"])
+    def render(self, request: Mapping[str, object]) -> str:
+        """Returns the prompt for a request to /v1/chat/completions."""
+        return str(self._ask("/apply-template", **request)["prompt"])
+
+    def embeddings(self, texts: Sequence[str]) -> Array:
+        return np.array([self._ask("/v1/embeddings", input=text)["data"][0]["embedding"] for text in texts])
+
+    def likeliest_after_picture(self, prompt: str, png_in_base64: str, count: int) -> dict[int, float]:
+        """The prompt is one that `render` gave for a chat with a picture."""
+        return self._likeliest({"prompt_string": prompt, "multimodal_data": [png_in_base64]}, count)
 
     def stop_tokens(self) -> set[int]:
         """Returns the stop tokens. With `ignore_eos`, the server masks each one and lists them in its settings."""
@@ -70,7 +78,10 @@ class Server:
 
     def likeliest(self, ids: Sequence[int], count: int) -> dict[int, float]:
         """Returns the log-probabilities of the `count` likeliest tokens to follow `ids`."""
-        drawn = self._sample(ids, n_probs=min(count, self.vocab_size))
+        return self._likeliest(list(map(int, ids)), count)
+
+    def _likeliest(self, prompt: object, count: int) -> dict[int, float]:
+        drawn = self._sample(prompt, n_probs=min(count, self.vocab_size))
         entries = drawn["completion_probabilities"][0]["top_logprobs"]
         return {entry["id"]: np.nan if entry["logprob"] is None else entry["logprob"] for entry in entries}
 
@@ -79,24 +90,27 @@ class Server:
         values[list(likeliest)] = list(likeliest.values())
         return values
 
-    def _sample(self, ids: Sequence[int], **options: object) -> Any:
+    def _sample(self, prompt: object, **options: object) -> Any:
         forced = {"logit_bias": [[self._whole_token, _CERTAIN]], "samplers": ["top_k"], "top_k": 1}
-        return self._ask("/completion", prompt=list(map(int, ids)), n_predict=1, **forced, **options)
+        return self._ask("/completion", prompt=prompt, n_predict=1, **forced, **options)
 
 
 @contextmanager
-def serving(model: Path) -> Iterator[Server]:
+def serving(model: Path, *flags: str | Path) -> Iterator[Server]:
     # It goes in the environment, since any user can read a command line. The server logs its last four characters.
     key = secrets.token_hex(32) + "-hubtool"
     place = ("--model", model.absolute(), "--host", _HOST, "--port", "0")
     size = ("--ctx-size", str(CONTEXT_TOKENS), "--threads", str(core_count()), "--poll", "0", "--parallel", "1")
     with (
-        started(SERVER, *place, *size, *_IN_FLOAT32, *_NOTHING_ELSE, "--jinja", LLAMA_API_KEY=key) as running,
+        started(
+            SERVER, *place, *size, *_IN_FLOAT32, *_NOTHING_ELSE, "--jinja", *flags, settings={"LLAMA_API_KEY": key}
+        ) as running,
         httpx2.Client(headers={"Authorization": f"Bearer {key}"}, timeout=None, trust_env=False) as client,
     ):
         while not _is_ready(client, running):
             if running.process.poll() is not None:
-                raise CheckFailed(f"llama.cpp could not load the file: {running.failure()}.")
+                advice = " Upgrade llama.cpp." if "unknown model architecture" in running.failure() else ""
+                raise CheckFailed(f"llama.cpp could not load the file: {running.failure()}.{advice}")
             time.sleep(_POLL_SECONDS)
         yield Server(client, running)
 

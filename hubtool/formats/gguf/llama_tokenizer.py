@@ -27,11 +27,25 @@ AWKWARD_TEXTS = (
 # llama.cpp sets these for every template, so transformers is given the same.
 TEMPLATE_VARIABLES = {"date_string": "01 Jan 2025", "enable_thinking": True}
 
-# Ollama's templates cannot trim a message, so its chats have none that needs it.
-TRIMMED_CHATS = {
-    name: [message | {"content": message["content"].strip()} for message in chat]
-    for name, chat in (CONVERSATIONS | {"no system message": CONVERSATIONS["several turns"][1:]}).items()
+_ASKED = {"role": "user", "content": "Is it raining in Oslo?"}
+_CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}, "required": ["city"]}
+_TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Gets the weather", "parameters": _CITY}}]
+_CALL = {"type": "function", "id": "call12345", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+_CALLED = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "name": "weather", "tool_call_id": _CALL["id"], "content": "Light rain."}
+_THOUGHT = {"role": "assistant", "content": "Probably.", "reasoning_content": "It often does."}
+_WITH_TOOLS: dict[str, dict[str, Any]] = {
+    "tools": {"messages": [_ASKED], "tools": _TOOLS},
+    "a tool call and its result": {"messages": [_ASKED, _CALLED, _RESULT], "tools": _TOOLS},
 }
+_WITH_THINKING: dict[str, dict[str, Any]] = {
+    "thinking switched off": {"messages": [_ASKED], "chat_template_kwargs": {"enable_thinking": False}},
+    "earlier thinking": {"messages": [_ASKED, _THOUGHT, {"role": "user", "content": "Why?"}]},
+}
+_PLAIN: dict[str, dict[str, Any]] = {name: {"messages": chat} for name, chat in CONVERSATIONS.items()}
+# As llama-server's chat API takes them.
+REQUESTS = _PLAIN | _WITH_TOOLS | _WITH_THINKING
+
 _KEEP_SPACES_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 
 # Capitals and small letters, in the patterns of Mistral NeMo and Phi-4-mini. llama.cpp knows only ASCII's cases.
@@ -39,6 +53,14 @@ _CASES = {r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]": r"[\p{L}&&[^a-z]]", r"[\p{Ll}\p{Lm
 
 
 _SAMPLED_TOKENS, _TOKENS_IN_A_TEXT = 1000, 10
+
+
+def has_tools(template: str) -> bool:
+    return "tools" in template or "tool_call" in template
+
+
+def has_thinking(template: str) -> bool:
+    return any(word in template for word in ("</think>", "enable_thinking", "reasoning_content"))
 
 
 class SourceTokenizer:
@@ -73,20 +95,35 @@ class SourceTokenizer:
             texts += ["A" + "".join(pieces[start : start + _TOKENS_IN_A_TEXT]) for start in starts]
         return (*texts, *(f"A {token}\n b {token} c" for token in added[:_SAMPLED_TOKENS]))
 
-    def chats(self, chats: Mapping[str, Any], today: str | None = None, **variables: object) -> dict[str, str]:
-        """Returns each chat that the template accepts, rendered, without the start token if tokenizing adds that."""
+    @property
+    def has_template(self) -> bool:
         template = self._stock.chat_template
-        if not template or (isinstance(template, dict) and "default" not in template):
+        return bool(template) and not (isinstance(template, dict) and "default" not in template)
+
+    def requests(self) -> dict[str, dict[str, Any]]:
+        """Returns plain chats, and chats with tools and with thinking if the template has those."""
+        template = self._stock.get_chat_template(tools=_TOOLS) if self.has_template else ""
+        return (
+            _PLAIN | (_WITH_TOOLS if has_tools(template) else {}) | (_WITH_THINKING if has_thinking(template) else {})
+        )
+
+    def chats(
+        self, requests: Mapping[str, Any], variables: Mapping[str, object], today: str | None = None
+    ) -> dict[str, str]:
+        """Returns each chat that the template accepts, rendered, without the start token if tokenizing adds that."""
+        if not self.has_template:
             return {}
-        start = self._stock.bos_token if self.ids("A")[0] == self._stock.bos_token_id else ""
+        with_start, alone = self.ids("A"), self._encoder("A", add_special_tokens=False)["input_ids"]
+        start = self.text_of(with_start[0]) if with_start[0] != alone[0] else ""
         if today:  # in place of the template's own way of writing the date
             source = self._stock.get_chat_template()
-            variables["chat_template"] = re.sub(r"strftime_now\([^)]*\)", repr(today), source)
+            variables = {**variables, "chat_template": re.sub(r"strftime_now\([^)]*\)", repr(today), source)}
         rendered = {}
-        for name, messages in chats.items():
-            with suppress(jinja2.TemplateError):
+        for name, request in requests.items():
+            own = {**variables, **request.get("chat_template_kwargs", {}), "tools": request.get("tools")}
+            with suppress(jinja2.TemplateError, TypeError):
                 text = self._stock.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=True, **variables
+                    request["messages"], tokenize=False, add_generation_prompt=True, **own
                 )
                 rendered[name] = text.removeprefix(start)
         return rendered

@@ -106,6 +106,8 @@ def _with_experts_stacked(tensors: Tensors) -> dict[str, tuple[Shape, LazyTensor
                     ]
             else:
                 stacks[name] = experts
+        elif tensor.shape[:-1] == (1,):  # a gate of one row, which llama.cpp holds as a vector
+            result[name] = tensor.shape[1:], ops.item_of(tensor, 0)
         else:
             result[name] = tensor.shape, tensor
     return result | {

@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import gguf
 
+from hubtool.cards.metadata import words
 from hubtool.formats.derived import Files, settings_in
 from hubtool.formats.gguf.architectures import Decoder, decoder_of
-from hubtool.formats.gguf.file import FILE_TYPE, Contents
+from hubtool.formats.gguf.file import ARCHITECTURE, FILE_TYPE, Contents, Metadata
 from hubtool.formats.gguf.mapping import EMBEDDING, in_gguf, text_tensors
+from hubtool.formats.gguf.quant_types import stays_float32
 from hubtool.formats.gguf.rope import add_rope, rope_of, rope_tensors
-from hubtool.formats.gguf.tensor_types import TensorType, encoded, fitting
+from hubtool.formats.gguf.tensor_types import FLOATS, TensorType, encoded, fitting
 from hubtool.formats.gguf.vocabulary import Vocabulary, add_sampling, add_tokenizer, name_for_tokenizer
+from hubtool.hub.names import is_repo_id
 from hubtool.tensors.lazy import Shape, Tensors
 
 _FILE_TYPES = {
@@ -43,22 +47,44 @@ def float32_contents(tensors: Tensors, files: Files, vocabulary: Vocabulary, nam
 
 def in_type(floats: Contents, tensor_type: TensorType) -> Contents:
     """Returns the contents with each matrix in `tensor_type`, if it fits."""
-    tensors = {
-        name: encoded(each, fitting(name, each.shape, tensor_type), name) for name, each in floats.tensors.items()
-    }
+    tensors = {}
+    for name, tensor in floats.tensors.items():
+        is_fixed = stays_float32(name, tensor.shape) if floats.fixed is None else name in floats.fixed
+        own_type = TensorType.F32 if is_fixed else fitting(tensor.shape, tensor_type)
+        tensors[name] = encoded(tensor, own_type, name) if tensor.tensor_type in FLOATS else tensor
     return Contents(floats.metadata, tensors).with_settings({FILE_TYPE: _FILE_TYPES[tensor_type]})
+
+
+def description_of(card: Mapping[str, Any]) -> Metadata:
+    """Returns the licence and the base models of a card's metadata, as keys of a header."""
+    header = gguf.GGUFWriter(None, "")
+    for key, add in (("license", header.add_license), ("license_name", header.add_license_name)):
+        add(card.get(key) or "")  # the library leaves an empty text out
+    if str(card.get("license_link")).startswith("http"):
+        header.add_license_link(card["license_link"])
+    bases = [base for base in words(card.get("base_model")) if is_repo_id(base)]
+    if bases:
+        header.add_base_model_count(len(bases))
+    for place, base in enumerate(bases):
+        organization, _, name = base.partition("/")
+        header.add_base_model_name(place, name)
+        header.add_base_model_organization(place, organization)
+        header.add_base_model_repo_url(place, f"https://huggingface.co/{base}")
+    return {key: entry for key, entry in header.kv_data[0].items() if key != ARCHITECTURE}
+
+
+def window_sentence(window: int) -> str:
+    return (
+        f"The original attends to a sliding window of {window} tokens, which llama.cpp ignores. The context is limited "
+        "to that length, within which the two agree."
+    )
 
 
 def model_differences(decoder: Decoder) -> list[str]:
     """Returns a sentence for each way in which the model in llama.cpp is not the whole source."""
     sentences = []
-    if decoder.has_vision:
-        sentences.append("This is the text model alone. The vision tower is left out, so it takes no pictures.")
     if decoder.context_length == decoder.window:
-        sentences.append(
-            f"The original attends to a sliding window of {decoder.window} tokens, which llama.cpp ignores. The "
-            "context is limited to that length, within which the two agree."
-        )
+        sentences.append(window_sentence(decoder.context_length))
     if rope_of(decoder)["rope_type"] == "longrope":
         sentences.append(
             "llama.cpp uses the RoPE factors for long texts whenever its context is set above the original length, "

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hubtool.formats.gguf.refusal import Unsupported
+from hubtool.formats.gguf.refusal import UnknownToHubtool, Unsupported
 
 _CONTRACTIONS_AND_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _MARKS_AND_SPACES = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _QWEN2 = _CONTRACTIONS_AND_WORDS + r"\p{N}" + _MARKS_AND_SPACES
+_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 _LLAMA3 = _CONTRACTIONS_AND_WORDS + r"\p{N}{1,3}" + _MARKS_AND_SPACES
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = (rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+", rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*")
@@ -23,6 +24,7 @@ _NAMES = {
     ((_GPT2,), False): "gpt-2",
     ((_DIGITS, _GPT2), False): "smollm",
     ((_QWEN2, _BYTES), False): "qwen2",
+    ((_QWEN35, _BYTES), False): "qwen35",
     ((_LLAMA3, _BYTES), True): "llama-bpe",
     ((_LLAMA3, _BYTES), False): "smaug-bpe",  # also Phi-4
     ((_TEKKEN, _BYTES), True): "tekken",
@@ -41,7 +43,7 @@ def pre_tokenizer_name(tokenizer: Mapping[str, Any]) -> str:
         raise Unsupported(f"its tokenizer changes text with {', '.join(changes)}, which llama.cpp would skip")
     if name := _NAMES.get((tuple(map(_step_key, steps)), bool(model.get("ignore_merges")))):
         return name
-    raise Unsupported(f"its pre-tokenizer is not one of {', '.join(_NAMES.values())}")
+    raise UnknownToHubtool(f"its pre-tokenizer is not one of {', '.join(_NAMES.values())}")
 
 
 def normalizers(tokenizer: Mapping[str, Any]) -> set[str]:

@@ -17,6 +17,10 @@ BITS_BY_TYPE = {
     **{"IQ3_S": 3.8, "Q2_K": 3.4, "TQ2_0": 2.4, "TQ1_0": 2.0, "Q1_0": 1.4},
 }
 ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+PROJECTOR_PREFIX = "mmproj-"
+# Not `.gguf`, though it is in that format, or tools that look for a model in the repo could take it for one.
+IMATRIX_NAME = "imatrix.dat"
+WITHOUT_IMATRIX = "To quantize without an importance matrix, pass --set imatrix=false."
 _OLLAMAS_DEFAULT = "Q4_K_M"
 _FILE_NAME = re.compile(rf".*-(?P<type>{'|'.join(BITS_BY_TYPE)})(-\d{{5}}-of-\d{{5}})?\.gguf")
 
@@ -24,6 +28,11 @@ _FILE_NAME = re.compile(rf".*-(?P<type>{'|'.join(BITS_BY_TYPE)})(-\d{{5}}-of-\d{
 def stated_types(recipe: Recipe) -> list[str]:
     """Returns the recipe's types, with the one to run by default last."""
     return in_order({ALIASES.get(name.upper(), name.upper()) for name in recipe.quant_types})
+
+
+def uses_imatrix(quant_type: str) -> bool:
+    """The ternary and 1-bit types have no choices that an importance matrix could guide."""
+    return BITS_BY_TYPE["Q2_K"] <= BITS_BY_TYPE[quant_type] < 8
 
 
 def in_order(quant_types: Iterable[str]) -> list[str]:
@@ -44,7 +53,7 @@ def files_by_type(names: Iterable[str]) -> dict[str, list[str]]:
     """Returns the files of each type in a release, in the order of `in_order`."""
     found: dict[str, list[str]] = {}
     for name in sorted(names):
-        if "/" not in name and (match := _FILE_NAME.fullmatch(name)):
+        if "/" not in name and not name.startswith(PROJECTOR_PREFIX) and (match := _FILE_NAME.fullmatch(name)):
             found.setdefault(match["type"], []).append(name)
     return {quant_type: found[quant_type] for quant_type in in_order(found)}
 
@@ -61,7 +70,7 @@ def estimated_bytes(name: str, shape: Shape, quant_type: str) -> int:
         bits = 32
     elif shape[-1] % 32:
         bits = max(bits, 16)
-    elif shape[-1] % 256 or not name.startswith("blk."):
+    elif shape[-1] % 256 or not re.search(r"\.\d+\.", name):
         bits = max(bits, 8.5)
     return math.ceil(math.prod(shape) * bits / 8) + 32
 
@@ -76,4 +85,17 @@ def split_into_groups(sizes: Mapping[str, int], header_bytes: int, limit: int) -
             used = 0
         groups[-1].append(name)
         used += size
+    return groups
+
+
+def split_evenly(sizes: Mapping[str, int], count: int) -> list[list[str]]:
+    """Returns the tensors of `count` files of similar size, in order."""
+    groups: list[list[str]] = [[]]
+    total, done = sum(sizes.values()), 0
+    for place, (name, size) in enumerate(sizes.items()):
+        is_due = done + size / 2 > total * len(groups) / count or len(sizes) - place <= count - len(groups)
+        if groups[-1] and len(groups) < count and is_due:
+            groups.append([])
+        groups[-1].append(name)
+        done += size
     return groups

@@ -1,14 +1,19 @@
-"""The error for a model that hubtool does not write as GGUF."""
+"""The error for a model that cannot be written as GGUF."""
 
 from hubtool.common.errors import InputError
 
 
 class Unsupported(InputError):
-    """A model cannot be written as GGUF. The argument is the reason, as a clause."""
+    """The first argument is the reason, as a clause."""
+
+    def __init__(self, reason: str, is_too_old: bool = False) -> None:
+        super().__init__(reason, is_too_old)
 
     def __str__(self) -> str:
-        return (
-            f"hubtool does not write this model as GGUF: {self.args[0]}. Convert it without --format, give that folder "
-            "to convert_hf_to_gguf.py from https://github.com/ggml-org/llama.cpp with --outtype f32, and check the "
-            "result with `hubtool verify MODEL.gguf --source SOURCE`."
-        )
+        reason, is_too_old = self.args
+        advice = "Upgrade llama.cpp, or remove" if is_too_old else "Remove"
+        return f"This model cannot be written as GGUF: {reason}. {advice} gguf from --format."
+
+
+class UnknownToHubtool(Unsupported):
+    """hubtool's own writer does not know it, and llama.cpp's converter may."""

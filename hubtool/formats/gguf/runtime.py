@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from hubtool.common.errors import InputError
 from hubtool.common.workers import Worker
+from hubtool.formats.gguf.go_template import Chat
 from hubtool.formats.gguf.llama_programs import LIBRARY, version_of_server
 from hubtool.formats.gguf.llama_server import Refused, Server, serving
-from hubtool.formats.gguf.llama_tokenizer import TEMPLATE_VARIABLES, TRIMMED_CHATS, SourceTokenizer
-from hubtool.formats.gguf.ollama import Prompting
-from hubtool.models.behaviour import CHAT_TEMPLATE, CONVERSATIONS, STOP_TOKENS, TOKEN_IDS
+from hubtool.formats.gguf.llama_tokenizer import REQUESTS, TEMPLATE_VARIABLES, SourceTokenizer
+from hubtool.formats.gguf.ollama import ExpectedPrompts
+from hubtool.models.behaviour import CHAT_TEMPLATE, STOP_TOKENS, TOKEN_IDS
 from hubtool.tensors.lazy import Array
 from hubtool.verification.base import Artifact, Expected, Run, Runtime, Samples
 
@@ -27,21 +27,6 @@ Prompt = tuple[int, ...]
 def relative_to_max(logits: Array) -> Array:
     """Subtracts each position's top value, which makes logits and log-probabilities comparable."""
     return np.asarray(np.maximum(logits - logits.max(axis=-1, keepdims=True), _LOWEST))
-
-
-def logits_by_prefix(expected: Expected) -> list[dict[Prompt, Array]]:
-    """Returns, for each row of the samples, each of its prefixes with the source's logits for the next token."""
-    inputs, logits = expected.samples.inputs, expected.run.outputs.get("logits")
-    is_text_alone = inputs.keys() == {"input_ids", "attention_mask"}
-    if not is_text_alone or logits is None or STOP_TOKENS not in expected.run.facts:
-        raise InputError(
-            "hubtool verifies a GGUF file by its next-token predictions, and the source is not a text generation "
-            "model. Check that it is the right source."
-        )
-    return [
-        {tuple(ids[: end + 1].tolist()): values[end] for end in range(int(mask.sum()))}
-        for ids, mask, values in zip(inputs["input_ids"], inputs["attention_mask"], logits, strict=True)
-    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +43,7 @@ class NextTokens:
 
     def expected(self) -> Expected:
         tokenizer, logits = self._tokenizer(), np.stack(list(self.logits.values()))
-        texts, chats = tokenizer.texts(), tokenizer.chats(CONVERSATIONS, None, **TEMPLATE_VARIABLES)
+        texts, chats = tokenizer.texts(), tokenizer.chats(tokenizer.requests(), TEMPLATE_VARIABLES)
         facts: dict[str, Any] = {TOKEN_IDS: {text: tokenizer.ids(text) for text in texts}}
         if chats:
             facts[CHAT_TEMPLATE] = chats
@@ -68,32 +53,24 @@ class NextTokens:
         inputs = {"prompts": list(self.logits), "width": logits.shape[1], "chats": list(chats), "stops": could_stop}
         return Expected(Samples(inputs, texts), Run(outputs={"logits": relative_to_max(logits)}, facts=facts))
 
-    def for_ollama(self) -> Prompting:
-        """Returns how transformers prompts the model. A template that states the date gets it in Ollama's form."""
-        tokenizer = self._tokenizer()
-        chats = tokenizer.chats(TRIMMED_CHATS, today=date.today().isoformat())
-        prompts = chats or {"one turn": TRIMMED_CHATS["one turn"][0]["content"]}
+    def for_ollama(self, chats: Mapping[str, Chat], *, runs_jinja: bool) -> ExpectedPrompts:
+        """Returns how transformers prompts the model, with the date as llama-server or a Go template writes it."""
+        tokenizer, today = self._tokenizer(), date.today()
+        requests = {name: {"messages": chat} for name, chat in chats.items()}
+        if runs_jinja:
+            prompts = tokenizer.chats(requests, TEMPLATE_VARIABLES | {"date_string": today.strftime("%d %b %Y")})
+        else:
+            prompts = tokenizer.chats(requests, {}, today=today.isoformat())
+        if not tokenizer.has_template:
+            prompts = {name: chat[0]["content"] for name, chat in chats.items()}
         counts = {name: len(tokenizer.ids(prompt)) for name, prompt in prompts.items()}
-        return Prompting(prompts, counts, {tokenizer.text_of(token) for token in self._stops()})
+        return ExpectedPrompts(chats, prompts, counts, {tokenizer.text_of(token) for token in self._stops()})
 
     def _stops(self) -> list[int]:
         return sorted(token for token in self.stop_tokens if 0 <= token < self.vocab_size)
 
     def _tokenizer(self) -> SourceTokenizer:
         return SourceTokenizer(self.side_files, self.vocab_size, strips_as_phi3=self.strips_as_phi3)
-
-
-def logits_at_sampled_positions(expected: Expected, vocab_size: int) -> dict[Prompt, Array]:
-    """Returns logits at the end of each row, which depends on the whole row, and at two earlier positions.
-
-    They are cut to `vocab_size`, since converters may drop the vocabulary's padding.
-    """
-    rows = logits_by_prefix(expected)
-    first = list(rows[0])
-    prompts = [first[0], first[len(first) // 2], *(max(row, key=len) for row in rows)]
-    logits = {prompt: values for row in rows for prompt, values in row.items()}
-    known = [tuple(prompt[: next((n for n, t in enumerate(prompt) if t >= vocab_size), None)]) for prompt in prompts]
-    return {prompt: logits[prompt][:vocab_size] for prompt in known if prompt}
 
 
 @dataclass(frozen=True)
@@ -129,7 +106,8 @@ class LlamaCpp(Runtime):
 
 
 def _rendered(server: Server, chat: str) -> str:
+    variables = TEMPLATE_VARIABLES | REQUESTS[chat].get("chat_template_kwargs", {})
     try:
-        return server.render(CONVERSATIONS[chat], TEMPLATE_VARIABLES)
+        return server.render(REQUESTS[chat] | {"chat_template_kwargs": variables})
     except Refused as refusal:
         return str(refusal)

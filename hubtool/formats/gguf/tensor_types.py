@@ -7,7 +7,6 @@ from typing import TypeAlias
 import gguf
 import numpy as np
 
-from hubtool.formats.gguf.quant_types import stays_float32
 from hubtool.tensors.dtypes import FLOAT32, DType, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
 from hubtool.tensors.ops import cast, rounded_rows
@@ -37,10 +36,8 @@ def bits_per_weight(tensor_type: TensorType) -> float:
     return float(8 * block_bytes / block_size)
 
 
-def fitting(name: str, shape: Shape, tensor_type: TensorType) -> TensorType:
-    """Returns `tensor_type` if it fits: vectors and routers need float32, and quantized rows need whole blocks."""
-    if stays_float32(name, shape):
-        return TensorType.F32
+def fitting(shape: Shape, tensor_type: TensorType) -> TensorType:
+    """Returns `tensor_type` if it fits, since quantized rows need whole blocks."""
     block_size, _ = gguf.GGML_QUANT_SIZES[tensor_type]
     return TensorType.F16 if shape[-1] % block_size else tensor_type
 

@@ -1,7 +1,8 @@
 """The tokenizer, the chat template, the stop tokens and the sampling defaults, as GGUF metadata."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -85,10 +86,46 @@ def add_tokenizer(header: gguf.GGUFWriter, files: Files, vocabulary: Vocabulary,
             [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
         )
 
-    ids = {text: index for index, text in enumerate(texts)}
-    roles = {role: ids.get(text) for role, text in vocabulary.roles.items()}
-    _add_special_tokens(header, roles, _surrounding_tokens(tokenizer), _stop_tokens(files, vocab_size))
-    _add_chat_templates(header, files, vocabulary.settings)
+    add_prompting(header, prompting_in(files, vocabulary, vocab_size))
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """The tokens and templates that decide how a runtime prompts the model, and where it stops."""
+
+    roles: Mapping[str, str]
+    ids: Mapping[str, int]
+    """Of each token's text."""
+    first: int | None
+    """The token that the tokenizer puts before a text, which need not be its `bos_token`."""
+    last: int | None
+    stops: list[int]
+    templates: Mapping[str, str]
+    generation: Mapping[str, Any]
+
+    @property
+    def template(self) -> str:
+        return self.templates.get("default", "")
+
+    def texts_of(self, tokens: Sequence[int]) -> list[str]:
+        texts = {index: text for text, index in self.ids.items()}
+        return [texts[token] for token in tokens if token in texts]
+
+
+def prompting_in(files: Files, vocabulary: Vocabulary, vocab_size: int) -> Prompting:
+    ids = {**vocabulary.tokenizer["model"]["vocab"], **{t["content"]: index for index, t in vocabulary.added.items()}}
+    first, last = _surrounding_tokens(vocabulary.tokenizer)
+    stated = (last, ids.get(vocabulary.roles["eos"]), *_stop_tokens(files, vocab_size))
+    stops = list(dict.fromkeys(token for token in stated if token is not None))
+    if not stops:  # llama.cpp would stop at token 11
+        raise InputError("The source names no end token. Give eos_token_id under [generation] in the recipe.")
+    if len(stops) > len(STOP_KEYS):
+        raise InputError(
+            f"The model stops at the tokens {stops}, and a GGUF file can name {len(STOP_KEYS)}. "
+            "Give the ones to keep as eos_token_id under [generation] in the recipe."
+        )
+    templates = chat_templates(files, vocabulary.settings)
+    return Prompting(vocabulary.roles, ids, first, last, stops, templates, generation_in(files))
 
 
 def _tokens(vocabulary: Vocabulary, count: int) -> list[tuple[str, gguf.TokenType]]:
@@ -101,7 +138,8 @@ def _tokens(vocabulary: Vocabulary, count: int) -> list[tuple[str, gguf.TokenTyp
         text = token["content"]
         if token.get("special"):
             known[index] = text, gguf.TokenType.CONTROL
-        elif not (has_scores and SPACE in text and text in ordinary):  # llama.cpp would print Gemma's ▁▁ as it is
+        # llama.cpp would print Gemma's ▁▁ as it is, and Ollama would cut its "\\n\\n" in two.
+        elif not (has_scores and text in ordinary and (SPACE in text or text.isspace())):
             known[index] = text, gguf.TokenType.USER_DEFINED
     # Gemma 3's tokenizer has a picture's placeholder, for which its text models have no embedding.
     if beyond := [text for index, (text, _) in known.items() if index >= count and text != "<image_soft_token>"]:
@@ -125,7 +163,7 @@ def tokenizer_differences(vocabulary: Vocabulary) -> list[str]:
             strips and not vocabulary.strips_as_phi3
         ),
         "llama.cpp splits words at a change of case only between ASCII letters, so a few others get other ids.": (
-            not has_scores and pre_tokenizer_name(tokenizer) in ("tekken", "gpt-4o")
+            r"\\p{Lu}" in json.dumps(tokenizer.get("pre_tokenizer"))
         ),
     }
     return [sentence for sentence, applies in sentences.items() if applies]
@@ -163,28 +201,32 @@ def _stop_tokens(files: Files, vocab_size: int) -> list[int]:
     return [token for token in ([stated] if isinstance(stated, int) else stated or []) if 0 <= token < vocab_size]
 
 
-def _add_special_tokens(
-    header: gguf.GGUFWriter, roles: dict[str, int | None], surrounding: tuple[int | None, int | None], stops: list[int]
-) -> None:
-    first, last = surrounding
-    stops = list(dict.fromkeys(token for token in (last, roles["eos"], *stops) if token is not None))
-    if not stops:  # llama.cpp would stop at token 11
-        raise InputError("The source names no end token. Give eos_token_id under [generation] in the recipe.")
-    slots = (header.add_eos_token_id, header.add_eot_token_id, header.add_eom_token_id)
-    if len(stops) > len(slots):
-        raise InputError(
-            f"The model stops at the tokens {stops}, and a GGUF file can name {len(slots)}. "
-            "Give the ones to keep as eos_token_id under [generation] in the recipe."
-        )
-    for add, token in zip(slots, stops, strict=False):
-        add(token)
+def add_prompting(header: gguf.GGUFWriter, prompting: Prompting) -> None:
+    ids = {role: prompting.ids.get(text) for role, text in prompting.roles.items()}
+    for key, token in zip(STOP_KEYS, prompting.stops, strict=False):
+        header.add_uint32(key, token)
     # Without one, llama.cpp takes token 11, which is ordinary text.
-    header.add_bos_token_id(next(token for token in (first, roles["bos"], stops[0]) if token is not None))
+    bos = next(token for token in (prompting.first, ids["bos"], prompting.stops[0]) if token is not None)
+    header.add_bos_token_id(bos)
     for add, role in ((header.add_pad_token_id, "pad"), (header.add_unk_token_id, "unk")):
-        if (index := roles[role]) is not None:
-            add(index)
-    header.add_add_bos_token(first is not None)
-    header.add_add_eos_token(last is not None)
+        if ids[role] is not None:
+            add(ids[role])
+    header.add_add_bos_token(prompting.first is not None)
+    header.add_add_eos_token(prompting.last is not None)
+    # llama.cpp gives a template the header's tokens as `bos_token` and `eos_token`.
+    misnamed = [role for role, token in (("bos", bos), ("eos", prompting.stops[0])) if ids[role] != token]
+    templates = {name: _with_own_tokens(text, misnamed, prompting.roles) for name, text in prompting.templates.items()}
+    # One by one, because the library's call for several lists their names in another order on each run.
+    header.add_chat_template(templates.pop("default", ""))
+    for name in sorted(templates):
+        header.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name), templates[name])
+    header.add_array(gguf.Keys.Tokenizer.CHAT_TEMPLATES, sorted(templates))
+
+
+def _with_own_tokens(template: str, roles: list[str], texts: Mapping[str, str]) -> str:
+    used = [role for role in roles if f"{role}_token" in template]
+    settings = [f"{{% set {role}_token = {json.dumps(texts[role], ensure_ascii=False)} %}}" for role in used]
+    return "\n".join([*settings, template])  # Jinja drops the line end after a tag
 
 
 def chat_templates(files: Files, settings: Mapping[str, Any]) -> dict[str, str]:
@@ -196,15 +238,6 @@ def chat_templates(files: Files, settings: Mapping[str, Any]) -> dict[str, str]:
         return {name: files[path].decode("utf-8-sig").replace("\r\n", "\n") for name, path in paths.items()}
     stated = settings.get("chat_template") or []
     return {"default": stated} if isinstance(stated, str) else {each["name"]: each["template"] for each in stated}
-
-
-def _add_chat_templates(header: gguf.GGUFWriter, files: Files, settings: Mapping[str, Any]) -> None:
-    # One by one, because the library's call for several lists their names in another order on each run.
-    templates = chat_templates(files, settings)
-    header.add_chat_template(templates.pop("default", ""))
-    for name in sorted(templates):
-        header.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name), templates[name])
-    header.add_array(gguf.Keys.Tokenizer.CHAT_TEMPLATES, sorted(templates))
 
 
 def add_sampling(header: gguf.GGUFWriter, files: Files) -> None:

@@ -57,12 +57,12 @@ def differing_tensors(files: Sequence[Contents], exact: Mapping[str, StoredTenso
     return differing
 
 
-def differing_from_quantizing(contents: Contents, floats: Path, scratch: Path) -> list[str]:
+def differing_from_quantizing(contents: Contents, floats: Path, imatrix: Path | None) -> list[str]:
     """Returns the tensors whose bytes llama-quantize does not give again, from a file of floats."""
-    again = scratch / "again.gguf"
+    again = floats.with_name("again.gguf")
     try:
         with step("Quantizing again, to compare bytes", contents.nbytes) as advance:
-            quantize(floats, again, str(contents.setting(FILE_TYPE)), advance)
+            quantize(floats, again, str(contents.setting(FILE_TYPE)), advance, imatrix)
         wanted = read_gguf(again).tensors
         return [
             name
@@ -73,13 +73,13 @@ def differing_from_quantizing(contents: Contents, floats: Path, scratch: Path) -
         again.unlink(missing_ok=True)
 
 
-def require_quantized_from(contents: Contents, floats: Path, scratch: Path) -> None:
+def require_quantized_from(contents: Contents, floats: Path, imatrix: Path | None) -> None:
     """Raises unless the file that llama-quantize has just made stands for `floats`, tensor by tensor.
 
     Quantizing again would double a build's time, so that is kept for types too coarse to be judged by their error.
     """
     if min(bits_per_weight(tensor.tensor_type) for tensor in contents.tensors.values()) < _FEWEST_BITS_JUDGED:
-        far = differing_from_quantizing(contents, floats, scratch)
+        far = differing_from_quantizing(contents, floats, imatrix)
     else:
         far = _far_tensors(contents.tensors, {name: each.content for name, each in read_gguf(floats).tensors.items()})
     if far:
@@ -92,7 +92,8 @@ def _far_tensors(quantized: Mapping[str, StoredTensor], exact: Tensors) -> list[
     def is_near(name: str, span: tuple[int, int]) -> bool:
         got, wanted = decoded(quantized[name], name).read_rows(*span), in_float32(exact[name].read_rows(*span)).ravel()
         gap, bound = got.ravel() - wanted, _ERROR_FACTOR * 2 ** -min(bits_per_weight(quantized[name].tensor_type), 9)
-        return bool(gap @ gap <= bound**2 * (wanted @ wanted))
+        with np.errstate(over="ignore"):  # some constants stand for infinity
+            return bool(gap @ gap <= bound**2 * (wanted @ wanted))
 
     far = []
     with step(
@@ -126,9 +127,12 @@ def share_kept(stored: Mapping[str, StoredTensor], exact: Tensors, before: Tenso
     return change_kept_in_weights({name: decoded(each, name) for name, each in stored.items()}, exact, before)
 
 
-def quantize(source: Path, target: Path, quant_type: str, advance: Advance = lambda count: None) -> str:
+def quantize(source: Path, target: Path, quant_type: str, advance: Advance, imatrix: Path | None) -> str:
     """Runs llama-quantize, and returns its build. `quant_type` is a type's name, or its number in a file's header."""
-    with started(QUANTIZER, source.absolute(), target.absolute(), quant_type, str(core_count())) as running:
+    arguments = (source.absolute(), target.absolute(), quant_type, str(core_count()))
+    # It writes the matrix's path into the file, so it runs in that folder, and gets only the name.
+    with_matrix = ("--imatrix", imatrix.name) if imatrix else ()
+    with started(QUANTIZER, *with_matrix, *arguments, cwd=imatrix.parent if imatrix else None) as running:
 
         def has_ended(seconds: float) -> bool:
             with suppress(subprocess.TimeoutExpired):
