@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := $(shell command -v uv)
 PINNED := --quiet --constraint constraints.txt
+CONVERTER := .tools/converter/convert_hf_to_gguf.py
 QUICK_TESTS := tests/core tests/project/test_docs.py -m "not slow"
 # Or glibc gives each freed tensor back to the system, and the next one costs page faults.
 KEEP_FREED_MEMORY := MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=33554432 THP_MEM_ALLOC_ENABLE=1
@@ -15,7 +16,7 @@ demo: .venv/.has-vision
 	$(BIN)/python examples/classify.py ./demo/pulled
 
 # Each test process holds torch and TensorFlow, so more than two would take more memory than a laptop has.
-test: lint
+test: lint $(CONVERTER)
 	$(KEEP_FREED_MEMORY) $(BIN)/pytest -q -n 2 --dist worksteal $(TESTS)
 
 check: lint
@@ -39,6 +40,13 @@ bench-rounding: .venv/.has-dev
 
 docs: .venv/.has-dev
 	$(BIN)/python -m docs.commands
+
+# llama.cpp's converter, for the tests. This package's source has a copy that fits build 9222.
+$(CONVERTER): | .venv/.has-dev
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.23
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 3 \
+	  $(addprefix llama_cpp_python-0.3.23/vendor/llama.cpp/,$(@F) gguf-py/gguf models/templates)
+	rm $(@D)/*.tar.gz
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -111,7 +111,7 @@ def _gguf(types: str) -> dict[str, Command]:
     if types != "q8_0":
         return {
             "verified": commands["verified"],
-            "script": _script("usual/quantized", adapter),
+            "script": _script("usual/quantized", adapter, base),
             "floor": _script("floor", base),
         }
     gguf_job.require_same_bytes(

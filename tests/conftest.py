@@ -23,6 +23,7 @@ os.environ.update(
     HF_HOME=str(_HOME / "hf"),
     HF_HUB_CACHE=str(_HOME / "hf" / "hub"),
     HUBTOOL_CACHE=str(_HOME / "cache"),
+    HUBTOOL_LLAMA_CPP=str(Path(__file__).parents[1] / ".tools" / "converter"),  # so that no test asks GitHub for it
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     TRANSFORMERS_VERBOSITY="error",
@@ -127,4 +128,4 @@ def with_ollama(monkeypatch):
 @pytest.fixture
 def without_ollama(monkeypatch):
     """For a test of llama.cpp alone: hubtool would also verify in an Ollama that the machine happens to have."""
-    monkeypatch.setattr("hubtool.formats.gguf.release.OLLAMA", "no-such-program")
+    monkeypatch.setattr("hubtool.formats.gguf.ollama.OLLAMA", "no-such-program")

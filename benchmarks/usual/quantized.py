@@ -1,9 +1,10 @@
-"""The usual way from an adapter to two sizes of GGUF: quantized.py ADAPTER OUT
+"""The usual way from an adapter to two sizes of GGUF: quantized.py ADAPTER BASE OUT
 
-It merges with peft, writes 16 bits, and runs llama-quantize twice. llama.cpp's converter is not a package, so this
-writes the tensors with the gguf library, and no tokenizer. That errs in the script's favour.
+It merges with peft, writes 16 bits, computes an importance matrix on hubtool's text, and runs llama-quantize twice.
+llama.cpp's converter does not know the benchmark's tokenizer, so this writes the file with the gguf library.
 """
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,8 @@ import gguf
 import peft
 import transformers
 
-adapter, out = sys.argv[1], Path(sys.argv[2])
+adapter, with_tokenizer, out = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
+text = Path(__file__).parents[2] / "hubtool/formats/gguf/calibration.txt"
 base = transformers.AutoModelForCausalLM.from_pretrained(
     peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
 )
@@ -27,6 +29,11 @@ writer.add_feed_forward_length(config.intermediate_size)
 writer.add_head_count(config.num_attention_heads)
 writer.add_head_count_kv(config.num_key_value_heads)
 writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+bpe = json.loads((with_tokenizer / "tokenizer.json").read_text("utf-8"))["model"]
+writer.add_tokenizer_model("gpt2")
+writer.add_tokenizer_pre("gpt-2")
+writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
+writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
 for name, weight in model.state_dict().items():
     writer.add_tensor(
@@ -36,5 +43,7 @@ writer.write_header_to_file()
 writer.write_kv_data_to_file()
 writer.write_tensors_to_file()
 writer.close()
-for kind in ("Q8_0", "Q4_K_M"):
-    subprocess.run(["llama-quantize", out / "f16.gguf", out / f"{kind}.gguf", kind], check=True)
+floats, imatrix = out / "f16.gguf", out / "imatrix.gguf"
+subprocess.run(["llama-imatrix", "-m", floats, "-f", text, "-o", imatrix, "--chunks", "4", "--no-ppl"], check=True)
+subprocess.run(["llama-quantize", floats, out / "Q8_0.gguf", "Q8_0"], check=True)
+subprocess.run(["llama-quantize", "--imatrix", imatrix, floats, out / "Q4_K_M.gguf", "Q4_K_M"], check=True)

@@ -1,17 +1,14 @@
-import os
 import re
 import shlex
 import subprocess
-import time
 from pathlib import Path
 
-import httpx2
 import pytest
 
-from hubtool.formats.gguf.llama_programs import started
 from tests.real.margins import assert_wide_margin
-from tests.support.gguf_files import needs_llama_cpp
+from tests.support.gguf_files import needs_converter, needs_llama_cpp
 from tests.support.hubs import public_model
+from tests.support.ollama import ollama_with
 
 QUESTION, ANSWER = "What is the capital of France?", "Paris, says the lighthouse keeper."
 END = "<|over|>"
@@ -64,25 +61,8 @@ def test_smollm2_with_a_new_end_token_answers_and_stops(cli, hub, repo, record_p
     said = subprocess.run(command, shell=True, input="", capture_output=True, text=True, check=True).stdout
     assert re.search(rf"{re.escape(ANSWER)}\s*\[ Prompt:", said), said  # llama-cli's figures follow at once
 
-    private = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(tmp_path / "models"), "OLLAMA_NO_CLOUD": "1"}
-    with started("ollama", "serve", OLLAMA_HOST="127.0.0.1:0", **private) as server:
-        while not (address := server.address()):
-            assert server.process.poll() is None
-            time.sleep(0.1)
-        environment = os.environ | private | {"OLLAMA_HOST": address}
-        subprocess.run(
-            f"{create} {shlex.quote(QUESTION)}",
-            shell=True,
-            env=environment,
-            input=b"",
-            capture_output=True,
-            check=True,
-            timeout=120,
-        )
-        chat = {"model": "pulled", "messages": [{"role": "user", "content": QUESTION}], "stream": False}
-        reply = httpx2.post(
-            f"http://{address}/api/chat", json=chat | {"options": {"temperature": 0}}, timeout=120, trust_env=False
-        ).json()
+    with ollama_with(f"{create} {shlex.quote(QUESTION)}", tmp_path) as chat:
+        reply = chat("pulled", [{"role": "user", "content": QUESTION}])
     assert (reply["message"]["content"], reply["done_reason"]) == (ANSWER, "stop")
 
 
@@ -111,3 +91,55 @@ def test_a_real_tokenizer_and_template_on_a_tiny_model(repo, model_type, cli, wi
         "llama.cpp",
         "ollama",
     ]
+
+
+@needs_llama_cpp
+@needs_converter
+def test_a_lora_on_granite_4_is_published_in_two_types_and_chats_in_ollama(
+    cli, repo, with_ollama, tmp_path, record_property
+):
+    import peft
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    base = public_model("ibm-granite/granite-4.0-350m", patterns=["*.json", "*.txt", "*.jinja", "*.safetensors"])
+    lora = peft.LoraConfig(r=4, lora_alpha=0.05, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), lora).save_pretrained("adapter")
+    published = cli("publish", "adapter", "--format", "gguf", "--quantize", "q8_0,q4_k_m", "--to", repo, "--json")
+    verification = published.json["verification"]
+    record_property("figures", (verification["measures"], verification["drifts"]))
+    assert verification["loaders"] == ["llama.cpp", "ollama"] and len(verification["drifts"]) == 2
+    create, _ = cli("pull", repo, "--out", "pulled", "--json").json["commands"]
+    with ollama_with(create.partition("&&")[0], tmp_path) as chat:
+        reply = chat("pulled", [{"role": "user", "content": QUESTION}])
+    assert "Paris" in reply["message"]["content"] and reply["done_reason"] == "stop"
+
+
+@needs_llama_cpp
+@needs_converter
+def test_minilm_gives_its_vectors_with_its_own_pooling(cli, record_property, monkeypatch):
+    import gguf
+    import numpy as np
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
+
+    from hubtool.formats.gguf import embeddings
+    from hubtool.formats.gguf.llama_server import serving
+
+    encoder = Transformer(str(public_model("sentence-transformers/all-MiniLM-L6-v2")))
+    model = SentenceTransformer(modules=[encoder, Pooling(384, "cls"), Normalize()], device="cpu")
+    model.save("model")
+    command = ("convert", "model", "--format", "gguf", "--quantize", "f16,q8_0,q4_k_m", "--out", "out")
+    results = cli(*command, "--json").json["verification"]["results"]
+    record_property(
+        "distances", [(each["subject"], each["value"]) for each in results if each["runtime"] == "llama.cpp"]
+    )
+    with serving(Path("out/model-F16.gguf"), "--embedding") as server:
+        assert np.abs(server.embeddings([QUESTION]) - model.encode([QUESTION])).max() < 2e-3
+    assert "llama-embedding" in Path("out/README.md").read_text("utf-8") and not Path("out/Modelfile").exists()
+
+    monkeypatch.setitem(embeddings._POOLING, "cls", gguf.PoolingType.MEAN)
+    error = cli(*command, "--force", code=1).err.splitlines()[-1]
+    record_property("error", error)
+    assert "other embeddings" in error

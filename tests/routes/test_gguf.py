@@ -13,7 +13,7 @@ import pytest
 from hubtool.formats.gguf import model as gguf_model
 from hubtool.formats.gguf.architectures import ARCHITECTURES
 from tests.support.chat_models import CHATML, DATED, DONE, END, VOCAB_SIZE, write_chat_model
-from tests.support.gguf_files import needs_llama_cpp, quantized, servers_of, settings_of, tensors_of
+from tests.support.gguf_files import needs_converter, needs_llama_cpp, quantized, servers_of, settings_of, tensors_of
 from tests.support.hubs import commits, remote_hashes
 from tests.support.plain import DATA
 
@@ -126,7 +126,7 @@ def test_q8_0_has_the_bytes_of_llama_quantize_and_q4_k_m_records_its_build(cli, 
     for out, more in (("f32", ()), ("q8", ("--quantize", "Q8_0"))):
         cli("convert", *lora, *GGUF, *more, "--verify", "none", "--out", out)
     assert "verified file" not in Path("q8/README.md").read_text("utf-8")
-    cli("convert", *lora, *GGUF, "--quantize", "q4_k_m", "--dtype", "float32", "--out", "q4")
+    cli("convert", *lora, *GGUF, "--quantize", "q4_k_m", "--dtype", "float32", "--set", "imatrix=false", "--out", "q4")
     for out, kind in (("q8", "Q8_0"), ("q4", "Q4_K_M")):
         ours, theirs = tensors_of(only_file(out)), tensors_of(quantized(only_file("f32"), kind))
         assert kind[:4] in {encoding for encoding, _ in ours.values()} and ours.keys() == theirs.keys()
@@ -163,29 +163,32 @@ def test_a_published_tensor_must_be_the_float32_one_to_the_byte(cli, lora, monke
     monkeypatch.setattr(
         gguf_model, "encoded", lambda each, *rest: honest(replace(each, content=scaled(each.content, 1.0001)), *rest)
     )
-    assert "rounded or quantized" in cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--out", "out", code=1).err
+    assert (
+        "same rounding or quantization"
+        in cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--out", "out", code=1).err
+    )
 
 
 @pytest.mark.parametrize(
     ("file", "changes", "reason"),
     [
-        ("config.json", {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}, "'granite'"),
         ("config.json", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ("config.json", {"rope_parameters": YARN | {"attention_factor": 2.0}}, "attention_factor"),
         ("config.json", {"hidden_act": "gelu"}, "'gelu'"),
         ("tokenizer.json", {"pre_tokenizer": {"type": "Whitespace"}}, "neither byte-level BPE"),
-        (
+        pytest.param(
             "tokenizer.json",
             {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}},
             "pre-tokenizer",
+            marks=needs_converter,
         ),
         ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}, "Lowercase"),
     ],
 )
-def test_anything_else_is_sent_to_the_converter_of_llama_cpp(cli, lora, file, changes, reason):
+def test_what_llama_cpp_would_compute_differently_is_refused(cli, lora, file, changes, reason):
     edit(file, **changes)
     error = cli("convert", *lora, *GGUF, "--verify", "none", "--out", "out", code=2).err
-    assert reason in error and "convert_hf_to_gguf.py" in error and not Path("out").exists()
+    assert reason in error and "gguf from --format" in error and not Path("out").exists()
 
 
 def test_defaults_are_those_of_transformers():
@@ -222,7 +225,7 @@ def test_source_without_a_tokenizer(cli, lora):
 
 
 def test_bad_types(cli, lora):
-    assert "no importance matrix" in cli("convert", *lora, *GGUF, "--quantize", "iq2_xs", code=2).err
+    assert "does not quantize to 'iq2_xs'" in cli("convert", *lora, *GGUF, "--quantize", "iq2_xs", code=2).err
 
 
 def test_missing_llama_cpp_is_named_before_any_work(cli, lora, monkeypatch):
@@ -237,7 +240,7 @@ def test_room_for_the_float32_file_is_checked_first(cli, lora, monkeypatch):
     usage = shutil.disk_usage(".")._replace(free=1_500_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     error = cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--out", "out", code=2).err
-    assert "temporary copy" in error and "Writing" not in error
+    assert "temporary files" in error and "Writing" not in error
     cli("convert", *lora, *GGUF, "--quantize", "q8_0", "--out", "out", "--verify", "none")
 
 

@@ -14,6 +14,7 @@ from hubtool.formats.gguf.architectures import ARCHITECTURES, Decoder
 from hubtool.formats.gguf.llama_server import serving
 from tests.support.chat_models import merged, write_chat_model
 from tests.support.gguf_files import needs_llama_cpp
+from tests.support.qlora import advised
 
 pytestmark = needs_llama_cpp
 GGUF = ("--format", "gguf", "--out", "out")
@@ -92,7 +93,7 @@ def test_gemma_27b_is_known_by_its_layers(cli):
     assert error_in_llama_cpp(merged(adapter), the_file()) < 5e-3
 
 
-def test_gemma_3_with_vision_gives_its_text_model(cli):
+def test_gemma_3_with_no_processor_gives_its_text_model_if_asked(cli):
     text = T.AutoConfig.from_pretrained(made("gemma3").parent / "base")
     vision = T.SiglipVisionConfig(
         hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=4
@@ -102,8 +103,8 @@ def test_gemma_3_with_vision_gives_its_text_model(cli):
         T.Gemma3Config(text_config=text, vision_config=vision, eos_token_id=2, **tokens)
     )
     whole.save_pretrained("base")
-    assert "text model" in cli("convert", "base", *GGUF).err
-    assert "takes no pictures" in Path("out/README.md").read_text("utf-8")
+    cli("convert", "base", *GGUF, *advised(cli("convert", "base", *GGUF, code=2).err, "--set vision"))
+    assert "only its text model" in Path("out/README.md").read_text("utf-8")
     assert error_in_llama_cpp(whole.eval(), the_file()) < 1.5e-3
 
 
@@ -190,3 +191,7 @@ def test_a_planted_fault_is_caught(fault, cli, monkeypatch, record_property):
 )
 def test_what_llama_cpp_has_built_in_is_refused_by_name(name, changes, reason, cli):
     assert reason in cli("convert", made(name, **changes), *GGUF, "--verify", "none", code=2).err
+
+
+def test_a_shared_experts_gate_is_quantized(cli):
+    assert "Q5_K_M" in cli("convert", made("qwen2_moe"), *GGUF, "--quantize", "q5_k_m").out

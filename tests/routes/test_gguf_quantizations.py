@@ -79,8 +79,8 @@ def test_every_type_is_made_within_its_estimate(cli):
 def test_a_damaged_output_of_llama_quantize_is_caught(kind, cli, monkeypatch):
     honest = weights.quantize
 
-    def damaging(source, target, kind, advance):
-        build = honest(source, target, kind, advance)
+    def damaging(source, target, *others):
+        build = honest(source, target, *others)
         if target.name != "again.gguf":
             target.write_bytes(target.read_bytes()[:-20_000] + bytes(20_000))
         return build
@@ -104,8 +104,8 @@ def test_a_split_model_loads_and_is_not_offered_to_ollama(cli):
     cli("convert", *GGUF, "--quantize", "q8_0,q4_k_m", "--max-shard-size", "600KB", "--out", "out")
     parts = sorted(Path("out").glob("*-Q4_K_M-*.gguf"))
     assert len(parts) > 1 and all(path.stat().st_size <= 600_000 for path in Path("out").glob("*.gguf"))
-    subprocess.run(["llama-gguf-split", "--merge", parts[0], "joined.gguf"], check=True, capture_output=True)
-    for file in ("joined.gguf", parts[0]):
+    subprocess.run(["llama-gguf-split", "--merge", parts[0], "out/joined.gguf"], check=True, capture_output=True)
+    for file in ("out/joined.gguf", parts[0]):  # beside their importance matrix
         assert cli("verify", file, "--source", "adapter").out.startswith("Passed:")
     assert "ollama" not in Path("out/README.md").read_text("utf-8").lower()
 

@@ -100,8 +100,8 @@ def test_other_architectures_are_judged_by_their_logits(cli, right, tmp_path):
     lora = write_chat_model(tmp_path / "granite", "granite", "smollm", logits_scaling=2.0, attention_multiplier=0.2)
     granite = write_granite("granite.gguf", merged(lora), right)
     report = cli("verify", granite, "--source", lora, "--json").json["verification"]
-    assert report["level"] == "forward" and "only the logits" in " ".join(report["checks"])
-    said = cli("verify", quantized(granite, "Q8_0"), "--source", lora, code=1).err
+    assert report["level"] == "forward" and "Only the outputs" in " ".join(report["checks"])
+    said = cli("verify", quantized(quantized(granite, "Q8_0"), "Q5_0"), "--source", lora, code=1).err
     assert "Inconclusive" in said and "KL divergence" in said
     wrong = rewritten(granite, "wrong.gguf", tensors=unpermuted)
     assert "Verification failed" in cli("verify", quantized(wrong, "F16"), "--source", lora, code=1).err

@@ -42,6 +42,9 @@ def make_tokenizer(style, template=CHATML):
         "gpt-2": [gpt2],
         "smollm": [pre_tokenizers.Digits(individual_digits=True), gpt2],
         "qwen2": cut_by(_WORDS.replace("DIGITS", r"\p{N}")),
+        "qwen35": cut_by(
+            _WORDS.replace("DIGITS", r"\p{N}").replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+        ),
         "llama-bpe": cut_by(_WORDS.replace("DIGITS", r"\p{N}{1,3}")),
         "smaug-bpe": [
             pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", r"\p{N}{1,3}")), "removed", invert=True),
@@ -75,13 +78,17 @@ def save_pieces(folder, style, template):
 
     from hubtool.formats.gguf.llama_tokenizer import AWKWARD_TEXTS
 
+    texts = [*AWKWARD_TEXTS, PROSE]
+    if style == "gemma":  # none of whose pieces mixes a line end with other text
+        texts = [line for text in texts for line in text.split("\n") if line]
     with (folder / "tokenizer.model").open("wb") as model:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter([*AWKWARD_TEXTS, PROSE] * 3),
+            sentence_iterator=iter(texts * 3),
             model_writer=model,
             **{"model_type": "bpe", "vocab_size": 600, "byte_fallback": True, "normalization_rule_name": "identity"},
             **{"add_dummy_prefix": style != "gemma", "remove_extra_whitespaces": False, "minloglevel": 2},
             control_symbols=["<|done|>"],
+            user_defined_symbols=["\n", "\n\n"] if style == "gemma" else [],
             allow_whitespace_only_pieces=True,
         )
     settings = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}

@@ -1,7 +1,9 @@
 """GGUF files as other tools make them: with the gguf package and llama-quantize, and no code of hubtool's."""
 
+import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -9,6 +11,8 @@ import psutil
 import pytest
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not on PATH")
+CONVERTER = Path(os.environ["HUBTOOL_LLAMA_CPP"])
+needs_converter = pytest.mark.skipif(not CONVERTER.is_dir(), reason="`make test` fetches llama.cpp's converter")
 
 
 def servers_of(pid=None):
