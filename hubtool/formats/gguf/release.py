@@ -236,8 +236,6 @@ class GgufRelease:
         if index == 0:
             floats = self._written_to_quantize()
             imatrix = self._imatrix if self.has_imatrix and uses_imatrix(quant_type) else None
-            if max(map(math.prod, self.floats.shapes.values())) > _LARGE_TENSOR:
-                TORCH.stop_if_idle()  # llama-quantize holds 8 bytes for each value of the largest tensor
             with step(f"Quantizing to {quant_type}", self._bytes(quant_type)) as advance:
                 tools[QUANTIZER] = weights.quantize(floats, whole, quant_type, advance, imatrix)
             if self.exporter.level == "forward":
@@ -249,10 +247,13 @@ class GgufRelease:
         return tools
 
     def _written_to_quantize(self) -> Path:
+        """Returns the input of llama-imatrix and llama-quantize, and makes room in memory for them."""
         if not self._to_quantize.exists():
             floats = self._in_type(self._type_to_quantize)
             with step("Writing the input for llama-quantize", floats.nbytes) as advance:
                 write_gguf(self._to_quantize, floats, advance)
+        if max(map(math.prod, self.floats.shapes.values())) > _LARGE_TENSOR:
+            TORCH.stop_if_idle()  # llama.cpp's programs hold up to 8 bytes for each value of the largest tensor
         return self._to_quantize
 
     def _in_type(self, quant_type: str) -> Contents:
