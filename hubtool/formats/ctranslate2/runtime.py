@@ -18,6 +18,7 @@ from hubtool.verification.compare import norm
 LIBRARY = "faster-whisper"
 _START, _NO_TIMESTAMPS, _END = "<|startoftranscript|>", "<|notimestamps|>", "<|endoftext|>"
 _FORCED_TOKENS = 24
+_FRAMES = 300  # three seconds: the encoder takes most of the time, and its whole window would show no more
 _EDGE_FRAMES = 4  # the two libraries pad the end of a clip differently
 
 
@@ -43,6 +44,7 @@ def _run(side_files: Path, tensors: Tensors, whole: bool) -> Expected:
     generator = np.random.default_rng(0)
     sound = generator.standard_normal(extractor.n_samples, np.float32) / 8
     features = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="np")["input_features"]
+    features = np.ascontiguousarray(features[..., :_FRAMES])
     text = generator.integers(0, vocabulary[_END], min(_FORCED_TOKENS, config.max_target_positions // 2 - 2))
     ids = [vocabulary[_START], vocabulary[_NO_TIMESTAMPS], *text.tolist()]
     logits = run_model(model, {"input_features": features, "decoder_input_ids": np.array([ids])}).outputs["logits"]
