@@ -4,6 +4,7 @@ This is the one module that uses that library's private API.
 """
 
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
@@ -106,3 +107,13 @@ def class_name(settings: bytes | None) -> str:
     """Returns the name of the class that loads a model, given the content of its settings file."""
     stated = json.loads(settings or b"{}").get("model_type")
     return stated if stated in _CLASSES else _CLASSES[0]
+
+
+def pooling_modes(files: Mapping[str, bytes]) -> list[str]:
+    """Returns the modes of the model's Pooling module, or none if it has no such module."""
+    folders = [module["path"] for module in json.loads(files[MODULES]) if module["type"].endswith("Pooling")]
+    config = json.loads(files.get(f"{folders[0]}/config.json", b"{}")) if folders else {}
+    # Before sentence-transformers 6, each mode had a switch of its own.
+    switches = [key for key, is_on in config.items() if key.startswith("pooling_mode_") and is_on]
+    stated = config.get("pooling_mode") or [re.sub(r"^pooling_mode_|_tokens?$", "", key) for key in switches]
+    return [stated] if isinstance(stated, str) else list(stated)

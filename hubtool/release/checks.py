@@ -22,6 +22,7 @@ EFFECT_LOST = "share of the fine-tune's effect lost"
 NOISE = "rounding noise, over the fine-tune's effect"
 KL_DIVERGENCE = "KL divergence"
 COSINE_DISTANCE = "cosine distance"
+LABELS_CHANGED = "share of top labels changed"
 PICTURE_ERROR = "error, over the picture's effect"
 
 

@@ -51,6 +51,8 @@ class LoaderRecord(_Record):
     library: Annotated[str, Field(pattern=r"^[\w.+-]+$")]
     name: Annotated[str, Field(pattern=r"^\w+$")]
     trust_remote_code: bool = False
+    flags: list[str] | None = None
+    """What a command-line runtime must be told, since the files cannot say it."""
 
     def line(self, place: str, revision: str | None = None) -> str:
         if self.library == "torchvision":

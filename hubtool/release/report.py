@@ -2,7 +2,16 @@
 
 from collections.abc import Iterator
 
-from hubtool.release.checks import COSINE_DISTANCE, EFFECT_LOST, NOISE, PICTURE_ERROR, Check, Drift, Verification
+from hubtool.release.checks import (
+    COSINE_DISTANCE,
+    EFFECT_LOST,
+    LABELS_CHANGED,
+    NOISE,
+    PICTURE_ERROR,
+    Check,
+    Drift,
+    Verification,
+)
 
 Row = tuple[str, str]
 
@@ -76,6 +85,8 @@ def _published_result(check: Check) -> str:
         return f"{_drift_figures(check.drift)}. {_drift_meaning(check.drift)}"
     if check.metric in (COSINE_DISTANCE, PICTURE_ERROR):
         return f"{check.metric} {check.value:.2g}, limit {check.limit:g}"
+    if check.metric == LABELS_CHANGED:
+        return f"the same top label for {1 - check.value:.0%} of the samples, and must have {1 - check.limit:.0%}"
     if check.metric == EFFECT_LOST:
         return (
             f"keeps {1 - check.value:.0%} of the fine-tune's effect on the outputs, and must keep {1 - check.limit:.0%}"

@@ -38,15 +38,15 @@ class TimmRuntime(Runtime):
         require_shapes(artifact, shapes_of(model), f"timm's {model.pretrained_cfg['architecture']}")
 
     def run(self, artifact: Artifact, samples: Samples) -> Run:
-        model = self._load(artifact)
+        model = self.load(artifact)
         steps = timm.data.resolve_model_data_config(model)
         run = run_on(model, pixels_through(timm.data.create_transform(**steps), steps["input_size"][0]))
         return replace(run, facts={PREPROCESSING: True, LABELS: config_of(artifact).get("label_names")})
 
     def replay(self, artifact: Artifact, inputs: Mapping[str, Array], dtype: str = "float32") -> dict[str, Array]:
-        return replay_on(self._load(artifact), inputs, dtype)
+        return replay_on(self.load(artifact), inputs, dtype)
 
-    def _load(self, artifact: Artifact) -> Any:
+    def load(self, artifact: Artifact) -> Any:
         # The weights go through timm's own loading, which may rename or resample them, but not through a file.
         weights = {"source": "", "state_dict": as_state(artifact.tensors, whole=True)}
         return timm.create_model(f"local-dir:{artifact.folder}", pretrained=True, pretrained_cfg_overlay=weights)

@@ -38,13 +38,15 @@ class TorchvisionRuntime(Runtime):
         config = config_of(artifact)
         steps = preprocessing_in(config)
         pixels = pixels_through(transforms_for(steps)) if steps else torch.tensor(samples.inputs["pixels"])
-        model = torchvision.models.get_model(self.arch, **self.arguments)
-        run = run_on(with_weights(model, as_state(artifact.tensors, whole=True)), pixels)
+        run = run_on(self.load(artifact), pixels)
         return replace(run, facts={PREPROCESSING: True if steps else None, LABELS: config.get("label_names")})
 
     def replay(self, artifact: Artifact, inputs: Mapping[str, Array], dtype: str = "float32") -> dict[str, Array]:
+        return replay_on(self.load(artifact), inputs, dtype)
+
+    def load(self, artifact: Artifact) -> Any:
         model = torchvision.models.get_model(self.arch, **self.arguments)
-        return replay_on(with_weights(model, as_state(artifact.tensors, whole=True)), inputs, dtype)
+        return with_weights(model, as_state(artifact.tensors, whole=True))
 
 
 def transforms_for(steps: Preprocessing) -> Any:

@@ -27,7 +27,6 @@ from hubtool.tensors.dtypes import FLOAT32, named
 from hubtool.tensors.lazy import Array, Tensors
 from hubtool.tensors.ops import cast, rounding_without_bias, same_values
 from hubtool.verification.base import Artifact, Expected
-from hubtool.verification.published import FineTune, judge_effect
 from hubtool.verification.verifier import Verifier, in_worker, verify_artifact, verify_outputs
 
 _WEIGHTS, _CONFIG, _VOCABULARY = "model.bin", "config.json", "vocabulary.json"
@@ -104,7 +103,7 @@ class CTranslate2Exporter(Exporter):
         """Runs model.bin itself, unless it has the float32 weights that have just been run."""
         if self.dtype == "float32":
             return []
-        runtime, planned, before_merge = FasterWhisper(artifact.folder), self.model.tensors, self.model.before_merge
+        runtime = FasterWhisper(artifact.folder)
         with step(f"Running {_WEIGHTS} in {LIBRARY}"):
             outputs = in_worker(runtime, partial(runtime.run, artifact, expected.samples)).outputs
 
@@ -112,18 +111,7 @@ class CTranslate2Exporter(Exporter):
             return TORCH.submit(in_transformers, side_files, tensors).watch(description).run.outputs
 
         trained = {"logits": expected.run.outputs["logits"]}
-        base = run_other(planned | before_merge, "Running the base model") if before_merge else {}
-        check = Check(
-            kind="published",
-            text=f"The published {self.dtype} weights were run in {LIBRARY}, against those in float32.",
-            name="logits",
-            subject=f"{self.dtype} weights",
-            runtime=LIBRARY,
-            runtime_version=runtime.version(),
-            against="the float32 weights in transformers",
-        )
-        fine_tune = FineTune({}, trained, base, planned, before_merge, run_other)
-        return judge_effect(check, fine_tune, outputs, self.dtype)
+        return derived.judge_rounding(self.model, runtime, self.dtype, trained, outputs, run_other)
 
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
         facts = super().card(sizes)

@@ -46,12 +46,8 @@ def pooling_of(files: Files) -> gguf.PoolingType:
     others = sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})
     if others:
         raise Unsupported(f"llama.cpp would leave out its {first_few(others)} module")
-    config = settings_in(files, f"{modules['Pooling']}/config.json")
-    # Before sentence-transformers 6, each mode had a switch of its own.
-    switched_on = [key.split("_")[2] for key, value in config.items() if key.startswith("pooling_mode_") and value]
-    stated = config.get("pooling_mode") or switched_on
-    modes = [stated] if isinstance(stated, str) else stated
-    if len(modes) != 1 or modes[0] not in _POOLING or config.get("pooling_mode_mean_sqrt_len_tokens"):
+    modes = sentences.pooling_modes(files)
+    if len(modes) != 1 or modes[0] not in _POOLING:
         raise Unsupported(f"its pooling is {' and '.join(modes)}, and llama.cpp has only {', '.join(_POOLING)}")
     return _POOLING[modes[0]]
 

@@ -14,10 +14,11 @@ from typing import Any, cast
 
 import gguf
 
+from hubtool.common.errors import InputError
 from hubtool.common.files import json_bytes, write_files
 from hubtool.common.progress import step
 from hubtool.common.resources import require_memory
-from hubtool.formats.derived import settings_in
+from hubtool.formats.derived import class_name_of, is_text_decoder, settings_in
 from hubtool.formats.gguf import embeddings
 from hubtool.formats.gguf.converter import SCRIPT, ConversionFailed, Converter, require_converter
 from hubtool.formats.gguf.converter_inputs import config_in_llama_cpp, name_for_converter
@@ -46,7 +47,6 @@ from hubtool.routes.base import ConvertedModel
 from hubtool.tensors.lazy import Shape, Tensors
 from hubtool.tensors.ops import rounding_without_bias
 
-_GENERATES_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _SHARD_BYTES = 2_000_000_000
 _CONVERTERS_OWN_BYTES = 1_000_000_000
 # A tensor is read, widened and reshaped, and a layer's experts are stacked into one.
@@ -140,8 +140,10 @@ class ByConverter(FloatModel):
 
     @cached_property
     def shapes(self) -> Mapping[str, Shape]:
-        if not self.converter.knows(_class_name(self.config)):
-            raise Unsupported(f"the installed llama.cpp does not know {_class_name(self.config)}", is_too_old=True)
+        if not self.converter.knows(class_name_of(self.model.files)):
+            raise Unsupported(
+                f"the installed llama.cpp does not know {class_name_of(self.model.files)}", is_too_old=True
+            )
         tensors = self.model.tensors
         in_one: dict[str, int] = {}
         for name, tensor in tensors.items():
@@ -221,7 +223,6 @@ class ByConverter(FloatModel):
 
 def float_model(model: ConvertedModel, name: str, scratch: Path, *, offline: bool) -> FloatModel:
     """Chooses who writes the model. Raises, before any work, if neither can."""
-    config = settings_in(model.files, "config.json")
     if embeddings.is_embedding_model(model):
         embeddings.pooling_of(model.files)
     else:
@@ -229,13 +230,11 @@ def float_model(model: ConvertedModel, name: str, scratch: Path, *, offline: boo
             own = ByHubtool(model, name, scratch)
             if own.shapes:
                 return own
-        if config.get("is_encoder_decoder") or not _class_name(config).endswith(_GENERATES_TEXT):
-            raise Unsupported(f"it is a {_class_name(config)}, and not a decoder for text or an embedding model")
+        if settings_in(model.files, "config.json").get("model_type") == "whisper":
+            raise InputError("llama.cpp does not run Whisper. Use --format whisper.cpp, or ctranslate2.")
+        if not is_text_decoder(model.files):
+            raise Unsupported(f"it is a {class_name_of(model.files)}, and not a decoder for text or an embedding model")
     return ByConverter(model, name, scratch, require_converter(offline=offline))
-
-
-def _class_name(config: Mapping[str, Any]) -> str:
-    return str(next(iter(config.get("architectures") or ()), config.get("model_type") or config.get("architecture")))
 
 
 def _with_added_tokens_marked(contents: Contents, vocabulary: Vocabulary) -> Contents:

@@ -1,0 +1,1 @@
+"""ONNX, for onnxruntime, transformers.js and sentence-transformers."""

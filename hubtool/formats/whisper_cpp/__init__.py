@@ -1,0 +1,1 @@
+"""whisper.cpp's own format, GGML."""
