@@ -57,6 +57,11 @@ runs:
       shell: bash
       run: |
         "$GITHUB_ACTION_PATH/.github/scripts/install-llama" "$RUNNER_TEMP/llama"
+    - name: Install whisper.cpp
+      if: fromJSON(steps.plan.outputs.recipes)[0].whisper
+      shell: bash
+      run: |
+        "$GITHUB_ACTION_PATH/.github/scripts/install-whisper" "$RUNNER_TEMP/whisper"
     - name: Convert and verify
       if: steps.plan.outputs.small != '[]'
       shell: bash

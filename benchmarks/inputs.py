@@ -69,6 +69,11 @@ def whisper() -> tuple[Path, Path]:
     ), base
 
 
+def lora_for(repo: str, targets: list[str]) -> Path:
+    base = _downloaded(repo)
+    return _kept(repo.partition("/")[2], lambda folder: _write_lora(folder, base, repo, targets))
+
+
 def t5() -> Path:
     return _kept("t5", lambda folder: pegasus_stand_in(_downloaded("google/flan-t5-base"), folder))
 

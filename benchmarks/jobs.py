@@ -120,6 +120,15 @@ def _gguf(types: str) -> dict[str, Command]:
     return commands | {"floor": _script("floor", base)}
 
 
+def _exported(format: str, model_class: str, make_adapter: Callable[[], Path]) -> dict[str, Command]:
+    adapter = make_adapter()
+    commands = converting(adapter, "--format", format, is_first_build=False)
+    return commands | {"script": _script("usual/exported", format, model_class, adapter)}
+
+
+_BERT_LORA = partial(inputs.lora_for, "dslim/bert-base-NER", ["query", "value"])
+_SMOLLM_LORA = partial(inputs.lora_for, "HuggingFaceTB/SmolLM2-135M-Instruct", ["q_proj", "v_proj"])
+
 # By name: a title, and what makes the inputs and returns the commands.
 JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     "whisper": ("whisper-small, rank-32 LoRA", _whisper),
@@ -135,6 +144,15 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     **{kind: (f"Llama of about 1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},
     "gguf-5": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 GGUF", partial(_gguf, "q8_0")),
     "gguf-types": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 and Q4_K_M", partial(_gguf, "q8_0,q4_k_m")),
+    "onnx": (
+        "bert-base-NER, rank-32 LoRA, as ONNX",
+        partial(_exported, "onnx", "BertForTokenClassification", _BERT_LORA),
+    ),
+    "mlx": ("SmolLM2-135M, rank-32 LoRA, as MLX", partial(_exported, "mlx", "AutoModelForCausalLM", _SMOLLM_LORA)),
+    "whisper.cpp": (
+        "whisper-small, rank-32 LoRA, for whisper.cpp",
+        partial(_exported, "whisper.cpp", "WhisperForConditionalGeneration", lambda: inputs.whisper()[0]),
+    ),
 }
 # Timed runs after the sampled one. Any other job runs once.
 ROUNDS = {"whisper": 5, "t5": 5, "formats": 3, "llama-0.5": 1, "llama-5": 5, "experts": 1, "zero3": 3, "bin": 5}

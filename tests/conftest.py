@@ -126,6 +126,13 @@ def with_ollama(monkeypatch):
 
 
 @pytest.fixture
+def with_whisper_cpp(monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{Path(__file__).parents[1] / '.tools/whisper/bin'}")
+    if not shutil.which("whisper-cli"):
+        pytest.skip("whisper.cpp is not installed")
+
+
+@pytest.fixture
 def without_ollama(monkeypatch):
     """For a test of llama.cpp alone: hubtool would also verify in an Ollama that the machine happens to have."""
     monkeypatch.setattr("hubtool.formats.gguf.ollama.OLLAMA", "no-such-program")

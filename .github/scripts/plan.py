@@ -85,6 +85,7 @@ def job_for(recipe):
         "name": recipe["name"],
         "extra": recipe["extra"],
         "llama": any("llama.cpp" in FORMATS[format].programs for format in formats),
+        "whisper": any("whisper.cpp" in FORMATS[format].programs for format in formats),
         "repo": repo,
         "releases": " ".join(releases),  # each as FOLDER:REPO
         "local_source": os.path.relpath(source) if source.is_absolute() else "",
@@ -99,8 +100,12 @@ def main():
         "recipes": jobs,
         "small": [job for job in jobs if not job["large"]],
         "large": [job for job in jobs if job["large"]],
-        # GitHub's Arm runners have no conda to install llama.cpp with.
-        "rebuilds": [job | {"os": system} for job in single for system in ([X86] if job["llama"] else [X86, ARM])],
+        # GitHub's Arm runners have no conda to install llama.cpp or whisper.cpp with.
+        "rebuilds": [
+            job | {"os": system}
+            for job in single
+            for system in ([X86] if job["llama"] or job["whisper"] else [X86, ARM])
+        ],
     }
     for name, matrix in matrices.items():
         print(f"{name}={json.dumps(matrix)}")

@@ -31,6 +31,8 @@ jobs:
           .github/scripts/install . .venv dev
       - name: Install llama.cpp
         run: .github/scripts/install-llama "$RUNNER_TEMP/llama"
+      - name: Install whisper.cpp
+        run: .github/scripts/install-whisper "$RUNNER_TEMP/whisper"
       - run: make test
 
   pins:

@@ -83,6 +83,9 @@ jobs:
       - name: Install llama.cpp
         if: matrix.recipe.llama
         run: .github/scripts/install-llama "$RUNNER_TEMP/llama"
+      - name: Install whisper.cpp
+        if: matrix.recipe.whisper
+        run: .github/scripts/install-whisper "$RUNNER_TEMP/whisper"
       - name: Convert and verify
         env:
           RECIPE: ${{ matrix.recipe.name }}
@@ -173,6 +176,9 @@ jobs:
       - name: Install llama.cpp
         if: matrix.recipe.llama
         run: .github/scripts/install-llama "$RUNNER_TEMP/llama"
+      - name: Install whisper.cpp
+        if: matrix.recipe.whisper
+        run: .github/scripts/install-whisper "$RUNNER_TEMP/whisper"
       - id: built
         name: Convert, verify and publish
         env:

@@ -84,6 +84,9 @@ jobs:
       - name: Install that version's llama.cpp
         if: matrix.recipe.llama
         run: made-by/.github/scripts/install-llama "$RUNNER_TEMP/llama"
+      - name: Install that version's whisper.cpp
+        if: matrix.recipe.whisper
+        run: made-by/.github/scripts/install-whisper "$RUNNER_TEMP/whisper"
       - name: Build again, and compare
         working-directory: made-by
         env:

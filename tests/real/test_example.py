@@ -1,6 +1,8 @@
 import runpy
 import shutil
+import subprocess
 import sys
+import wave
 
 import pytest
 
@@ -9,7 +11,7 @@ from tests.support.plain import ROOT
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="the example speaks with espeak-ng")
-def test_whisper_example_changes_the_transcript(cli, tmp_path, monkeypatch, capfd):
+def test_whisper_example_changes_the_transcript(cli, tmp_path, monkeypatch, capfd, with_whisper_cpp):
     def script(path, *arguments):
         """Runs it in this process, which has imported the frameworks already."""
         monkeypatch.syspath_prepend(path.parent)
@@ -33,3 +35,13 @@ def test_whisper_example_changes_the_transcript(cli, tmp_path, monkeypatch, capf
     sound = runpy.run_path(example / "speech.py")["spoken"]("Ask hubtool to turn my LoRA into safetensors.", "en-us")
     segments, _ = WhisperModel("release-ct2").transcribe(sound, language="en", without_timestamps=True)
     assert "".join(segment.text for segment in segments).strip() == after
+
+    cli("publish", "release", "--format", "whisper.cpp", "--quantize", "q8_0", "--to", "./release-ggml")
+    with wave.open("audio.wav", "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes((sound * 32767).astype("<i2").tobytes())
+    (command,) = cli("pull", "./release-ggml", "--out", "pulled", "--json").json["commands"]
+    said = subprocess.run(
+        f"{command} --no-timestamps --threads 1", shell=True, capture_output=True, text=True, check=True
+    )
+    assert all(word in said.stdout for word in ("hubtool", "LoRA", "safetensors")), said.stdout

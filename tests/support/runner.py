@@ -98,8 +98,8 @@ class Runner:
     def _shell(self, step, environment, temp):
         assert "${{" not in step["run"], "inputs must reach the shell through the environment"
         self.environments[step.get("name")] = environment
-        if "scripts/install-llama" in step["run"]:  # the tests' own is on PATH
-            self.installed.append("llama.cpp")
+        if program := re.search(r"scripts/install-(llama|whisper)", step["run"]):  # the tests have their own
+            self.installed.append(f"{program[1]}.cpp")
             return {}
         if install := re.search(r'scripts/install.*RUNNER_TEMP/([\w-]+)"', step["run"]):
             # A route's frameworks are gigabytes, so the tests' own environment serves. The core's is the script's work.
