@@ -89,7 +89,7 @@ def _ordinary_hashes(hub: LoopbackHub, base: Path, build: list[str | Path]) -> d
         [*_on_machine(hub, "ordinary"), HUBTOOL, "convert", *build, "--set", f"repo={_RELEASE}", "--out", out], out
     )
     listing = list_folder(out)
-    hashes = {name: listing.sha256(name) for name in listing.sizes}
+    hashes = {name: listing.sha256(name) for name in listing.sizes if name != ".gitattributes"}
     shutil.rmtree(out)
     return hashes
 
