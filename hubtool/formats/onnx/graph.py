@@ -3,7 +3,7 @@
 import logging
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from hubtool.tensors.lazy import Array
 from hubtool.verification.recorded import Replay
 
 _OPSET = 18
+_GRAPH_FIELD = b"\x3a"  # field 7 of ModelProto, followed by its length
+_LARGE_WEIGHT_BYTES = 10_000
 _SMALLEST_CONVOLUTION = 100_000  # smaller ones save little, and gave three quarters of ResNet-18's error
 
 
@@ -107,4 +109,35 @@ def _save(model: Any, path: Path, *, is_external: bool) -> None:
         part.doc_string = None
     model.producer_version = None
     path.parent.mkdir(exist_ok=True)
-    onnx_ir.save(model, path, external_data=f"{path.name}_data" if is_external else None)
+    if is_external:
+        onnx_ir.save(model, path, external_data=f"{path.name}_data")
+    else:
+        _write_weights_one_by_one(model, path)
+
+
+def _write_weights_one_by_one(model: Any, path: Path) -> None:
+    """Saving a whole message holds three more copies of the weights. Protobuf reads joined messages as one."""
+    import onnx
+    from onnx_ir import serde
+
+    weights = [value for value in model.graph.initializers.values() if value.const_value.nbytes > _LARGE_WEIGHT_BYTES]
+    for value in weights:
+        del model.graph.initializers[value.name]
+        value.const_value.name = value.name
+    without_weights = serde.serialize_model(model)
+
+    def parts_of_graph() -> Iterator[bytes]:
+        yield without_weights.graph.SerializeToString()
+        for value in weights:
+            yield onnx.GraphProto(initializer=[serde.serialize_tensor(value.const_value)]).SerializeToString()
+
+    around_graph = onnx.ModelProto()
+    around_graph.CopyFrom(without_weights)
+    around_graph.ClearField("graph")
+    with path.open("wb") as file:
+        file.write(around_graph.SerializeToString() + _GRAPH_FIELD + _varint(sum(map(len, parts_of_graph()))))
+        file.writelines(parts_of_graph())
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
