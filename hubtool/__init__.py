@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hubtool.destinations.listing import Change
     from hubtool.pipeline.convert import Converted, convert
     from hubtool.pipeline.diff import ConfigChange, Differences, TensorChange, diff
+    from hubtool.pipeline.evaluate import Evaluated, evaluate
     from hubtool.pipeline.export import Exported, export
     from hubtool.pipeline.inspect import Inspected, TensorInfo, inspect
     from hubtool.pipeline.needs import Needs
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from hubtool.pipeline.reproduce import Reproduced, reproduce
     from hubtool.pipeline.verify import Verified, verify
     from hubtool.release.checks import Assumption, Check, Distance, Drift, Measure, Verification
+    from hubtool.release.scores import Score
 
 __all__ = [
     "Assumption",
@@ -34,6 +36,7 @@ __all__ = [
     "Differences",
     "Distance",
     "Drift",
+    "Evaluated",
     "Exported",
     "HubError",
     "HubtoolError",
@@ -45,6 +48,7 @@ __all__ = [
     "Published",
     "Pulled",
     "Reproduced",
+    "Score",
     "TensorChange",
     "TensorInfo",
     "Verification",
@@ -52,6 +56,7 @@ __all__ = [
     "__version__",
     "convert",
     "diff",
+    "evaluate",
     "export",
     "inspect",
     "publish",
@@ -63,6 +68,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "pipeline.convert": ("Converted", "convert"),
     "pipeline.diff": ("ConfigChange", "Differences", "TensorChange", "diff"),
+    "pipeline.evaluate": ("Evaluated", "evaluate"),
     "pipeline.export": ("Exported", "export"),
     "pipeline.inspect": ("Inspected", "TensorInfo", "inspect"),
     "pipeline.options": ("Options",),
@@ -72,6 +78,7 @@ _NAMES_BY_MODULE = {
     "pipeline.needs": ("Needs",),
     "pipeline.verify": ("Verified", "verify"),
     "destinations.listing": ("Change",),
+    "release.scores": ("Score",),
     "release.checks": ("Assumption", "Check", "Distance", "Drift", "Measure", "Verification"),
 }
 

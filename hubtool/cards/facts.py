@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hubtool.common.text import format_size
+from hubtool.release.scores import Evaluation
 from hubtool.tensors.dtypes import is_float
 from hubtool.tensors.lazy import Tensors
 
@@ -33,6 +34,8 @@ class CardFacts:
     """Rows of the table in hubtool's section, as plain text."""
     front_matter: str = ""
     """The metadata of the checkpoint's README as it was typed."""
+    evaluation: Evaluation | None = None
+    """The scores as they are published."""
 
 
 def weight_rows(stored: Tensors, size: int) -> dict[str, str]:

@@ -18,7 +18,7 @@ from hubtool.cards.markdown import (
     split_title,
 )
 from hubtool.cards.metadata import rewritten, words
-from hubtool.cards.results import model_index, results_section
+from hubtool.cards.results import model_index, results_section, scores_section
 from hubtool.common.errors import InputError
 from hubtool.common.version import __version__
 from hubtool.recipes.lockfile import Pins
@@ -52,6 +52,7 @@ def render_card(facts: CardFacts, recipe: Recipe, sources: Pins, verification: V
         "limits": _author_text(stated.limits or ""),
         "details": _author_text(prose.details, citation),
         "table": facts.table,
+        "scores": scores_section(facts.evaluation),
         "start": START,
         "end": END,
     }
@@ -145,5 +146,5 @@ def card_metadata(facts: CardFacts, recipe: Recipe) -> dict[str, Any]:
     metadata["tags"] = list(dict.fromkeys(map(one_line, tags)))
     metadata["pipeline_tag"] = task = recipe.pipeline_tag or metadata.get("pipeline_tag")
     name = one_line(recipe.card.title or release_name(facts, recipe))
-    metadata["model-index"] = model_index(name, metadata.get("model-index"), recipe.results, task)
+    metadata["model-index"] = model_index(name, metadata.get("model-index"), recipe.results, task, facts.evaluation)
     return {key: value for key, value in sorted(metadata.items()) if value not in (None, "", [])}

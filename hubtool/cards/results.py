@@ -1,4 +1,4 @@
-"""An author's own figures: stated results, and what `trainer_state.json` says of a run."""
+"""A card's figures: hubtool's scores, the author's stated results, and what `trainer_state.json` says of a run."""
 
 import math
 import re
@@ -8,20 +8,63 @@ from hubtool.cards.markdown import as_text, paragraphs, table
 from hubtool.common.errors import InputError
 from hubtool.hub.names import is_repo_id
 from hubtool.recipes.schema import Result
+from hubtool.release.scores import ACCURACY, AGREEMENT, BASE, LOSS, RELEASE, TRAINED, WER, Evaluation, score_table
 
 Entry = dict[str, Any]
+_MEANINGS = {
+    LOSS: "The loss is in nats for each token, and lower is better.",
+    WER: "They are the word and character error rates, and lower is better.",
+    AGREEMENT: "They show how closely each model agrees with the trained one, and 1 is the most.",
+    ACCURACY: "The accuracy is the share of samples that get the right label.",
+}
 _ABOUT_THE_MACHINE = re.compile(r"runtime|_per_second|_time$|num_tokens")
 
 
-def model_index(name: str, carried: object, stated: list[Result], task: str | None) -> list[Entry]:
+def model_index(
+    name: str, carried: object, stated: list[Result], task: str | None, evaluation: Evaluation | None
+) -> list[Entry]:
     """Returns the card's `model-index`. A stated result replaces a carried one for the same data set and metric."""
     new = [_entry(result, task) for result in stated]
     old = [entry for entry in entries_of(carried) if not any(_replaces(result, entry) for result in stated)]
     grouped: dict[str, Entry] = {}
-    for entry in old + new:
+    for entry in old + new + (_scored_entries(evaluation) if evaluation else []):
         group = grouped.setdefault(repr(entry | {"metrics": None}), entry | {"metrics": []})
         group["metrics"] += entry["metrics"]
     return [{"name": name, "results": list(grouped.values())}] if grouped else []
+
+
+def _scored_entries(evaluation: Evaluation) -> list[Entry]:
+    """Returns the scores of the published files, if their data set is on the Hub."""
+    samples = evaluation.samples
+    if not samples or not samples.dataset:
+        return []
+    data, entries = samples.dataset, []
+    dataset = {"type": data.id, "name": data.id, "config": data.config, "split": data.split, "revision": data.revision}
+    for score in evaluation.scores:
+        if score.model not in (BASE, TRAINED):
+            name = f"{score.metric} of {'the release' if score.model == RELEASE else score.model}"
+            metric = {"type": score.metric, "name": f"{name}, on {samples.count} samples", "value": score.value}
+            entries.append(
+                {"task": {"type": samples.task}, "dataset": dataset, "metrics": [metric | {"verified": False}]}
+            )
+    return entries
+
+
+def scores_section(evaluation: Evaluation | None) -> str:
+    if not evaluation or not evaluation.samples:
+        return ""
+    samples, (header, *rows) = evaluation.samples, score_table(evaluation.scores)
+    origin = "that the publisher chose, and that are not published"
+    if data := samples.dataset:
+        origin = f"from {_dataset(data.id, data.split)}"
+    lead = f"hubtool measured these scores on {samples.count:,} sample{'s' * (samples.count > 1)} {origin}."
+    if samples.cut:
+        lead += f" It cut {samples.cut:,} of them short."
+    lead += f" {_MEANINGS.get(evaluation.scores[0].metric, '')}"
+    if header[-1] == "of the gain":
+        lead += " The gain is the trained model's improvement on its base."
+    cells = [[as_text(cell) for cell in row] for row in rows]
+    return paragraphs("### Scores", lead, table([as_text(title.capitalize()) for title in header], cells))
 
 
 def _replaces(result: Result, entry: Entry) -> bool:
@@ -63,16 +106,19 @@ def entries_of(index: Any) -> list[Entry]:
 def results_section(results: list[Result]) -> str:
     if not results:
         return ""
-    rows = [[_dataset(result), as_text(result.metric), as_text(result.value)] for result in results]
+    rows = [
+        [_dataset(result.dataset, result.config, result.split), as_text(result.metric), as_text(result.value)]
+        for result in results
+    ]
     note = "These are the author's own figures, and hubtool did not check them."
     return paragraphs("## Results", note, table(["Data set", "Metric", "Value"], rows))
 
 
-def _dataset(result: Result) -> str:
-    name = as_text(result.dataset)
-    if is_repo_id(result.dataset):
-        name = f"[{name}](https://huggingface.co/datasets/{result.dataset})"
-    part = ", ".join(as_text(word) for word in (result.config, result.split) if word)
+def _dataset(dataset: str, *parts: str | None) -> str:
+    name = as_text(dataset)
+    if is_repo_id(dataset):
+        name = f"[{name}](https://huggingface.co/datasets/{dataset})"
+    part = ", ".join(as_text(word) for word in parts if word)
     return f"{name} ({part})" if part else name
 
 

@@ -9,8 +9,9 @@ from urllib.parse import unquote
 import typer
 
 import hubtool
-from hubtool.cli.flags import BASE, BUILDING, Endpoint, Force, Json, What, examples, with_options
+from hubtool.cli.flags import BASE, BUILDING, SCORING, Endpoint, Force, Json, What, examples, with_options
 from hubtool.cli.output import columns, run, usage_rows
+from hubtool.cli.scores import describe_scores
 from hubtool.common.text import format_size
 from hubtool.pipeline.options import Options
 from hubtool.release.report import report_rows
@@ -33,7 +34,7 @@ app = typer.Typer()
         "publish my.pth --set arch=resnet18 --to ./release",
     )
 )
-@with_options(*BUILDING, "format", "quantize", "max_disk")
+@with_options(*BUILDING, "format", "quantize", *SCORING, "max_disk")
 def publish(
     what: What,
     *,
@@ -94,7 +95,8 @@ def publish(
 def _describe_published(result: "Published") -> list[str]:
     releases = [result, *result.others]
     needs = next((release.needs for release in releases if release.dry_run and release.changes and release.needs), None)
-    return [*(line for release in releases for line in _describe_release(release)), *_describe_needs(needs)]
+    lines = [line for release in releases for line in _describe_release(release)]
+    return [*lines, *describe_scores(result), *_describe_needs(needs)]
 
 
 def _describe_release(result: "Published") -> list[str]:
@@ -139,7 +141,7 @@ def _describe_needs(needs: "Needs | None") -> list[str]:
 
 
 @app.command(epilog=examples("convert resnet50-a1", "convert ./chinese_bert.zip --dtype bfloat16 --out ./bert"))
-@with_options(*BUILDING, "format", "quantize")
+@with_options(*BUILDING, "format", "quantize", *SCORING)
 def convert(
     what: What,
     *,
@@ -158,10 +160,17 @@ def convert(
 
 
 def _describe_converted(result: "Converted") -> list[str]:
+    return [
+        *(line for release in (result, *result.others) for line in _describe_folder(release)),
+        *describe_scores(result),
+    ]
+
+
+def _describe_folder(result: "Converted") -> list[str]:
     verb = "Built" if result.built else "Up to date:"
     headline = f"{verb} {result.path} ({len(result.files)} files, {format_size(result.size)})"
     rows = columns([*report_rows(result.verification), *usage_rows(result.load, result.commands)], "  ")
-    return [headline, *rows, *(line for other in result.others for line in _describe_converted(other))]
+    return [headline, *rows]
 
 
 @app.command(

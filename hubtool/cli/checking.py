@@ -1,4 +1,4 @@
-"""Commands that check: pull, verify, reproduce, inspect, diff and doctor."""
+"""Commands that check: pull, verify, evaluate, reproduce, inspect, diff and doctor."""
 
 import json
 from collections.abc import Iterator
@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import hubtool
-from hubtool.cli.flags import BASE, Endpoint, Force, Json, Offline, ReleaseName, examples, with_options
+from hubtool.cli.flags import BASE, SCORING, Endpoint, Force, Json, Offline, ReleaseName, examples, with_options
 from hubtool.cli.output import columns, run, usage_rows
+from hubtool.cli.scores import describe_scores
 from hubtool.common.errors import CheckFailed, first_few
 from hubtool.common.text import format_size
 from hubtool.pipeline.options import Options
@@ -63,8 +64,23 @@ def verify(release: ReleaseName, *, options: Options, endpoint: Endpoint = None,
 def _describe_verified(result: "Verified") -> list[str]:
     report = result.verification
     rows = [("hashes", f"{result.hashes_checked} files match" if result.hashes_checked else "no manifest")]
+    if result.not_checked:
+        rows.append(("outputs", f"not compared. {result.not_checked}"))
+        return [f"The files of {result.release} are intact, but were not run", *columns(rows, "  ")]
     rows += report_rows(report) if report.measures else [("outputs", f"not compared (--verify {report.level})")]
     return [f"Passed: {result.release}", *columns(rows, "  ")]
+
+
+@app.command(
+    epilog=examples(
+        "evaluate ./release --samples held-out.jsonl",
+        "evaluate me/poet-GGUF --source ./adapter --samples held-out.jsonl",
+    )
+)
+@with_options(*SCORING, *_SOURCE_FLAGS)
+def evaluate(release: ReleaseName, *, options: Options, endpoint: Endpoint = None, as_json: Json = False) -> None:
+    """Score each file of a release on your own samples, beside the trained model and its base."""
+    run(lambda: hubtool.evaluate(release, options=options, endpoint=endpoint), describe_scores, as_json)
 
 
 @app.command(epilog=examples("reproduce me/resnet50-a1", "reproduce dist/my-model --source ./checkpoint"))

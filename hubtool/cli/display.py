@@ -75,7 +75,7 @@ class _PlainDisplay(_RecordingDisplay):
         yield lambda count: None
 
     @contextmanager
-    def layers_step(self, description: str) -> Iterator[ShowLayers]:
+    def layers_step(self, description: str, unit: str) -> Iterator[ShowLayers]:
         _announce(description)
         reports: list[tuple[float, int]] = []  # when, and how many layers had run by then
 
@@ -85,7 +85,7 @@ class _PlainDisplay(_RecordingDisplay):
                 reports.append((now, done))
             elif done > reports[-1][1] and now - reports[-1][0] >= SECONDS_BETWEEN_LINES:
                 seconds_each = (now - reports[0][0]) / (done - reports[0][1])
-                say(f"  layer {done} of {total}, {_clock(seconds_each * (total - done))} left")
+                say(f"  {unit} {done} of {total}, {_clock(seconds_each * (total - done))} left")
                 reports.append((now, done))
 
         yield show
@@ -111,9 +111,9 @@ class _TerminalDisplay(_RecordingDisplay):
         _announce(description, total_bytes)
 
     @contextmanager
-    def layers_step(self, description: str) -> Iterator[ShowLayers]:
+    def layers_step(self, description: str, unit: str) -> Iterator[ShowLayers]:
         with self._line(description, None) as task:
-            yield lambda done, total: self.bars.update(task, completed=done, total=total, in_layers=True)
+            yield lambda done, total: self.bars.update(task, completed=done, total=total, unit=unit)
         _announce(description)
 
     @contextmanager
@@ -133,9 +133,8 @@ def _status(task: "progress.Task") -> str:
     if task.total is None:
         return _clock(task.elapsed or 0)
     done, total = int(task.completed), int(task.total)
-    amount = (
-        f"layer {done} of {total}" if task.fields.get("in_layers") else f"{format_size(done)} of {format_size(total)}"
-    )
+    unit = task.fields.get("unit")
+    amount = f"{unit} {done} of {total}" if unit else f"{format_size(done)} of {format_size(total)}"
     return amount if task.time_remaining is None else f"{amount}, {_clock(task.time_remaining)} left"
 
 

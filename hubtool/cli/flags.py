@@ -108,11 +108,19 @@ _OTHER_FLAGS = {
         + " Repeatable, or a list with commas.",
         metavar="TYPE",
     ),
+    "samples": _flag(
+        str | None,
+        None,
+        "Your own held-out samples, to score each file on: JSON Lines, CSV, Parquet, a folder, or a data set's Hub id.",
+        metavar="DATA",
+    ),
+    "max_samples": _flag(int | None, None, "How many of the samples to score. The default is 100.", metavar="N"),
     "max_disk": _flag(
         str | None, None, "The most disk to use at once, such as 10GB. The default is what is free.", metavar="SIZE"
     ),
 }
 BUILDING = tuple(_BUILD_FLAGS)
+SCORING = ("samples", "max_samples")
 BASE = ("base", "base_quantization", "merge_into")
 
 Command = Callable[..., None]

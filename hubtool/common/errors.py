@@ -22,6 +22,10 @@ class InputError(HubtoolError):
     exit_code = 2
 
 
+class SourceUnavailable(InputError):
+    """A release's source is on its publisher's machine, or in a repo that this user cannot read."""
+
+
 class HubError(HubtoolError):
     """A network, Hub or permission failure."""
 

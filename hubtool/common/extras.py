@@ -11,14 +11,15 @@ from typing import Any
 
 from hubtool.common.errors import InputError, first_few
 
-# What each kind of source needs, by the names that they are imported under. `release.formats` has the formats' extras.
+# Each extra's modules, by the names that they are imported under. `release.formats` has the formats' extras.
 EXTRAS = {
     "llm": ("torch", "transformers", "peft", "bitsandbytes", "gguf"),
     "sentence-transformers": ("sentence_transformers",),
     "vision": ("torchvision", "timm"),
     "tf": ("tensorflow", "bert4torch"),
+    "samples": ("torch", "transformers", "datasets", "jiwer", "av", "PIL"),
 }
-_TRAINERS = ("trl", "unsloth", "axolotl", "llamafactory", "lightning", "deepspeed", "datasets", "hubtool_record")
+_TRAINERS = ("trl", "unsloth", "axolotl", "llamafactory", "lightning", "deepspeed", "hubtool_record")
 
 
 def missing(modules: Iterable[str]) -> list[str]:

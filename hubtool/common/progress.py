@@ -25,7 +25,7 @@ class Display:
         yield lambda count: None
 
     @contextmanager
-    def layers_step(self, description: str) -> Iterator[ShowLayers]:
+    def layers_step(self, description: str, unit: str) -> Iterator[ShowLayers]:
         log.info(description)
         yield lambda done, total: None
 
@@ -53,9 +53,9 @@ def step(description: str, total_bytes: int | None = None) -> AbstractContextMan
     return _timed(description, _displays[-1].bytes_step(description, total_bytes))
 
 
-def layers_step(description: str) -> AbstractContextManager[ShowLayers]:
-    """Announces a model's run, and yields a function that counts its layers."""
-    return _timed(description, _displays[-1].layers_step(description))
+def layers_step(description: str, unit: str = "layer") -> AbstractContextManager[ShowLayers]:
+    """Announces a model's run, and yields a function that counts its layers, or another unit of it."""
+    return _timed(description, _displays[-1].layers_step(description, unit))
 
 
 @contextmanager

@@ -72,8 +72,8 @@ class _ParentPipe(Display, logging.Handler):
         yield partial(self.send, "bytes")
 
     @contextmanager
-    def layers_step(self, description: str) -> Iterator[ShowLayers]:
-        yield partial(self.send, "layers")
+    def layers_step(self, description: str, unit: str) -> Iterator[ShowLayers]:
+        yield partial(self.send, "layers", unit)
 
 
 def _serve() -> None:

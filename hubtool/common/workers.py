@@ -53,8 +53,8 @@ def is_debugging() -> bool:
 class Pending(Future[T]):
     """The future result of a call in a worker."""
 
-    layers: tuple[int, int] | None = None
-    """The number of a model's layers that have run, and the total."""
+    layers: tuple[str, int, int] | None = None
+    """What a model's run counts, which is layers or samples, then how many are done, and the total."""
 
     bytes_done = 0
     """The bytes that the call's `step` has counted."""
@@ -69,14 +69,14 @@ class Pending(Future[T]):
         while not (self.layers or self.done()):
             wait([self], _POLL_SECONDS)
 
-    def watch(self, description: str, meanwhile: Iterator[object] | None = None) -> T:
+    def watch(self, description: str, meanwhile: Iterator[object] | None = None, unit: str = "layer") -> T:
         """Returns the result, showing the progress of the model's run. While it waits, it advances `meanwhile`."""
-        with layers_step(description) as show:
+        with layers_step(description, unit) as show:
             while not self.done():
                 if meanwhile is None or next(meanwhile, self) is self:
                     wait([self], _POLL_SECONDS)
-                if self.layers:
-                    show(*self.layers)
+                if self.layers and self.layers[0] == unit:
+                    show(*self.layers[1:])
         return self.result()
 
 

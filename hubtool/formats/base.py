@@ -15,8 +15,10 @@ from hubtool.release.checks import Check, Level
 from hubtool.release.file_kinds import LICENSE_FILE, holds_weights
 from hubtool.release.formats import DEFAULT_FORMAT, FORMATS, FormatSpec
 from hubtool.release.manifest import LoaderRecord, Manifest
+from hubtool.release.scores import RELEASE
 from hubtool.routes.base import ConvertedModel
 from hubtool.routes.table import ADAPTER_FAMILIES
+from hubtool.scoring.base import Predictor, ScoredModel, SideFiles
 from hubtool.verification.base import Artifact, Runtime
 from hubtool.verification.verifier import Verifier, verify_outputs
 
@@ -97,6 +99,10 @@ class Exporter:
         artifact = Artifact(stored.folder, {})
         return [check for runtime in self.runtimes() for check in verify_outputs(verifier, artifact, runtime)]
 
+    def scored_models(self, stored: StoredFiles, files: SideFiles) -> list[ScoredModel]:
+        """Returns each published model as its runtime runs it on the user's samples."""
+        return []
+
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
         """Returns the card's facts, given the size of each file that this exporter wrote."""
         metadata = self.model.card.metadata | {"library_name": self.recipe.format}
@@ -124,6 +130,9 @@ class Exporter:
     def with_weight_rows(self, facts: CardFacts, sizes: Mapping[str, int]) -> CardFacts:
         size = sum(size for name, size in sizes.items() if holds_weights(name))
         return replace(facts, table=weight_rows(self.model.stored(self.dtype), size) | facts.table)
+
+    def as_scored(self, predictor: Predictor, weights: Iterable[Path], name: str = RELEASE) -> ScoredModel:
+        return ScoredModel(name, self.spec.runtime, predictor, sum(path.stat().st_size for path in weights))
 
     def license_files(self) -> list[PlannedFile]:
         """Returns the licence files, which go with the weights in any format."""

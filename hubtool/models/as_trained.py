@@ -1,4 +1,4 @@
-"""A transformers model as its trainer had it. Truths start from this, and read it through transformers alone."""
+"""A transformers model as its trainer had it. A reference model reads it through transformers alone."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ from hubtool.models.stock import StockClass, read_config
 from hubtool.models.vocabulary import spelling
 from hubtool.recipes.schema import Recipe
 from hubtool.tensors.lazy import Tensors
-from hubtool.verification.base import Expected, Reference, Samples
+from hubtool.verification.base import Expected, LoadModel, NoBaseModel, Reference, Samples
 from hubtool.verification.torch_run import fingerprints, watch_weights
 
 
@@ -44,6 +44,14 @@ class AsTrained:
                 if "pad_token_id" in self.config:
                     config.pad_token_id = pad
         return config
+
+    def load_as_base(self, *, whole: bool) -> Any:
+        """Loads `tensors` that are a base model's. Raises if they do not fill the trained model's class."""
+        state = as_state(self.tensors, whole=whole)
+        model, absent = load(self.stock, self.read_config(), state, ignore_mismatched_sizes=True)
+        if absent:
+            raise NoBaseModel(f"it has no weights that fit {first_few(absent, 2)}")
+        return model
 
     def observe(self, model: Any, trained_tokens: tuple[int, ...] = ()) -> Expected:
         """Runs the loaded model, and gathers every fact about it but its weights."""
@@ -129,13 +137,16 @@ class StockReference(Reference):
 
     def run(self) -> Expected:
         def observe(whole: bool) -> Expected:
-            model = self._load(whole)
+            model = self._load(whole=whole)
             expected = self.model.observe(model)
             return replace(expected, run=replace(expected.run, weights=fingerprints(model.state_dict())))
 
         return lazily_or_whole(self.model.tensors, observe)
 
-    def _load(self, whole: bool) -> Any:
+    def loader(self) -> tuple[str, LoadModel]:
+        return "transformers", self._load
+
+    def _load(self, *, whole: bool) -> Any:
         stock = self.model.stock
         model, absent = load(stock, self.model.read_config(), as_state(self.model.tensors, whole=whole))
         if absent:

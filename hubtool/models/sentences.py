@@ -8,6 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -75,10 +76,8 @@ def require_library() -> None:
     extras.require("sentence-transformers", ("sentence_transformers",), "Verifying a sentence-transformers model")
 
 
-def with_embeddings(
-    run: Run, model: Any, files: Mapping[str, Path], texts: Sequence[str], *, trust_remote_code: bool
-) -> Run:
-    """Returns `run` with the embeddings added. The library reads the small files, and is given the loaded model."""
+def around(model: Any, files: Mapping[str, Path], *, trust_remote_code: bool) -> Any:
+    """Returns the library's model around a loaded transformers model. It reads only the small files."""
     import sentence_transformers
     from sentence_transformers.base.modules.transformer import Transformer
 
@@ -90,17 +89,35 @@ def with_embeddings(
                 shutil.copyfile(path, Path(folder, name))
         model.config.save_pretrained(folder)
         kind = class_name(files[SETTINGS_FILE].read_bytes() if SETTINGS_FILE in files else None)
-        with mock.patch.object(model, "_apply", return_value=model):  # moving to the CPU would read every weight
-            whole = getattr(sentence_transformers, kind)(folder, device="cpu", trust_remote_code=trust_remote_code)
-            long_text = " ".join([*(word for text in texts for word in text.split())] * _LONG_TEXT_WORDS)
-            batch = [*texts, " ".join(long_text.split()[:_LONG_TEXT_WORDS])]
-            if kind == "CrossEncoder":
-                outputs = {"scores": whole.predict([(text, batch[0]) for text in batch])}
-            else:
-                outputs = {"embeddings": whole.encode(batch, convert_to_tensor=True).to_dense().numpy()}
+        with staying_in_place(model):
+            return getattr(sentence_transformers, kind)(folder, device="cpu", trust_remote_code=trust_remote_code)
+
+
+def staying_in_place(model: Any) -> AbstractContextManager[object]:
+    """The library moves a model to its device on each use, which would read every lazy weight."""
+    return mock.patch.object(model, "_apply", return_value=model)
+
+
+def with_embeddings(
+    run: Run, model: Any, files: Mapping[str, Path], texts: Sequence[str], *, trust_remote_code: bool
+) -> Run:
+    """Returns `run` with the embeddings added."""
+    whole = around(model, files, trust_remote_code=trust_remote_code)
+    long_text = " ".join([*(word for text in texts for word in text.split())] * _LONG_TEXT_WORDS)
+    batch = [*texts, " ".join(long_text.split()[:_LONG_TEXT_WORDS])]
+    with staying_in_place(model):
+        if type(whole).__name__ == "CrossEncoder":
+            outputs = {"scores": whole.predict([(text, batch[0]) for text in batch])}
+        else:
+            outputs = {"embeddings": whole.encode(batch, convert_to_tensor=True).to_dense().numpy()}
     names = ("prompts", "default_prompt_name", "max_seq_length", "similarity_fn_name", "truncate_dim")
     facts = {EMBEDDING_SETTINGS: {name: getattr(whole, name, None) for name in names}}
     return replace(run, outputs=run.outputs | outputs, facts=run.facts | facts)
+
+
+def default_prompt(settings: Mapping[str, Any]) -> str:
+    """Returns what the library puts before each text, given the content of its settings file."""
+    return str((settings.get("prompts") or {}).get(settings.get("default_prompt_name"), ""))
 
 
 def class_name(settings: bytes | None) -> str:

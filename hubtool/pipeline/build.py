@@ -17,15 +17,16 @@ from hubtool.pipeline.committing import BuildResult, Built, Finished, InPlace, R
 from hubtool.pipeline.describe import describe
 from hubtool.pipeline.inherit import model_of
 from hubtool.pipeline.job import Job, ReleaseJob, all_fetched, fetch, paths_of, pins_of, require_tools
-from hubtool.pipeline.needs import estimate_needs, plan_shared_disk
+from hubtool.pipeline.needs import Needs, estimate_needs, plan_shared_disk
 from hubtool.pipeline.planning import PlannedRelease, plan_release
 from hubtool.pipeline.quantizations import is_same_model, with_published_types
 from hubtool.pipeline.reuse import earlier_build, is_in_place
+from hubtool.pipeline.scoring import ModelScorer, warn_if_no_gain
 from hubtool.pipeline.verdict import ModelVerifier, recording_of
 from hubtool.pipeline.writing import write_release
 from hubtool.recipes.settings import refuse_misspelt_config
-from hubtool.release.checks import Verification
-from hubtool.release.manifest import CARD_NAME
+from hubtool.release.manifest import CARD_NAME, Manifest
+from hubtool.release.scores import Evaluation
 from hubtool.routes.base import ConvertedModel, Route
 from hubtool.streaming.disk_plan import DiskPlan
 
@@ -37,12 +38,14 @@ def build(
     releases: Sequence[ReleaseJob],
     *,
     reuse: bool = True,
-    copied_record: Verification | None = None,
+    copied: Manifest | None = None,
     check_sources: Callable[[ReleaseJob, Route], None] = lambda release, route: None,
+    check_scores: Callable[[Evaluation | None], None] = lambda evaluation: None,
 ) -> list[BuildResult]:
-    """Builds and commits the job's releases. With `copied_record`, nothing is verified, and that record is written.
+    """Builds and commits the job's releases. With `copied`, nothing is run, and its checks and scores are written.
 
-    `check_sources` is called for each release once the sources are open, and may raise.
+    `check_sources` is called for each release once the sources are open, and `check_scores` before any is committed.
+    Either may raise.
     """
     route = _open_sources(job, releases)
     model = cache(partial(_plan_model, route))
@@ -59,20 +62,23 @@ def build(
         elif reuse and (earlier := earlier_build(own_job, route, destination)):
             ready[destination.name] = Finished(destination, earlier)
         else:
-            level = "none" if copied_record else job.options.verify
+            level = "none" if copied else job.options.verify
             planned.append(plan_release(ReleaseJob(own_job, destination), route, model(), level, reuse=reuse))
 
     with ExitStack() as open_folders:
         if planned:
-            built = _make(planned, route, model(), open_folders, copied_record)
+            built = _make(planned, route, model(), open_folders, copied)
             ready |= {each.destination.name: each for each in built}
+        scores = next(filter(None, (each.new_scores for each in ready.values())), None)
+        warn_if_no_gain(scores)
+        check_scores(scores)
         return commit_all([ready[release.destination.name] for release in releases])
 
 
-def build_in_scratch(job: Job, copied_record: Verification | None = None) -> Release:
+def build_in_scratch(job: Job, copied: Manifest | None = None) -> Release:
     """Builds the job's first release in the scratch folder, for a command that only reads it."""
     first, destination = job.by_format()[0], ScratchDestination(job.fetcher.scratch / "release")
-    (result,) = build(first, [ReleaseJob(first, destination)], reuse=False, copied_record=copied_record)
+    (result,) = build(first, [ReleaseJob(first, destination)], reuse=False, copied=copied)
     assert result.manifest, "only a dry run has none"
     return Release(destination.folder, result.manifest)
 
@@ -120,7 +126,7 @@ def _make(
     route: Route,
     model: ConvertedModel,
     open_folders: ExitStack,
-    copied_record: Verification | None,
+    copied: Manifest | None,
 ) -> list[Ready]:
     """Writes, verifies and describes each release. Their folders stay open until they are committed."""
     for question in model.questions:
@@ -129,6 +135,7 @@ def _make(
     fetcher = planned[0].job.fetcher
     disks = plan_shared_disk(planned, fetcher.downloads)
     needs = estimate_needs(planned, disks, model, has_recording=recording_of(route) is not None)
+    scorer = _scorer(planned[0].job, route, model, needs)
     if planned[0].destination.dry_run and any(disk.dropped for disk in disks):
         return [Skipped(release.destination, release, needs) for release in planned]
     for release in planned:
@@ -143,14 +150,29 @@ def _make(
         _require_scratch(release, disk, folder)
         written, stored = write_release(release, folder, disk, started)
         checks = verifier.check_files(release.exporter, stored, release.kept.checks)
-        verification = copied_record or verifier.summarize(release.exporter.model, checks)
+        if copied:
+            verification, evaluation = copied.verification, copied.evaluation
+        else:
+            verification = verifier.summarize(release.exporter.model, checks)
+            evaluation = scorer.score(release.exporter, stored, release.kept.scores) if scorer else None
         shutil.rmtree(release.exporter.scratch)
         fetcher.downloads.check_remaining()
-        finished = describe(release.job, route, release.exporter, release.plan.loader, folder, written, verification)
-        if not copied_record:
+        finished = describe(
+            release.job, route, release.exporter, release.plan.loader, folder, written, verification, evaluation
+        )
+        if not copied:
             replacing.remember(finished.manifest, replacing.origin_of(release.job, route))
-        built.append(Built(release.destination, finished, verification, needs))
+        built.append(Built(release.destination, finished, verification, needs, evaluation))
     return built
+
+
+def _scorer(job: Job, route: Route, model: ConvertedModel, needs: Needs | None) -> ModelScorer | None:
+    if job.samples and needs and needs.streams:
+        raise InputError(
+            "--samples runs each model many times, so the source and the release must both be on the disk, and they do "
+            "not fit. Free some space or raise --max-disk, or leave out --samples."
+        )
+    return ModelScorer(route, model, job.samples, job.fetcher.scratch) if job.samples else None
 
 
 def _require_scratch(release: PlannedRelease, disk: DiskPlan, folder: Path) -> None:

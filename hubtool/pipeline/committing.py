@@ -13,6 +13,7 @@ from hubtool.pipeline.planning import PlannedRelease
 from hubtool.pipeline.quantizations import refuse_to_drop_types
 from hubtool.release.checks import Verification
 from hubtool.release.manifest import LoaderRecord, Manifest
+from hubtool.release.scores import Evaluation
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class BuildResult:
     commit: CommitResult
     built: bool = False
     needs: Needs | None = None
+    measured: Evaluation | None = None
+    """The scores that this command measured, which hold more than the manifest's."""
+
+    @property
+    def evaluation(self) -> Evaluation:
+        return self.measured or (self.manifest and self.manifest.evaluation) or Evaluation()
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,11 @@ class Ready(ABC):
     """A release that waits for the others of its build."""
 
     destination: Destination
+
+    @property
+    def new_scores(self) -> Evaluation | None:
+        """The scores of the release that a commit would send."""
+        return None
 
     def check(self) -> None:  # noqa: B027
         """Raises if the commit would be refused."""
@@ -61,6 +73,10 @@ class Finished(Ready):
         self.destination.refuse_other_format(self.release.manifest.release_format)
         refuse_to_drop_types(self.release.manifest, self.destination)
 
+    @property
+    def new_scores(self) -> Evaluation | None:
+        return self.release.manifest.evaluation
+
     def check(self) -> None:
         self.destination.check_commit(self.release)
 
@@ -75,13 +91,20 @@ class Built(Ready):
     release: Release
     verification: Verification
     needs: Needs | None
+    evaluation: Evaluation | None
+
+    @property
+    def new_scores(self) -> Evaluation | None:
+        return self.evaluation
 
     def check(self) -> None:
         self.destination.check_commit(self.release)
 
     def commit(self) -> BuildResult:
         manifest, commit = self.release.manifest, self.destination.commit(self.release, self.verification)
-        return BuildResult(manifest, manifest.loader, self.verification, commit, built=True, needs=self.needs)
+        return BuildResult(
+            manifest, manifest.loader, self.verification, commit, built=True, needs=self.needs, measured=self.evaluation
+        )
 
 
 @dataclass(frozen=True)

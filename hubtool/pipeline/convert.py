@@ -14,10 +14,13 @@ from hubtool.pipeline.committing import BuildResult
 from hubtool.pipeline.job import ReleaseJob, job_for, linked, workspace
 from hubtool.pipeline.options import DEFAULTS, Options
 from hubtool.release.checks import Verification
+from hubtool.release.scores import Evaluation, joined
 
 
 @dataclass(frozen=True)
-class Converted:
+class Converted(Evaluation):
+    """With several formats, the first release has the scores of all."""
+
     name: str
     path: Path
     built: bool
@@ -53,7 +56,7 @@ def convert_under(parent: Path, what: str | Path, out: str | Path | None, option
             folders.append(folder)
         results = build(job, linked(releases), reuse=not force)
         first, *others = map(_converted, releases, folders, results)
-        return replace(first, others=others)
+        return replace(first, others=others, **vars(joined([first, *others])))
 
 
 def _converted(built: ReleaseJob, folder: Path, result: BuildResult) -> Converted:
@@ -68,4 +71,5 @@ def _converted(built: ReleaseJob, folder: Path, result: BuildResult) -> Converte
         verification=result.verification,
         load=built.destination.load_line(result.loader, result.commit),
         commands=commands_for(result.manifest, None, folder),
+        **vars(result.evaluation),
     )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from hubtool.cards.edits import NewCard
@@ -20,6 +21,7 @@ from hubtool.pipeline.job import Job, pins_of
 from hubtool.release.checks import Verification
 from hubtool.release.file_kinds import holds_weights
 from hubtool.release.manifest import CARD_NAME, FORMAT, MANIFEST_NAME, FileRecord, LoaderRecord, Manifest
+from hubtool.release.scores import Evaluation
 from hubtool.routes.base import Route
 
 
@@ -42,7 +44,8 @@ def draft_card(
         for role, taken in route.fetched.items()
     }
     verification = old.verification if old else Verification("none")
-    card = render_card(_card_facts(exporter, names), job.recipe, sources, verification, exporter.model.reproducible)
+    facts = replace(_card_facts(exporter, names), evaluation=old.evaluation if old and job.recipe.samples else None)
+    card = render_card(facts, job.recipe, sources, verification, exporter.model.reproducible)
     linkable = {*names, *present.sizes, MANIFEST_NAME, CARD_NAME}
     if absent := [name for name in linked_files(card) if name not in linkable and not holds_weights(name)]:
         log.warning(f"The card links to {first_few(absent)}, which the release lacks. Name it in `include`.")
@@ -57,11 +60,13 @@ def describe(
     folder: Path,
     written: Mapping[str, WrittenFile],
     verification: Verification,
+    evaluation: Evaluation | None,
 ) -> Release:
     """Writes the card and the manifest in `folder`, and returns the finished release."""
     model, recipe, sources = exporter.model, job.recipe, pins_of(route)
     files = {name: file.record for name, file in written.items()}
     facts = _card_facts(exporter, {name: record.size for name, record in files.items()})
+    facts = replace(facts, evaluation=evaluation and evaluation.as_published())
     card = render_card(facts, recipe, sources, verification, model.reproducible)
     write_file(folder, CARD_NAME, card.encode())
     manifest = Manifest(
@@ -77,6 +82,7 @@ def describe(
         ran_source_code=route.runs_source_code or None,
         tools=_tool_versions(written.values()) or None,
         verification=verification,
+        evaluation=evaluation,
         loader=loader,
         card=card,
         files=files | {CARD_NAME: FileRecord.of(folder / CARD_NAME)},

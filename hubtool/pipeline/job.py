@@ -28,8 +28,11 @@ from hubtool.recipes.settings import with_typed_settings
 from hubtool.recipes.sources import FetchedSource, Fetcher, OpenedSource
 from hubtool.release.checks import Level
 from hubtool.release.formats import FORMATS, format_of_file, formats_in, with_suffix
+from hubtool.release.manifest import Manifest
 from hubtool.routes.base import ConvertedModel, Request, Route
 from hubtool.routes.table import ADAPTER_ROUTES, recognised_route, refuse_keys_of_other_routes, stated_route
+from hubtool.scoring.reading import choose_rows
+from hubtool.scoring.rows import ChosenRows
 from hubtool.streaming.downloads import Downloads
 
 _FILE_ENDINGS = re.compile(r"\.(zip|tar|tar\.gz|tgz|pth\.tar|pth|pt|bin|safetensors|ckpt.*)$")
@@ -72,6 +75,7 @@ class Job:
     """Whether the name comes from the source, and not from the recipe."""
     given: Mapping[str, Path] = field(default_factory=dict)
     """Files for the exporter to take as they are."""
+    samples: ChosenRows | None = None
 
     @property
     def formats(self) -> list[str]:
@@ -89,6 +93,11 @@ class Job:
 
     def with_recipe(self, **changes: object) -> "Job":
         return replace(self, recipe=self.recipe.model_copy(update=changes))
+
+    def has_samples_of(self, manifest: Manifest) -> bool:
+        """Whether the release was scored on this job's samples, or neither has any."""
+        ours, theirs = (side and (side.sha256, side.dataset) for side in (self.samples, manifest.samples))
+        return ours == theirs
 
     def as_asked(self, what: str | Path, place: str | Path | None) -> "Job":
         """Records whether the user gave a recipe file, and whether they named a destination."""
@@ -115,7 +124,13 @@ def linked(releases: Sequence[ReleaseJob]) -> list[ReleaseJob]:
 
 
 def job_for(what: str | Path, place: str | Path | None, options: Options, fetcher: Fetcher) -> Job:
-    """Returns the job for what the user named: a recipe, a checkpoint, or a file that another tool has converted."""
+    """Returns the job for what the user named, with its samples read."""
+    job = _job_for(what, place, options, fetcher)
+    return replace(job, samples=choose_rows(job.recipe, fetcher))
+
+
+def _job_for(what: str | Path, place: str | Path | None, options: Options, fetcher: Fetcher) -> Job:
+    """`what` is a recipe, a checkpoint, or a file that another tool has converted."""
     path = Path(what).expanduser()
     format = format_of_file(path)
     if format is None:

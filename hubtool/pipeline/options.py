@@ -26,6 +26,8 @@ class Options:
     max_disk: str | int | None = None
     base_quantization: str | None = None
     merge_into: str | None = None
+    samples: str | Path | None = None
+    max_samples: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "verify", str(self.verify).lower())
@@ -45,4 +47,5 @@ def overrides_in(options: Options) -> dict[str, object]:
     flags: dict[str, object] = {"dtype": options.dtype, "max_shard_size": options.max_shard_size}
     flags |= {"format": options.format, "quantize": options.quantize}
     flags |= {"base_quantization": options.base_quantization, "merge_into": options.merge_into}
+    flags |= {"samples": options.samples, "max_samples": options.max_samples}
     return {**options.set, **{key: value for key, value in flags.items() if value is not None}}

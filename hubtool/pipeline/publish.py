@@ -21,8 +21,10 @@ from hubtool.pipeline.job import ReleaseJob, job_for, linked, recipe_file, works
 from hubtool.pipeline.needs import Needs
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.relatives import Relatives
+from hubtool.pipeline.scoring import confirm_if_no_gain, warn_if_no_gain
 from hubtool.release.checks import Verification
 from hubtool.release.manifest import MANIFEST_NAME, Manifest, read_manifest
+from hubtool.release.scores import Evaluation, joined
 from hubtool.routes.base import Route
 
 if TYPE_CHECKING:
@@ -30,7 +32,9 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Published:
+class Published(Evaluation):
+    """With several formats, the first release has the scores of all."""
+
     destination: str
     """The repo's id, or the folder."""
     url: str
@@ -90,9 +94,11 @@ def publish(
             destination = opened.enter_context(targets[-1].open(own_job.name, own_job.recipe.repo, is_finished=False))
             releases.append(ReleaseJob(own_job, destination))
         named_repos = {each.destination.name: each.job.recipe.repo for each in releases}
-        results = build(job, linked(releases), check_sources=partial(_check, named_repos))
+        results = build(
+            job, linked(releases), check_sources=partial(_check, named_repos), check_scores=partial(_confirm, target)
+        )
         first, *others = map(_published, results, (release.destination for release in releases), targets)
-        return replace(first, others=others)
+        return replace(first, others=others, **vars(joined([first, *others])))
 
 
 def _check(named_repos: Mapping[str, str | None], release: ReleaseJob, route: Route) -> None:
@@ -111,6 +117,11 @@ def _check(named_repos: Mapping[str, str | None], release: ReleaseJob, route: Ro
         return relatives.first_private(job.fetcher.hub, hub)
 
     destination.choose_visibility(job.recipe.private, private_relative)
+
+
+def _confirm(target: Target, evaluation: Evaluation | None) -> None:
+    if not target.dry_run:
+        confirm_if_no_gain(evaluation)
 
 
 def _publish_finished(folder: Path, options: Options, target: Target) -> Published:
@@ -133,6 +144,8 @@ def _publish_finished(folder: Path, options: Options, target: Target) -> Publish
             return relatives.first_private(connect_for_sources(target.endpoint, offline=False), hub)
 
         destination.choose_visibility(recipe.private, private_relative)
+        warn_if_no_gain(manifest.evaluation)
+        _confirm(target, manifest.evaluation)
         return _published(Finished(destination, open_checked(folder)).commit(), destination, target)
 
 
@@ -152,6 +165,7 @@ def _published(result: BuildResult, destination: Destination, target: Target) ->
         pull_request=result.commit.pull_request,
         tag=target.tag,
         needs=result.needs,
+        **vars(result.evaluation),
         commands=commands_for(
             result.manifest, destination.repo, Path(str(target.to)).expanduser(), is_private=destination.is_private
         ),

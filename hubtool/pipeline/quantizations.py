@@ -1,7 +1,7 @@
 """Lets a later build add a quantization type to a release, and keeps it from deleting one unasked."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from hubtool.recipes.schema import joined_words
 from hubtool.release.checks import Check
 from hubtool.release.formats import FORMATS
 from hubtool.release.manifest import Manifest
+from hubtool.release.scores import BASE, RELEASE, TRAINED, Score
 from hubtool.routes.base import ConvertedModel, Route
 
 # With the sources, these decide what model a file holds.
@@ -31,6 +32,7 @@ class KeptFiles:
 
     files: dict[str, WrittenFile] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
     types: list[str] = field(default_factory=list)
     given: dict[str, Path] = field(default_factory=dict)
     """What they were made with, and the new types must be too."""
@@ -76,6 +78,8 @@ def kept_files(job: Job, route: Route, destination: Destination, types: list[str
     old, published = destination.listing.manifest, _published_files(job.recipe.format, destination)
     if not old or not published.keys() < set(types) or not is_trusted(destination):
         return KeptFiles()
+    if job.samples and not job.has_samples_of(old):  # the files must be here to be scored
+        return KeptFiles()
     names = [name for of_type in published.values() for name in of_type]
     inputs = [name for name in FORMATS[job.recipe.format].machine_dependent if name in old.files]
     listing = destination.listing
@@ -83,7 +87,9 @@ def kept_files(job: Job, route: Route, destination: Destination, types: list[str
         return KeptFiles()
     files = {name: WrittenFile(old.files[name], old.tools or {}) for name in names}
     checks = [check for check in old.verification.results if check.subject in files]
-    return KeptFiles(files, checks, list(published), {name: listing.path(name) for name in inputs})
+    scores = [score for score in old.evaluation.scores if score.model not in (BASE, TRAINED)] if old.evaluation else []
+    scores = [replace(score, model=names[0]) if score.model == RELEASE else score for score in scores]
+    return KeptFiles(files, checks, scores, list(published), {name: listing.path(name) for name in inputs})
 
 
 def _has_same_weights(old: Manifest, job: Job, route: Route) -> bool:

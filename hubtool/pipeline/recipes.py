@@ -90,6 +90,8 @@ def _extras(recipe: Recipe) -> list[str]:
     extras = [route.extra]
     if "modules.json" in recipe.source.files | recipe.base.files:
         extras.append("sentence-transformers")
+    if recipe.samples:
+        extras.append("samples")
     return [*extras, *filter(None, of_formats)]
 
 

@@ -126,6 +126,8 @@ def refuse_dropped_flags(job: Job, route: Route, destination: Destination) -> No
     typed = {key.replace("-", "_") for key in overrides_in(job.options)}
     typed |= {"card.text"} if "card.body" in typed else set()
     flags = _dropped(old.recipe, job.recipe.stated(), typed)
+    if old.samples and not job.samples:
+        flags.append(f"--samples {old.samples.dataset.id if old.samples.dataset else 'FILE'}")
     if not (job.options.bases or job.recipe.base.place) and "base" in old.sources:
         before, sources = recalled(old), pins_of(route)
         # Without a record, only the same source shows that a flag is missing. Another may simply have another base.
@@ -137,7 +139,8 @@ def refuse_dropped_flags(job: Job, route: Route, destination: Destination) -> No
 def refuse_finished_without_flags(new: Manifest, origin: Origin, destination: Destination) -> None:
     old = destination.listing.manifest
     if old and not origin.is_from_recipe_file and not destination.is_forced:
-        _refuse(_dropped(old.recipe, new.recipe, set()), destination, "Convert again with them")
+        lacking = ["--samples FILE"] if old.samples and not new.samples else []
+        _refuse([*_dropped(old.recipe, new.recipe, set()), *lacking], destination, "Convert again with them")
 
 
 def _refuse(flags: list[str], destination: Destination, action: str) -> None:

@@ -14,7 +14,7 @@ from hubtool.pipeline.diff import tensor_differences
 from hubtool.pipeline.job import resolve, workspace
 from hubtool.pipeline.options import DEFAULTS, Options
 from hubtool.pipeline.releases import OpenedRelease, find_release
-from hubtool.pipeline.verify import recipe_of
+from hubtool.pipeline.with_source import recipe_of
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.release.formats import FORMATS
 from hubtool.release.manifest import CARD_NAME
@@ -55,7 +55,7 @@ def reproduce(release: str | Path, *, options: Options = DEFAULTS, endpoint: str
         job = resolve(recipe, options, replace(fetcher, from_manifest=True))
         names = manifest.files.keys() & FORMATS[job.formats[0]].machine_dependent
         job = replace(job, given={name: listing.path(name) for name in names if name not in files})
-        built = build_in_scratch(job, copied_record=manifest.verification)
+        built = build_in_scratch(job, copied=manifest)
         files = _differing_files(listing, built, skip=files) | files
         tensors = _differing_tensors(found, built, fetcher.downloads) if any(map(is_loaded_as_weights, files)) else []
     return Reproduced(str(release), not files, manifest.hubtool, __version__, dict(sorted(files.items())), tensors)

@@ -42,6 +42,8 @@ def _is_up_to_date(job: Job, route: Route, listing: FileListing) -> bool:
         return False
     if manifest.recipe != job.recipe.stated() or bool(manifest.ran_source_code) != route.runs_source_code:
         return False
+    if not job.has_samples_of(manifest):
+        return False
     sources = {role: source.model_dump() for role, source in pins_of(route).items()}
     return sources == manifest.model_dump()["sources"] and listing.is_whole(manifest)
 

@@ -12,7 +12,7 @@ import model_cards
 from hubtool.common.errors import InputError
 from hubtool.common.files import read_text
 from hubtool.common.nesting import parse_json, parse_toml
-from hubtool.hub.names import is_name
+from hubtool.hub.names import is_name, is_repo_id, split_revision
 from hubtool.recipes.labels import read_labels
 from hubtool.recipes.licenses import check_license
 from hubtool.recipes.schema import FORMAT, Recipe, joined_words, parse_recipe
@@ -96,7 +96,7 @@ def with_overrides(values: dict[str, Any], overrides: Mapping[str, object], orig
 
 def _require_utf_8(dotted: str, value: object) -> None:
     """Raises if an override is not UTF-8, which Python shows as surrogates. A path may be in any encoding."""
-    text = dotted if dotted.endswith((".path", ".body")) else f"{dotted}={value}"
+    text = dotted if dotted.endswith((".path", ".body", "samples")) else f"{dotted}={value}"
     if any(unicodedata.category(character) == "Cs" for character in text):
         raise InputError(f"--set {text!a} is not UTF-8 text. Set the terminal to UTF-8, or put the value in a recipe.")
 
@@ -137,6 +137,8 @@ def _resolve_files(values: dict[str, Any], folder: Path) -> None:
             if isinstance(table.get("path"), str):
                 table["path"] = path_of(table["path"]).absolute()
             table = table.get("base")
+    if isinstance(samples := values.get("samples"), str | Path):
+        values["samples"] = _place_of_samples(samples, path_of(samples))
     if isinstance(card := values.get("card"), dict) and isinstance(card.get("body"), str | Path):
         card["text"] = _read_body(path_of(card.pop("body")))
     if isinstance(labels := values.get("labels"), str | Path):
@@ -144,6 +146,14 @@ def _resolve_files(values: dict[str, Any], folder: Path) -> None:
         is_list = "," in str(labels) or str(labels).startswith("[")
         if not is_list or (path.suffix.lower() in (".txt", ".json") and path.is_file()):
             values["labels"] = read_labels(path)
+
+
+def _place_of_samples(typed: str | Path, path: Path) -> str:
+    """Returns a data set's id, or else an absolute path."""
+    named = re.sub(r"^(https://huggingface\.co/|hf://)datasets/|/$", "", str(typed))
+    is_file_name = path.suffix.lower() in (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt")
+    is_id = isinstance(typed, str) and is_repo_id(split_revision(named)[0]) and not is_file_name
+    return named if is_id and not path.exists() else str(path.absolute())
 
 
 def _read_body(path: Path) -> str:

@@ -26,6 +26,8 @@ from hubtool.hub.names import is_name, is_repo_id, split_revision, without_hub_a
 FORMAT = 1
 MANIFEST_NAME = "hubtool.json"
 _DEFAULT_SHARD_SIZE = 4_000_000_000
+# A manifest records these in other places, where no local path can get in.
+_NOT_STATED = {"source", "base", "included", "tools", "samples", "samples_config", "samples_split", "max_samples"}
 _DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -199,6 +201,12 @@ class Recipe(Table):
     results: Annotated[list[Result], BeforeValidator(_from_json)] = []
     card: CardText = CardText.model_construct()
 
+    samples: Word | None = None
+    """An absolute path, or the id of a data set on the Hub."""
+    samples_config: Word | None = None
+    samples_split: Word | None = None
+    max_samples: Annotated[int, Field(gt=0)] | None = None
+
     include: Words = []
     included: Source = Source.model_construct()
     """Filled in by hubtool: the folder that the patterns of `include` start from, and the pins of their files."""
@@ -259,8 +267,8 @@ class Recipe(Table):
         return self.max_shard_size or _DEFAULT_SHARD_SIZE
 
     def stated(self) -> dict[str, Any]:
-        """Returns the keys that differ from the defaults, without the sources, as a manifest holds them."""
-        stated = self.model_dump(mode="json", exclude_defaults=True, exclude={"source", "base", "included", "tools"})
+        """Returns the keys that differ from the defaults, without sources and samples, as a manifest holds them."""
+        stated = self.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_STATED)
         return stated | ({"included": {"files": self.included.files}} if self.included.files else {})
 
 

@@ -12,7 +12,7 @@ from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.recording import RECORDING_NAMES, Notes, notes_in
 from hubtool.checkpoints.tree import LocalTree, Tree, fetch_one
 from hubtool.checkpoints.weights import open_weights
-from hubtool.common.errors import CheckFailed, InputError, first_few
+from hubtool.common.errors import CheckFailed, InputError, SourceUnavailable, first_few
 from hubtool.common.files import Stamp, stamps_of
 from hubtool.common.hashing import Hashing
 from hubtool.common.line_ends import refuse_changed_line_ends
@@ -110,16 +110,24 @@ class Fetcher:
         if source.url:
             return OpenedSource(self, role, source, self._downloaded(source.url, source.sha256, role), is_copy=False)
         if self.from_manifest:
-            raise InputError(
-                f"This release's {role} was a file or folder on its publisher's machine. Pass a copy with "
-                f"--{role} PATH. `hubtool verify --verify none` checks the hashes alone."
+            raise SourceUnavailable(
+                f"This release's {role} was a file or folder on its publisher's machine. If you have a copy, pass it "
+                f"with --{role} PATH."
             )
         raise InputError(f"The recipe names no {role}. Add a [{role}] table, or pass --{role} PATH.")
 
     def snapshot(self, source: Source) -> "Snapshot":
+        from hubtool.hub.client import RepoNotFound
         from hubtool.hub.snapshot import open_snapshot
 
-        return open_snapshot(self.hub, str(source.hub), source.revision)
+        try:
+            return open_snapshot(self.hub, str(source.hub), source.revision)
+        except RepoNotFound as error:
+            if not self.from_manifest:
+                raise
+            raise SourceUnavailable(
+                f"This release was made from {source.hub}, which is private or gone. {error}"
+            ) from None
 
     def local_tree(self, path: Path, role: str) -> LocalTree:
         if is_archive_file(path):

@@ -14,11 +14,15 @@ from hubtool.recipes.schema import Recipe, Sha256, Source, first_problem, parse_
 from hubtool.release.checks import Verification
 from hubtool.release.file_kinds import holds_weights
 from hubtool.release.formats import DEFAULT_FORMAT, FORMATS
+from hubtool.release.scores import Evaluation, SamplesUsed
 
 CARD_NAME = "README.md"
 FORMAT: Final = 1
 MAX_MANIFEST_BYTES = 20_000_000
-_NEVER_STORED: Final[dict[str, Any]] = {"measures": True, "drifts": True, "results": {"__all__": {"is_optional"}}}
+_NEVER_STORED: Final[dict[str, Any]] = {
+    "verification": {"measures": True, "drifts": True, "results": {"__all__": {"is_optional"}}},
+    "evaluation": {"differing_answers"},
+}
 
 
 class LaterFormat(InputError):
@@ -86,19 +90,24 @@ class Manifest(_Record):
     tools: dict[str, str] | None = None
     """The version of each other program that wrote bytes of the release."""
     verification: Annotated[Verification, AfterValidator(Verification.unmeasured)]
+    evaluation: Annotated[Evaluation, AfterValidator(Evaluation.as_published)] | None = None
     loader: LoaderRecord
     card: str | None = None
     """The card as it was built. Edits are found by comparing with it."""
     files: Annotated[dict[Annotated[str, AfterValidator(_validate_file_name)], FileRecord], Field(min_length=1)]
 
     def to_bytes(self) -> bytes:
-        values = self.model_dump(mode="json", exclude_none=True, exclude={"verification": _NEVER_STORED})
+        values = self.model_dump(mode="json", exclude_none=True, exclude=_NEVER_STORED)
         values["sources"] = {role: s.model_dump(mode="json", exclude_defaults=True) for role, s in self.sources.items()}
         return json_bytes(values)
 
     @property
     def release_format(self) -> str:
         return str(self.recipe.get("format", DEFAULT_FORMAT))
+
+    @property
+    def samples(self) -> SamplesUsed | None:
+        return self.evaluation.samples if self.evaluation else None
 
     @property
     def included(self) -> Collection[str]:

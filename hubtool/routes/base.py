@@ -18,7 +18,7 @@ from hubtool.release.manifest import LoaderRecord
 from hubtool.tensors.dtypes import DType, is_float, named
 from hubtool.tensors.lazy import LazyTensor
 from hubtool.tensors.ops import cast
-from hubtool.verification.base import Reference, Runtime
+from hubtool.verification.base import LoadModel, Reference, Runtime
 
 VERIFY_NONE_ADVICE = "Or pass --verify none, and the release will say that it is unverified."
 
@@ -77,6 +77,8 @@ class ConvertedModel:
     """The merge of the adapter that this one was trained on top of. The reference starts from it, so it is checked."""
     unmerge: "Callable[[ConvertedModel], ConvertedModel] | None" = None
     """For a PEFT adapter: takes this model, and returns the adapter itself. Raises if peft could not load that."""
+    base_loader: Callable[[], LoadModel] | None = None
+    """Returns the loader of the model that training started from, for scoring. It may download that model."""
     reproducible: bool = True
     assumptions: tuple[Assumption, ...] = ()
     """Guesses about how the model ran. Matching recorded outputs settles them."""

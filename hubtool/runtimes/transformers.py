@@ -46,13 +46,14 @@ class TransformersRuntime(Runtime):
         return lazily_or_whole(artifact.tensors, lambda whole: self._run(artifact, samples, whole=whole))
 
     def replay(self, artifact: Artifact, inputs: Mapping[str, Array], dtype: str = "float32") -> dict[str, Array]:
-        stock = self.stock_for(artifact)
-
         def run(whole: bool) -> dict[str, Array]:
-            model, _ = load(stock, read_config(artifact.folder, stock), as_state(artifact.tensors, whole=whole))
-            return run_model(rounding_results(model, dtype), inputs).outputs
+            return run_model(rounding_results(self.load(artifact, whole=whole), dtype), inputs).outputs
 
         return lazily_or_whole(artifact.tensors, run)
+
+    def load(self, artifact: Artifact, *, whole: bool) -> Any:
+        stock = self.stock_for(artifact)
+        return load(stock, read_config(artifact.folder, stock), as_state(artifact.tensors, whole=whole))[0]
 
     def outputs(self, model: Any, artifact: Artifact, samples: Samples) -> Run:
         """Runs the model. A subclass overrides this to give the outputs the reference model's names."""

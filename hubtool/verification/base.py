@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from hubtool.checkpoints.recording import IGNORE_RECORDING
 from hubtool.common.errors import InputError
@@ -17,6 +17,15 @@ from hubtool.tensors.lazy import Array, Tensors
 
 # Relative to the largest output. docs/verification.md lists the errors of correct releases and of planted faults.
 TOLERANCE = 5e-5
+
+
+class LoadModel(Protocol):
+    def __call__(self, *, whole: bool) -> Any:
+        """In a worker: returns a torch model in float32, whose weights are read as they are used unless `whole`."""
+
+
+class NoBaseModel(InputError):
+    """The base lacks a part of the trained model, such as a new head, so it has no outputs to compare."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,10 @@ class Reference(ABC):
 
     @abstractmethod
     def run(self) -> Expected: ...
+
+    def loader(self) -> tuple[str, LoadModel] | None:
+        """Returns the library that runs the model, and its loader, if it can run on the user's own samples."""
+        return None
 
     def memory(self) -> int:
         """Returns the bytes that `run` needs, beyond the frameworks and a few blocks of weights."""

@@ -18,11 +18,12 @@ from hubtool.common.workers import TORCH, FrameworkError
 from hubtool.formats import derived
 from hubtool.formats.base import Exporter, ExportPlan
 from hubtool.formats.ctranslate2.model_file import read_model
-from hubtool.formats.ctranslate2.runtime import LIBRARY, FasterWhisper, in_transformers
+from hubtool.formats.ctranslate2.runtime import LIBRARY, FasterWhisper, InFasterWhisper, in_transformers
 from hubtool.formats.files import StoredFiles, small_file
 from hubtool.recipes.schema import Recipe
 from hubtool.release.checks import Check
 from hubtool.release.manifest import LoaderRecord
+from hubtool.scoring.base import ScoredModel, SideFiles
 from hubtool.tensors.dtypes import FLOAT32, named
 from hubtool.tensors.lazy import Array, Tensors
 from hubtool.tensors.ops import cast, rounding_without_bias, same_values
@@ -112,6 +113,10 @@ class CTranslate2Exporter(Exporter):
 
         trained = {"logits": expected.run.outputs["logits"]}
         return derived.judge_rounding(self.model, runtime, self.dtype, trained, outputs, run_other)
+
+    def scored_models(self, stored: StoredFiles, files: SideFiles) -> list[ScoredModel]:
+        predictor = InFasterWhisper(stored.folder, speech_settings(self.model.files))
+        return [self.as_scored(predictor, [stored.folder / _WEIGHTS])]
 
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
         facts = super().card(sizes)

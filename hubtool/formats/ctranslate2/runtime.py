@@ -1,5 +1,6 @@
 """Whisper as faster-whisper runs it, and as transformers does on input that both accept."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from hubtool.common.frameworks import transformers
 from hubtool.models import behaviour
 from hubtool.models.running import as_state, lazily_or_whole, load, run_model
 from hubtool.models.stock import StockClass, read_config
+from hubtool.scoring.base import Predictor
+from hubtool.scoring.speech import read_wav
 from hubtool.tensors.lazy import Array, Tensors
 from hubtool.verification.base import Artifact, Expected, Run, Runtime, Samples
 from hubtool.verification.compare import norm
@@ -85,6 +88,19 @@ class FasterWhisper(Runtime):
         return Run(
             outputs={"features": heard, "logits": _logits(whisper, features, samples.inputs["ids"])}, facts=facts
         )
+
+
+@dataclass(frozen=True)
+class InFasterWhisper(Predictor):
+    folder: Path
+    speech_settings: dict[str, str]
+
+    def transcripts(self, wav_files: Sequence[Path]) -> Iterator[str]:
+        whisper = _open(self.folder)
+        greedy = {"beam_size": 1, "temperature": 0, "without_timestamps": True}
+        for path in wav_files:
+            segments, _ = whisper.transcribe(read_wav(path), **greedy, **self.speech_settings)
+            yield "".join(segment.text for segment in segments)
 
 
 def _open(folder: Path) -> Any:

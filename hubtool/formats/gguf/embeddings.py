@@ -52,9 +52,8 @@ def pooling_of(files: Files) -> gguf.PoolingType:
     return _POOLING[modes[0]]
 
 
-def _default_prompt(files: Files) -> str:
-    settings = settings_in(files, sentences.SETTINGS_FILE)
-    return str((settings.get("prompts") or {}).get(settings.get("default_prompt_name"), ""))
+def default_prompt(files: Files) -> str:
+    return sentences.default_prompt(settings_in(files, sentences.SETTINGS_FILE))
 
 
 def differences(files: Files) -> list[str]:
@@ -82,7 +81,7 @@ class ExpectedVectors:
         pending = TORCH.submit(model.runtimes[0].run, Artifact(side_files, model.tensors), samples)
         run = pending.watch("Computing the embeddings to expect")
         self._vectors, self._ids = run.outputs["embeddings"][: len(_TEXTS)], run.facts[TOKEN_IDS]
-        self._prompt = _default_prompt(model.files)
+        self._prompt = default_prompt(model.files)
 
     def check(self, path: Path, subject: str, bits_per_weight: float) -> list[Check]:
         """Runs a file. Raises if its token ids differ, or its vectors by more than its type explains."""

@@ -35,7 +35,9 @@ from hubtool.models import sentences
 from hubtool.recipes.schema import Recipe
 from hubtool.release.checks import Check, Level
 from hubtool.release.manifest import LoaderRecord, Manifest
+from hubtool.release.scores import RELEASE
 from hubtool.routes.base import VERIFY_NONE_ADVICE
+from hubtool.scoring.base import ScoredModel, SideFiles
 from hubtool.tensors.lazy import main_dtype
 from hubtool.verification.verifier import Verifier
 
@@ -131,6 +133,18 @@ class GgufExporter(MultiTypeExporter):
                 "publish this file as unverified."
             )
         return checks
+
+    def scored_models(self, stored: StoredFiles, files: SideFiles) -> list[ScoredModel]:
+        from hubtool.formats.gguf.predictor import InLlamaCpp
+
+        require_program(SERVER, "Scoring a GGUF file", "Or leave out --samples.")
+        names = [stored.file] if stored.file else sorted(path.name for path in stored.folder.glob(self.spec.weights))
+        prompt, models = sentences.default_prompt(files.json(sentences.SETTINGS_FILE)), []
+        for parts in [names] if stored.file else files_by_type(names).values():
+            paths = [stored.folder / name for name in parts]
+            name = parts[0] if self.recipe.quantize or self.recipe.supplied or stored.file else RELEASE
+            models.append(self.as_scored(InLlamaCpp(paths[0], prompt), paths, name))
+        return sorted(models, key=lambda model: model.size or 0, reverse=True)
 
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
         from hubtool.formats.gguf.vision import has_vision

@@ -24,6 +24,7 @@ from hubtool.recipes.schema import Recipe
 from hubtool.release.checks import Check
 from hubtool.release.file_kinds import PROCESSOR_CONFIGS
 from hubtool.release.manifest import LoaderRecord
+from hubtool.scoring.base import ScoredModel, SideFiles
 from hubtool.tensors.lazy import Tensors, main_dtype
 from hubtool.tensors.ops import same_values
 from hubtool.verification.base import Artifact
@@ -101,6 +102,9 @@ class MlxExporter(Exporter):
             *checks,
             derived.judge_drift(f"the {self._bits}-bit model", mlx, trained, outputs, _KL_LIMITS[self._bits]),
         ]
+
+    def scored_models(self, stored: StoredFiles, files: SideFiles) -> list[ScoredModel]:
+        return [self.as_scored(runtime.InMlx(stored.folder), stored.folder.glob(self.spec.weights))]
 
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
         facts, files = super().card(sizes), self.model.files

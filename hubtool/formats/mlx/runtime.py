@@ -1,6 +1,7 @@
 """In a worker: mlx-lm's converter, and a language model as mlx-lm and transformers run it."""
 
 import io
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hubtool.models import behaviour
+from hubtool.scoring.base import ANSWER_TOKENS, Predictor, Tokens
 from hubtool.verification.base import Artifact, Expected, Run, Runtime, Samples
 from hubtool.verification.recorded import Replay
 
@@ -69,11 +71,8 @@ class MlxLm(Runtime):
 
     def run(self, artifact: Artifact, samples: Samples) -> Run:
         import mlx.core as mx
-        import mlx_lm
 
-        mx.set_default_device(mx.cpu)
-        model, tokenizer = mlx_lm.load(str(artifact.folder), lazy=True)[:2]
-        model.set_dtype(mx.float32)
+        model, tokenizer = _in_float32(artifact.folder)
         logits = np.array(model(mx.array(samples.inputs["input_ids"])))
         # It also stops at the tokenizer's own end token, which does no harm.
         stops = set(tokenizer.eos_token_ids) - ({tokenizer.eos_token_id} - set(samples.inputs["stops"]))
@@ -81,3 +80,35 @@ class MlxLm(Runtime):
             {behaviour.CHAT_TEMPLATE: {}} | _facts(tokenizer, samples.texts) | {behaviour.STOP_TOKENS: sorted(stops)}
         )
         return Run(outputs={"logits": logits}, facts=facts)
+
+
+@dataclass(frozen=True)
+class InMlx(Predictor):
+    folder: Path
+
+    def losses(self, texts: Sequence[Tokens]) -> Iterator[float]:
+        import mlx.core as mx
+        from mlx.nn.losses import cross_entropy
+
+        model, _ = _in_float32(self.folder)
+        for text in texts:
+            ids, scored = mx.array(text.ids), mx.array(text.scored)
+            yield cross_entropy(model(ids[None])[0, scored - 1], ids[scored], reduction="sum").item()
+
+    def answers(self, prompts: Sequence[Tokens], stop_tokens: Sequence[int]) -> Iterator[list[int]]:
+        import mlx_lm
+
+        model, tokenizer = _in_float32(self.folder)
+        for prompt in prompts:
+            steps = mlx_lm.stream_generate(model, tokenizer, prompt.ids, max_tokens=ANSWER_TOKENS)
+            yield [step.token for step in steps if step.token not in stop_tokens]
+
+
+def _in_float32(folder: Path) -> tuple[Any, Any]:
+    import mlx.core as mx
+    import mlx_lm
+
+    mx.set_default_device(mx.cpu)
+    model, tokenizer = mlx_lm.load(str(folder), lazy=True)[:2]
+    model.set_dtype(mx.float32)
+    return model, tokenizer

@@ -22,8 +22,11 @@ from hubtool.models import sentences
 from hubtool.recipes.schema import Recipe
 from hubtool.release.checks import COSINE_DISTANCE, LABELS_CHANGED, Check
 from hubtool.release.manifest import LoaderRecord
+from hubtool.release.scores import RELEASE
 from hubtool.runtimes.timm import TimmRuntime
 from hubtool.runtimes.torchvision import TorchvisionRuntime
+from hubtool.scoring.base import ScoredModel, SideFiles
+from hubtool.scoring.in_torch import main_runtime
 from hubtool.tensors.lazy import Array
 from hubtool.verification.base import Artifact
 from hubtool.verification.recorded import Replay
@@ -112,6 +115,17 @@ class OnnxExporter(Exporter):
         check = derived.published_check(_QUANTIZED, quantized, self._task.outputs[0], text)
         limit = _LIMIT_FOR_PICTURES if self._task is _IMAGES else _LIMITS[metric]
         return [*checks, derived.within_limit(replace(check, metric=metric, value=value, limit=limit))]
+
+    def scored_models(self, stored: StoredFiles, files: SideFiles) -> list[ScoredModel]:
+        _, load = main_runtime(self.model.runtimes, self._replay.artifact)
+        return [
+            self.as_scored(
+                runtime.InOnnxRuntime(load, self.model.tensors, files, stored.folder / name),
+                stored.folder.glob(f"{name}*"),
+                RELEASE if name == _MODEL else name,
+            )
+            for name in self._graphs
+        ]
 
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
         facts, files = (

@@ -1,8 +1,9 @@
 """In a worker: samples for an ONNX graph, and a model as onnxruntime and its own library run it on them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ import numpy as np
 
 from hubtool.common.cores import core_count
 from hubtool.common.errors import InputError
-from hubtool.common.frameworks import transformers
+from hubtool.common.frameworks import torch, transformers
 from hubtool.models import behaviour
 from hubtool.runtimes.image_models import preprocessing_in
+from hubtool.scoring.in_torch import InTorch
 from hubtool.tensors.lazy import Array
 from hubtool.verification.base import Artifact, Expected, Run, Runtime, Samples
 from hubtool.verification.recorded import Replay
@@ -108,19 +110,45 @@ class OnnxRuntime(Runtime):
         return LIBRARY
 
     def check_names(self, artifact: Artifact) -> None:
-        self._session(artifact)
+        _session(artifact.folder / self.file)
 
     def run(self, artifact: Artifact, samples: Samples) -> Run:
-        session = self._session(artifact)
+        session = _session(artifact.folder / self.file)
         results: dict[str, Array] = {}
         names = [output.name for output in session.get_outputs()]
         for batch, inputs in samples.inputs.items():
             results |= _without_padding(dict(zip(names, session.run(names, inputs), strict=True)), batch, inputs)
         return Run(outputs=results)
 
-    def _session(self, artifact: Artifact) -> Any:
-        import onnxruntime
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = core_count(), 3
-        return onnxruntime.InferenceSession(artifact.folder / self.file, options, ["CPUExecutionProvider"])
+@dataclass(frozen=True)
+class InOnnxRuntime(InTorch):
+    graph: Path
+
+    texts_at_once = 1  # int8 scales activations by the whole batch
+
+    def logits(self, npz_files: Sequence[Path]) -> Iterator[Array]:
+        session = _session(self.graph)
+        for path in npz_files:
+            with np.load(path) as inputs:
+                yield session.run(None, dict(inputs))[0][0]
+
+    def _encoder(self, whole: bool) -> Any:
+        """Puts the graph in the encoder's place, so that sentence-transformers pools its vectors as usual."""
+        model, session = self.load(whole=False), _session(self.graph)
+
+        @wraps(model.forward)
+        def forward(**given: Any) -> Any:
+            (vectors,) = session.run(None, {each.name: given[each.name].numpy() for each in session.get_inputs()})
+            return transformers.modeling_outputs.BaseModelOutput(torch.from_numpy(vectors))
+
+        model.forward = forward
+        return model
+
+
+def _session(graph: Path) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = core_count(), 3
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])

@@ -20,6 +20,9 @@ from hubtool.formats.files import DroppedFile, PlannedFile, StoredFiles, Written
 from hubtool.formats.safetensors.writer import shard_size, write_shard, write_shard_in_worker
 from hubtool.release.checks import Check
 from hubtool.release.manifest import FileRecord
+from hubtool.release.scores import RELEASE
+from hubtool.scoring.base import ScoredModel, SideFiles
+from hubtool.scoring.in_torch import InTorch, main_runtime
 from hubtool.streaming.dropped_files import recomputed_tensors
 from hubtool.tensors.lazy import Tensors
 from hubtool.verification.base import Artifact
@@ -66,6 +69,12 @@ class SafetensorsExporter(Exporter):
         except CheckFailed as failure:
             raise CheckFailed(f"{failure}{self._config_differences(stored.folder)}") from None
         return [*checks, *run_rounded_weights(verifier, artifact, self.model.runtimes)]
+
+    def scored_models(self, stored: StoredFiles, files: SideFiles) -> list[ScoredModel]:
+        artifact = _artifact(stored)
+        library, load = main_runtime(self.model.runtimes, artifact)
+        size = sum(tensor.nbytes for tensor in artifact.tensors.values())
+        return [ScoredModel(RELEASE, library, InTorch(load, artifact.tensors, files), size)]
 
     def _config_differences(self, folder: Path) -> str:
         if "config.json" not in self.model.files:

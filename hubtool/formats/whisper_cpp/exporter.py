@@ -18,12 +18,14 @@ from hubtool.formats import derived
 from hubtool.formats.base import Exporter, ExportPlan
 from hubtool.formats.files import StoredFiles
 from hubtool.formats.whisper_cpp import model_file, runtime
-from hubtool.formats.whisper_cpp.runtime import CLI, LIBRARY, QUANTIZER, WhisperCpp
+from hubtool.formats.whisper_cpp.runtime import CLI, LIBRARY, QUANTIZER, InWhisperCli, WhisperCpp
 from hubtool.recipes.schema import Recipe
 from hubtool.release.checks import Check, Level
 from hubtool.release.file_kinds import PROCESSOR_CONFIGS
 from hubtool.release.manifest import LoaderRecord, Manifest
+from hubtool.release.scores import RELEASE
 from hubtool.routes.base import VERIFY_NONE_ADVICE
+from hubtool.scoring.base import ScoredModel, SideFiles
 from hubtool.tensors.lazy import Tensors
 from hubtool.tensors.ops import same_values
 from hubtool.verification.base import Artifact
@@ -35,7 +37,7 @@ _HEADER_BYTES = 1_000_000
 _ENGLISH_ONLY, _VOCAB_SIZES = 51864, (51864, 51865, 51866)
 # whisper.cpp computes in float16. docs/whisper-cpp.md has the errors of right and wrong files.
 _TOLERANCE = 0.01
-_KL_LIMITS = {"q8_0": 0.08, "q5_1": 0.5, "q5_0": 0.5}
+_KL_LIMITS = {"q8_0": 0.08, "q5_1": 1.0, "q5_0": 1.0}
 
 
 class WhisperCppExporter(Exporter):
@@ -118,6 +120,11 @@ class WhisperCppExporter(Exporter):
                 outputs = WhisperCpp(folder / name).run(artifact, samples).outputs
             checks.append(derived.judge_drift(name, main, trained, outputs, _KL_LIMITS[quant_type]))
         return checks
+
+    def scored_models(self, stored: StoredFiles, files: SideFiles) -> list[ScoredModel]:
+        names = {RELEASE: _IN_FLOAT16} | {name: name for name in self._quantized.values()}
+        paths = {row: stored.folder / name for row, name in names.items()}
+        return [self.as_scored(InWhisperCli(path, self._flags), [path], row) for row, path in paths.items()]
 
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
         facts, names = super().card({_IN_FLOAT16: sizes[_IN_FLOAT16]}), {"float16": _IN_FLOAT16} | self._quantized

@@ -19,6 +19,18 @@ class _ContextParams(ctypes.Structure):
     )
 
 
+class _FullParams(ctypes.Structure):
+    """The start of `whisper_full_params`, and room for the rest, which keeps its defaults."""
+
+    _fields_ = (
+        *((name, c_int) for name in ("strategy", "n_threads", "n_max_text_ctx", "offset_ms", "duration_ms")),
+        *((name, c_bool) for name in ("translate", "no_context", "no_timestamps", "single_segment")),
+        *(("printing", c_bool * 4), ("token_timestamps", c_bool), ("thresholds", c_float * 2), ("max_len", c_int)),
+        *(("split_on_word", c_bool), ("max_tokens", c_int), ("debug_mode", c_bool), ("audio_ctx", c_int)),
+        ("rest", c_void_p * 100),
+    )
+
+
 def main(exchange: Path) -> None:
     request = json.loads((exchange / "request.json").read_text())
     whisper, threads = ctypes.CDLL(request["library"]), request["threads"]
@@ -33,7 +45,12 @@ def main(exchange: Path) -> None:
     if not request["ids"]:
         return
     sound, vocab_size, logits = np.load(exchange / "sound.npy"), whisper.whisper_n_vocab(context), []
-    failed = whisper.whisper_pcm_to_mel(context, sound.ctypes.data_as(c_void_p), len(sound), threads)
+    # Only this call can shorten the encoder's window, as `whisper-cli --audio-ctx` does. Its own tokens are not used.
+    whisper.whisper_full_default_params.restype = _FullParams
+    params = whisper.whisper_full_default_params(0)
+    params.n_threads, params.audio_ctx, params.max_tokens = threads, request["positions"], 1
+    params.single_segment = params.no_timestamps = True
+    failed = whisper.whisper_full(context, params, sound.ctypes.data_as(c_void_p), len(sound))
     failed |= whisper.whisper_encode(context, 0, threads)
     for place, token in enumerate(request["ids"]):  # it gives logits only for the last token of a call
         if failed | whisper.whisper_decode(context, ctypes.byref(c_int(token)), 1, place, threads):

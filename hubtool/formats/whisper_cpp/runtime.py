@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ from hubtool.common.workers import Worker
 from hubtool.models import behaviour
 from hubtool.models.running import as_state, lazily_or_whole, load, run_model
 from hubtool.models.stock import StockClass, read_config
+from hubtool.scoring.base import Predictor
 from hubtool.tensors.lazy import Array, Tensors
 from hubtool.verification.base import Artifact, Expected, Run, Runtime, Samples
 
@@ -31,6 +33,7 @@ _SPECIAL = {
     **{"translate": "<|translate|>", "transcribe": "<|transcribe|>", "prev": "<|startofprev|>"},
 }
 _SECONDS, _FORCED_TOKENS = 3, 24
+_POSITIONS = 50 * _SECONDS  # the encoder takes most of the time, and its whole window would show no more
 
 
 def require_program(name: str, advice: str = "") -> Path:
@@ -84,6 +87,7 @@ def in_transformers(side_files: Path, tensors: Tensors) -> Expected:
     special: dict[str, Any] = {name: vocabulary.get(token) for name, token in _SPECIAL.items()}
     ids = [special["sot"], special["not"], *generator.integers(0, special["eot"], _FORCED_TOKENS).tolist()]
     features = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="np")["input_features"]
+    features = features[..., : 2 * _POSITIONS]
 
     def run(whole: bool) -> Array:
         model, _ = load(STOCK, config, as_state(tensors, whole=whole))
@@ -126,11 +130,29 @@ class WhisperCpp(Runtime):
     def _call(self, exchange: Path, ids: list[int]) -> None:
         paths = {"library": library_file(), "programs": require_program(CLI).parent, "model": self.model_file}
         request = {key: str(path) for key, path in paths.items()} | {"ids": ids, "special": list(_SPECIAL)}
-        (exchange / "request.json").write_text(json.dumps(request | {"threads": core_count()}))
-        command = [sys.executable, "-P", str(Path(__file__).with_name("library_child.py")), str(exchange)]
-        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}  # threads that spin hold each other up
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
-        if done.returncode:
-            causes = re.findall(r"(?im)^.*(?:error|failed|wrong|unknown t|invalid|assert).*$", done.stderr)
-            cause = causes[0] if causes else f"it stopped with status {done.returncode}"
-            raise CheckFailed(f"whisper.cpp could not run {self.model_file.name}: {cause}.")
+        (exchange / "request.json").write_text(json.dumps(request | {"threads": core_count(), "positions": _POSITIONS}))
+        _run([sys.executable, "-P", Path(__file__).with_name("library_child.py"), exchange], self.model_file)
+
+
+@dataclass(frozen=True)
+class InWhisperCli(Predictor):
+    worker: ClassVar[Worker | None] = None
+
+    model_file: Path
+    flags: list[str]
+
+    def transcripts(self, wav_files: Sequence[Path]) -> Iterator[str]:
+        greedy = ("--beam-size", "1", "--best-of", "1", "--no-fallback", "--no-timestamps")
+        for path in wav_files:
+            files = ("--model", self.model_file, "--file", path, "--threads", str(core_count()))
+            yield _run([require_program(CLI), *files, *greedy, *self.flags], self.model_file).strip()
+
+
+def _run(command: Sequence[str | Path], model_file: Path) -> str:
+    environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}  # threads that spin hold each other up
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", env=environment)
+    if done.returncode:
+        causes = re.findall(r"(?im)^.*(?:error|failed|wrong|unknown t|invalid|assert).*$", done.stderr)
+        cause = causes[0] if causes else f"it stopped with status {done.returncode}"
+        raise CheckFailed(f"whisper.cpp could not run {model_file.name}: {cause}.")
+    return done.stdout

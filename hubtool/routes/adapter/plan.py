@@ -1,6 +1,7 @@
 """Plans the merged model."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hubtool.cards.carried import inherited_card
@@ -15,6 +16,7 @@ from hubtool.models.release_files import release_files
 from hubtool.models.settings import text_part
 from hubtool.models.untying import tied_head_scale, untied
 from hubtool.routes.adapter.in_peft.reference import UnmergedReference
+from hubtool.routes.adapter.in_peft.unmerged import load_base_alone
 from hubtool.routes.adapter.merging.methods import METHODS
 from hubtool.routes.adapter.saved.config import KEEP_AS_ADAPTER
 from hubtool.routes.adapter.saved.sources import Sources
@@ -78,6 +80,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         runtimes=(runtime,),
         inferred={"method": method, "class": layout.class_name},
         before_merge=before,
+        base_loader=lambda: partial(load_base_alone, merged.trained),
         reproducible=merged.is_reproducible,
     )
     return with_language(converted, language, config.get("model_type"))

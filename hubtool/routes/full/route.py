@@ -2,6 +2,8 @@
 
 import posixpath
 import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +11,19 @@ from hubtool.checkpoints import readers, torchtune
 from hubtool.checkpoints.accounting import advice_to_ignore, is_ignored, refuse_unaccounted, unaccounted
 from hubtool.checkpoints.checkpoint import Checkpoint
 from hubtool.checkpoints.tree import LocalTree, Tree, config_in
-from hubtool.checkpoints.weights import MODEL_FILES, TENSOR_SUFFIXES
+from hubtool.checkpoints.weights import MODEL_FILES, TENSOR_SUFFIXES, open_weights, weight_names
 from hubtool.common import extras
 from hubtool.common.errors import InputError, first_few
 from hubtool.common.text import natural_order
 from hubtool.models import sentences, side_files
+from hubtool.models.as_trained import StockReference
 from hubtool.models.run_folder import with_run_files
 from hubtool.models.settings import runs_own_code
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.checks import Level
 from hubtool.routes.base import VERIFY_NONE_ADVICE, ConvertedModel, Request, Route, given_base
 from hubtool.routes.full.plan import FRAMEWORKS, Sources, plan_full
+from hubtool.verification.base import LoadModel, NoBaseModel
 
 LONE = "weights"  # a lone file is pinned under one name, so that a renamed copy gives the same release
 _DISTRIBUTED = (".distcp", "_model_states.pt", "_optim_states.pt")
@@ -43,7 +47,7 @@ class FullRoute(Route):
         self._request, self._label, tree, ignore = request, source.tree.label, source.tree, request.recipe.ignore
         self._located = located = _locate(tree)
         _refuse_two_saves(tree, ignore)
-        base = base_for_files(request)
+        self._base = base = base_for_files(request)
         own_config, base_config = config_in(tree), config_in(base.tree) if base else {}
         # Beside a lone file, the config of some other model is not part of the source.
         is_foreign = bool(base) and own_config.get("model_type") != base_config.get("model_type")
@@ -103,7 +107,16 @@ class FullRoute(Route):
         converted = plan_full(self._request.recipe, sources)
         if sentences.MODULES in converted.files and self._request.level != "none":
             sentences.require_library()
-        return converted
+        return replace(converted, base_loader=partial(self._base_loader, converted)) if base else converted
+
+    def _base_loader(self, converted: ConvertedModel) -> LoadModel:
+        """Fetches the base's weights. No byte of the release comes from them, so they are not pinned."""
+        assert self._base and isinstance(converted.reference, StockReference)
+        tree = self._base.tree
+        if not any(name in tree.names for name in MODEL_FILES):
+            raise NoBaseModel(f"{tree.label} has no weights")
+        tensors = open_weights(list(tree.fetch(weight_names(tree)).values()), {}).tensors
+        return replace(converted.reference.model, tensors=tensors).load_as_base
 
     def _read(self) -> Checkpoint:
         taken, reader, names = self.fetched["source"], self._located.reader, self._located.names
@@ -155,5 +168,5 @@ def require_config(tree: Tree, config: dict[str, Any]) -> None:
     problem = "a config.json with no model_type" if "config.json" in tree.names else "no config.json"
     raise InputError(
         f"{tree.label} has {problem}, so nothing says what model it is. Pass the transformers model that it "
-        "was trained from with --base: a folder, or a Hub id. No weights are read from that."
+        "was trained from with --base: a folder, or a Hub id. Its weights do not go into the release."
     )

@@ -8,10 +8,11 @@ from unittest import mock
 
 from hubtool.common.errors import InputError
 from hubtool.common.frameworks import peft
+from hubtool.models.input_search import run_on_some_input
 from hubtool.models.running import lazily_or_whole, run_model
 from hubtool.routes.adapter.in_peft.unmerged import TrainedAdapter, load_base, load_unmerged
 from hubtool.tensors.lazy import Array
-from hubtool.verification.base import Expected, Reference
+from hubtool.verification.base import Expected, LoadModel, Reference
 from hubtool.verification.compare import norm, without_masked
 from hubtool.verification.torch_run import fingerprint, fingerprints, input_for, run_layer
 from hubtool.verification.weight_values import probe_for, sketch
@@ -39,6 +40,19 @@ class UnmergedReference(Reference):
     def title(self) -> str:
         return "the unmerged model in peft"
 
+    def loader(self) -> tuple[str, LoadModel]:
+        return "peft", self._load_with_every_change
+
+    def _load_with_every_change(self, *, whole: bool) -> Any:
+        """One pass finds the layers whose weight the model reads without calling them, as Mamba does."""
+        model, files = self._load(whole=whole), self.trained.model.base_files | self.trained.model.own_files
+        with _recording_bypassed_layers(model) as bypassed:
+            run_on_some_input(model, files, self.trained_tokens)
+        return _with_changes_in_weights(model, bypassed)
+
+    def _load(self, *, whole: bool) -> Any:
+        return load_unmerged(self.trained, whole=whole).get_base_model()
+
     def memory(self) -> int:
         return self.held_bytes
 
@@ -56,7 +70,7 @@ class UnmergedReference(Reference):
 
     def _run(self, whole: bool) -> tuple[Expected, bool]:
         """Returns the expected results, and whether a layer run alone already shows that the adapter has an effect."""
-        model = load_unmerged(self.trained, whole=whole).get_base_model()
+        model = self._load(whole=whole)
         with _recording_bypassed_layers(model) as bypassed:
             observed = self.trained.model.observe(model, self.trained_tokens)
         if bypassed:
@@ -96,7 +110,7 @@ class UnmergedReference(Reference):
         def measure(whole: bool) -> dict[str, float]:
             # Only the adapted layers are switched off. A new head would make the effect huge, and hide a wrong merge.
             if not self.changes_base:
-                model = load_unmerged(self.trained, whole=whole).get_base_model()
+                model = self._load(whole=whole)
                 for module in filter(_is_tuner, model.modules()):
                     module.enable_adapters(False)
                 effects = effects_over(model)

@@ -36,11 +36,11 @@ class PeftRuntime(TransformersRuntime):
         return "The published adapter in stock peft"
 
     def check_names(self, artifact: Artifact) -> None:
-        lazily_or_whole(self.base.model.tensors, lambda whole: self._load(artifact, whole=whole))
+        lazily_or_whole(self.base.model.tensors, lambda whole: self.load(artifact, whole=whole))
 
     def run(self, artifact: Artifact, samples: Samples) -> Run:
         def run(whole: bool) -> Run:
-            model = self._load(artifact, whole=whole)
+            model = self.load(artifact, whole=whole)
             watch_weights(model)
             result, layers = run_model(model, samples.inputs), run_layers(model, samples.layer_inputs)
             facts = self.facts(model, self.base.model.read_config(), artifact, samples)
@@ -50,11 +50,11 @@ class PeftRuntime(TransformersRuntime):
 
     def replay(self, artifact: Artifact, inputs: Mapping[str, Array], dtype: str = "float32") -> dict[str, Array]:
         def run(whole: bool) -> dict[str, Array]:
-            return run_model(rounding_results(self._load(artifact, whole=whole), dtype), inputs).outputs
+            return run_model(rounding_results(self.load(artifact, whole=whole), dtype), inputs).outputs
 
         return lazily_or_whole(self.base.model.tensors, run)
 
-    def _load(self, artifact: Artifact, *, whole: bool) -> Any:
+    def load(self, artifact: Artifact, *, whole: bool) -> Any:
         from hubtool.verification.lazy_weights import unwrapping_not_lazy
 
         base, _ = load_base(self.base, whole=whole)

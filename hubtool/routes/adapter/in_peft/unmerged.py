@@ -19,6 +19,7 @@ from hubtool.routes.adapter.merging.merge import WRONG_BASE, unsaved_weights
 from hubtool.routes.adapter.saved.config import unknown_option
 from hubtool.routes.adapter.saved.keys import PEFT_PREFIX, bare_key
 from hubtool.tensors.lazy import LazyTensor, Shape, Tensors
+from hubtool.verification.base import NoBaseModel
 
 _KEY = re.compile(rf"{re.escape(PEFT_PREFIX)}(?P<module>.+?)(?P<rest>(\.base_layer)?\.(lora_.+|weight|bias))")
 
@@ -45,6 +46,14 @@ def load_base(trained: TrainedAdapter, *, whole: bool) -> tuple[Any, list[str]]:
     if trained.beside or trained.is_resized:
         _change_as_training_did(state, MetaModel(config, base.stock), trained, whole=whole)
     return load(base.stock, config, state, ignore_mismatched_sizes=True)
+
+
+def load_base_alone(trained: TrainedAdapter, *, whole: bool) -> Any:
+    """Returns the model that training started from. Raises if training added a part, such as a head."""
+    model, absent = load_base(dataclasses.replace(trained, beside=()), whole=whole)
+    if absent:
+        raise NoBaseModel(f"it has no weights that fit {first_few(absent, 2)}")
+    return model
 
 
 def _change_as_training_did(

@@ -1,0 +1,1 @@
+"""Scores models on the user's own samples."""
