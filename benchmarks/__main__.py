@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import pickle
 import re
 import shutil
 import sys
@@ -12,11 +11,10 @@ from benchmarks import checkpoints, inputs, streaming
 from benchmarks.jobs import JOBS, OUT, ROUNDS
 from benchmarks.limits import Results, limits
 from benchmarks.measure import Cost, measure_in_turn
-from benchmarks.report import draw_chart, table
+from benchmarks.report import draw_chart, read_table, table
 
 PAGE = Path("docs/performance.md")
 NAMES = [*JOBS, "streaming"]
-LATEST = inputs.FOLDER / "latest"
 
 
 def run(job: str, rounds: int | None) -> dict[str, Cost]:
@@ -34,10 +32,8 @@ def run(job: str, rounds: int | None) -> dict[str, Cost]:
 
 
 def update_page(results: Results) -> None:
-    LATEST.mkdir(parents=True, exist_ok=True)
-    for job, costs in results.items():
-        (LATEST / job).write_bytes(pickle.dumps(costs))
-    latest = {job: pickle.loads((LATEST / job).read_bytes()) for job in JOBS if (LATEST / job).exists()}
+    known = read_table(PAGE.read_text("utf-8")) | results
+    latest = {job: known[job] for job in JOBS if job in known}
     draw_chart(latest, PAGE.with_suffix(".png"))
     figures = r"(?s)(?<=<!-- figures -->).*(?=<!-- end -->)"
     PAGE.write_text(re.sub(figures, lambda _: f"\n{table(latest)}\n", PAGE.read_text("utf-8")), "utf-8")

@@ -1,5 +1,7 @@
-"""The inputs of the GGUF job, and its check that two builds have the same bytes."""
+"""The inputs of the jobs that need a tokenizer, and the check that two GGUF builds have the same bytes."""
 
+import json
+import random
 import shutil
 import subprocess
 import sys
@@ -37,6 +39,19 @@ def llama(size: str) -> tuple[Path, Path]:
     """The adapter, and its base with the tokenizer that a GGUF file needs."""
     adapter, bare = inputs.llama(size)
     return adapter, inputs._kept(f"{bare.name}-tokenizer", partial(_write_base, bare, inputs.LLAMAS[size][3]))
+
+
+def samples(base: Path, count: int) -> Path:
+    """Returns a file of made-up texts, each of about 100 tokens."""
+    from tokenizers import Tokenizer
+
+    tokenizer, generator = Tokenizer.from_file(str(base / "tokenizer.json")), random.Random(0)
+    words = ["".join(generator.choices("abcdefghijklmnopqrstuvwxyz", k=3)) for _ in range(100 * count)]
+    ids = tokenizer.encode(" ".join(words)).ids
+    texts = [tokenizer.decode(ids[start : start + 100]) for start in range(0, 100 * count, 100)]
+    path = inputs.FOLDER / f"samples-{count}.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
 
 
 def require_same_bytes(build: Command, rebuild: Command, out: Path) -> None:

@@ -120,6 +120,14 @@ def _gguf(types: str) -> dict[str, Command]:
     return commands | {"floor": _script("floor", base)}
 
 
+def _scored(count: int, *, has_peer: bool) -> dict[str, Command]:
+    adapter, base = gguf_job.llama("5 GB")
+    samples = gguf_job.samples(base, count)
+    commands = converting(adapter, "--base", base, "--samples", samples, "--max-samples", str(count))
+    peer = {"script": _script("usual/scores", adapter, base, samples)} if has_peer else {}
+    return {"verified": commands["verified"], **peer}
+
+
 def _exported(format: str, model_class: str, make_adapter: Callable[[], Path]) -> dict[str, Command]:
     adapter = make_adapter()
     commands = converting(adapter, "--format", format, is_first_build=False)
@@ -144,6 +152,8 @@ JOBS: dict[str, tuple[str, Callable[[], dict[str, Command]]]] = {
     **{kind: (f"Llama of about 1B, from {title}", partial(_full, kind)) for kind, title in checkpoints.KINDS.items()},
     "gguf-5": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 GGUF", partial(_gguf, "q8_0")),
     "gguf-types": ("Llama of 5 GB, rank-32 LoRA, as Q8_0 and Q4_K_M", partial(_gguf, "q8_0,q4_k_m")),
+    "samples": ("Llama of 5 GB, rank-32 LoRA, scored on 2,000 tokens", partial(_scored, 20, has_peer=True)),
+    "samples-10": ("Llama of 5 GB, rank-32 LoRA, scored on 20,000 tokens", partial(_scored, 200, has_peer=False)),
     "onnx": (
         "bert-base-NER, rank-32 LoRA, as ONNX",
         partial(_exported, "onnx", "BertForTokenClassification", _BERT_LORA),

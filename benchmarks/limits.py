@@ -17,6 +17,7 @@ _MEMORY = {
     **dict.fromkeys(("qlora-5", "fp8-5", "experts", "ranks"), (None, 2000)),
     **dict.fromkeys(("zero3", "dcp", "bin"), (1000, 2000)),
     "gguf-5": (500, None),
+    **dict.fromkeys(("samples", "samples-10"), (None, 2500)),
 }
 # By job: the most MB of disk beyond the release. GGUF needs one layer in float32, or a 16-bit copy to quantize.
 _SPARE_DISK = {
@@ -51,3 +52,9 @@ def limits(results: Results) -> Iterator[Limit]:
     if "gguf-types" in results:
         unmapped = round(results["gguf-types"]["verified"].unmapped_mebibytes)
         yield Limit("gguf-types: memory not mapped from files, MiB", unmapped, 2500)
+    for job in results.keys() & {"onnx", "mlx", "whisper.cpp"}:
+        ratio = results[job]["verified"].mebibytes / results[job]["script"].mebibytes
+        yield Limit(f"{job}: memory, over the peer's", ratio, 1.25)
+    if results.keys() >= {"samples", "samples-10"}:
+        ratio = results["samples-10"]["verified"].mebibytes / results["samples"]["verified"].mebibytes
+        yield Limit("samples: memory with ten times as many", ratio, 1.05)  # two equal runs differ by a few percent

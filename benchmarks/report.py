@@ -33,6 +33,22 @@ def table(results: Results) -> str:
     return "\n".join([f"Measured on {_processor()}. The ratio is hubtool's time over its peer's.", "", *lines])
 
 
+def read_table(page: str) -> Results:
+    """Returns the figures that `table` wrote into a page, so that some of its rows can be replaced."""
+    jobs = {title: job for job, (title, _) in JOBS.items()}
+    results: Results = {}
+    for line in page.splitlines():
+        title, *cells = line.removeprefix("| ").split(" | ")
+        if title in jobs:
+            figures = (re.match(r"([\d.]+) s.*, ([\d,]+) MiB", cell) for cell in cells)
+            results[jobs[title]] = {
+                name: Cost(float(found[1]), float(found[2].replace(",", "")))
+                for name, found in zip(CONTENDERS, figures, strict=True)
+                if found
+            }
+    return results
+
+
 def _processor() -> str:
     info = Path("/proc/cpuinfo").read_text()
     name = re.search(r"model name\s*: (.*)", info)
