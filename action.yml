@@ -1,12 +1,12 @@
 name: Publish with hubtool
-description: Converts a locked recipe, verifies it, and publishes it to the Hugging Face Hub. For Linux runners.
+description: Converts locked recipes, verifies them, and publishes them to the Hugging Face Hub. For Linux runners.
 
 inputs:
   recipe:
-    description: The name of a recipe in ./recipes, or of a built-in one.
+    description: The name of a recipe in ./recipes, or of a built-in one. Separate several with commas or spaces.
     required: true
   to:
-    description: The repo, as NAMESPACE/NAME. The default is the recipe's own.
+    description: The repo of a single recipe, as NAMESPACE/NAME. The default is the recipe's own.
   format:
     description: One format, or several with commas. The default is the recipe's own.
   token:
@@ -49,16 +49,16 @@ runs:
       shell: bash
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
-        EXTRA: ${{ fromJSON(steps.plan.outputs.recipes)[0].extra }}
+        EXTRA: ${{ fromJSON(steps.plan.outputs.tools).extra }}
       run: |
         "$GITHUB_ACTION_PATH/.github/scripts/install" "$GITHUB_ACTION_PATH" "$RUNNER_TEMP/hubtool" "$EXTRA"
     - name: Install llama.cpp
-      if: fromJSON(steps.plan.outputs.recipes)[0].llama
+      if: fromJSON(steps.plan.outputs.tools).llama
       shell: bash
       run: |
         "$GITHUB_ACTION_PATH/.github/scripts/install-llama" "$RUNNER_TEMP/llama"
     - name: Install whisper.cpp
-      if: fromJSON(steps.plan.outputs.recipes)[0].whisper
+      if: fromJSON(steps.plan.outputs.tools).whisper
       shell: bash
       run: |
         "$GITHUB_ACTION_PATH/.github/scripts/install-whisper" "$RUNNER_TEMP/whisper"
@@ -66,31 +66,37 @@ runs:
       if: steps.plan.outputs.small != '[]'
       shell: bash
       env:
-        RECIPE: ${{ inputs.recipe }}
+        JOBS: ${{ steps.plan.outputs.small }}
         FORMAT: ${{ inputs.format }}
-        REPO: ${{ fromJSON(steps.plan.outputs.recipes)[0].repo }}
         HUBTOOL_READ_TOKEN: ${{ inputs.read-token || env.HF_TOKEN }}
       run: |
-        "$GITHUB_ACTION_PATH/.github/scripts/build"
+        "$RUNNER_TEMP/hubtool/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/each.py" build
     - name: Publish
       if: steps.plan.outputs.small != '[]'
       shell: bash
       env:
-        RELEASES: ${{ fromJSON(steps.plan.outputs.recipes)[0].releases }}
+        JOBS: ${{ steps.plan.outputs.small }}
         TAG: ${{ inputs.tag }}
         HF_TOKEN: ${{ inputs.token }}
       run: |
-        "$GITHUB_ACTION_PATH/.github/scripts/publish"
+        "$RUNNER_TEMP/hubtool/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/each.py" publish
     - name: Convert, verify and publish
       if: steps.plan.outputs.large != '[]'
       shell: bash
       env:
-        RECIPE: ${{ inputs.recipe }}
+        JOBS: ${{ steps.plan.outputs.large }}
         FORMAT: ${{ inputs.format }}
-        REPO: ${{ fromJSON(steps.plan.outputs.recipes)[0].repo }}
-        RELEASES: ${{ fromJSON(steps.plan.outputs.recipes)[0].releases }}
         TAG: ${{ inputs.tag }}
         HF_TOKEN: ${{ inputs.token }}
         HUBTOOL_READ_TOKEN: ${{ inputs.read-token || env.HF_TOKEN }}
       run: |
-        "$GITHUB_ACTION_PATH/.github/scripts/stream"
+        "$RUNNER_TEMP/hubtool/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/each.py" stream
+    - name: Report the recipes that failed
+      shell: bash
+      run: |
+        if [ -f "$RUNNER_TEMP/failed" ]; then
+          echo "These recipes failed. Their errors are in the steps above."
+          cat "$RUNNER_TEMP/failed"
+          rm "$RUNNER_TEMP/failed"
+          exit 1
+        fi

@@ -13,7 +13,7 @@ from benchmarks.limits import Results, limits
 from benchmarks.measure import Cost, measure_in_turn
 from benchmarks.report import draw_chart, read_table, table
 
-PAGE = Path("docs/performance.md")
+PAGE = Path("docs/reference/performance.md")
 NAMES = [*JOBS, "streaming"]
 
 

@@ -10,7 +10,7 @@ import typer
 
 from hubtool.cli.main import app
 
-PAGE = Path(__file__).with_suffix(".md")
+PAGE = Path(__file__).parent / "reference" / "commands.md"
 _MARK = "<!-- `make docs` writes the rest. -->\n"
 
 

@@ -1,7 +1,7 @@
 """hubtool turns checkpoints into verified, reproducible Hugging Face Hub releases.
 
-The names in `__all__` are the whole public API; docs/python.md describes them. Each loads on first use, so that the
-command line starts quickly.
+The names in `__all__` are the whole public API; docs/reference/python.md describes them. Each loads on first use, so
+that the command line starts quickly.
 """
 
 import importlib
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from hubtool.pipeline.publish import Published, publish
     from hubtool.pipeline.pull import Pulled, pull
     from hubtool.pipeline.reproduce import Reproduced, reproduce
+    from hubtool.pipeline.status import ReleaseStatus, Status, Version, status
     from hubtool.pipeline.verify import Verified, verify
     from hubtool.release.checks import Assumption, Check, Distance, Drift, Measure, Verification
     from hubtool.release.scores import Score
@@ -47,12 +48,15 @@ __all__ = [
     "Options",
     "Published",
     "Pulled",
+    "ReleaseStatus",
     "Reproduced",
     "Score",
+    "Status",
     "TensorChange",
     "TensorInfo",
     "Verification",
     "Verified",
+    "Version",
     "__version__",
     "convert",
     "diff",
@@ -62,6 +66,7 @@ __all__ = [
     "publish",
     "pull",
     "reproduce",
+    "status",
     "verify",
 ]
 
@@ -76,6 +81,7 @@ _NAMES_BY_MODULE = {
     "pipeline.pull": ("Pulled", "pull"),
     "pipeline.reproduce": ("Reproduced", "reproduce"),
     "pipeline.needs": ("Needs",),
+    "pipeline.status": ("ReleaseStatus", "Status", "Version", "status"),
     "pipeline.verify": ("Verified", "verify"),
     "destinations.listing": ("Change",),
     "release.scores": ("Score",),

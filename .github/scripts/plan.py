@@ -56,7 +56,7 @@ def destination(recipe):
     name = with_suffix(recipe["name"], formats[0], formats) if len(formats) == 1 else recipe["name"]
     repo = os.environ.get("REPO") or recipe["repo"] or (f"{namespace}/{name}" if namespace else "")
     if not repo and os.environ.get("NEEDS_REPO") == "true":
-        sys.exit(f"{recipe['name']} has no destination. Give it a `repo`, or see docs/ci.md in hubtool for other ways.")
+        sys.exit(f"{recipe['name']} has no destination. Give it a `repo`, or see hubtool's docs/guides/ci.md.")
     return repo
 
 
@@ -95,6 +95,8 @@ def job_for(recipe):
 
 def main():
     jobs = [job_for(recipe) for recipe in chosen_recipes()]
+    if len(jobs) > 1 and os.environ.get("REPO"):
+        sys.exit("`to` names one repo, and there are several recipes. Give each recipe its own `repo`.")
     single = [job | {"repo": release.partition(":")[2]} for job in jobs for release in job["releases"].split()]
     matrices = {
         "recipes": jobs,
@@ -109,6 +111,9 @@ def main():
     }
     for name, matrix in matrices.items():
         print(f"{name}={json.dumps(matrix)}")
+    extras = dict.fromkeys(extra for job in jobs for extra in job["extra"].split(","))
+    tools = {program: any(job[program] for job in jobs) for program in ("llama", "whisper")}
+    print(f"tools={json.dumps(tools | {'extra': ','.join(extras)})}")
 
 
 if __name__ == "__main__":

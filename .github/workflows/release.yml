@@ -1,5 +1,5 @@
 # One runner builds a small recipe, and another publishes it. A large one streams through a single runner.
-# docs/ci.md says what to set up first.
+# docs/guides/ci.md says what to set up first.
 name: Release
 
 on:

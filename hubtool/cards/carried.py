@@ -1,22 +1,23 @@
 """Collects card content from a checkpoint's README and training log, and from its base's card."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urljoin
 
 from hubtool.cards.boilerplate import is_generated, prose_of, without_samples
 from hubtool.cards.document import MAX_CARD_BYTES, OUR_KEYS, Card, parse_card, read_card_loosely, split_card
 from hubtool.cards.facts import Prose
-from hubtool.cards.markdown import closed, paragraphs
+from hubtool.cards.markdown import chapters_of, closed, paragraphs
 from hubtool.cards.metadata import words
 from hubtool.cards.render import LICENSE_KEYS
 from hubtool.cards.results import entries_of, training_section
 from hubtool.common.errors import InputError
 from hubtool.common.files import read_json, read_text
 from hubtool.common.privacy import without_home_paths, without_local_paths
-from hubtool.common.progress import log
+from hubtool.common.progress import log, without_notes
 from hubtool.hub.names import is_repo_id
 from hubtool.recipes.schema import Recipe
 from hubtool.release.manifest import CARD_NAME
@@ -66,6 +67,27 @@ def inherited_card(
     if is_generated(readme):
         prose = Prose(*map(without_local_paths, astuple(prose)))
     return InheritedCard(metadata, _with_training(readme, prose, own), base, task, readme.front_matter)
+
+
+def base_to_ask_for_license(own: Mapping[str, Path], of_bases: Iterable[Mapping[str, Path]]) -> str | None:
+    """Returns the Hub id of the base that the checkpoint's README names, unless some README states a licence."""
+    with without_notes():  # planning reports what is wrong with a README
+        readme, *others = map(_card_of_base, (own, *of_bases))
+    return None if any(card.metadata.get("license") for card in (readme, *others)) else _named_base(readme)
+
+
+def license_of_base(base: str, readme: str) -> dict[str, str]:
+    license = _license(_card_of_base({CARD_NAME: Path(readme)}), Card({}, ""), has_file=False)
+    if "license_link" in license:  # it may name a file in the base's repo
+        license["license_link"] = urljoin(f"https://huggingface.co/{base}/blob/main/", license["license_link"])
+    return license
+
+
+def license_and_citations(files: Mapping[str, Path]) -> tuple[dict[str, str], Prose]:
+    """Returns what goes with a timm model's weights. The rest of its README is about the source's own repo."""
+    readme = _card_of_base(files)
+    citations = [str(chapter) for chapter in chapters_of(readme.text) if chapter.name.lower().startswith("citation")]
+    return _license(readme, Card({}, ""), has_file=False), Prose(details=without_home_paths("".join(citations)))
 
 
 def _without_private_parts(readme: Card, *, keeps_samples: bool) -> Card:

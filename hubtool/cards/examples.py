@@ -16,6 +16,10 @@ _CHAT_ABOUT_A_PICTURE = (
     'content = [{"type": "image", "url": "photo.jpg"}, {"type": "text", "text": "What is in this picture?"}]\n'
     'messages = [{"role": "user", "content": content}]\n' + _REPLY % "text=messages"
 )
+_CHAT_IN_PARTS = (
+    'content = [{"type": "text", "text": "Explain in two sentences why the sky is blue."}]\n'
+    'messages = [{"role": "user", "content": content}]\n' + _REPLY % "text=messages"
+)
 _TEXT_TO_TEXT = """\
 inputs = tokenizer("The house is wonderful.", return_tensors="pt", return_token_type_ids=False)
 output = model.generate(**inputs, max_new_tokens=40)
@@ -35,7 +39,9 @@ class Example:
     options: str = ""
 
 
-def transformers_example(task: Task | None, names: Collection[str], *, is_chat: bool, is_seq2seq: bool) -> Example:
+def transformers_example(
+    task: Task | None, names: Collection[str], *, is_chat: bool, is_seq2seq: bool, with_picture: bool
+) -> Example:
     """Returns the example for a task. If no file in `names` can prepare an input, it only loads the model."""
     has = {
         "tokenizer": "tokenizer_config.json" in names or "tokenizer.json" in names,
@@ -44,7 +50,7 @@ def transformers_example(task: Task | None, names: Collection[str], *, is_chat: 
     if task is None or not all(has[need] for need in task.needs):
         return Example("model")
     if task.tag == "image-text-to-text" and has["processor"] and is_chat:
-        return Example("pipeline", task.tag, _CHAT_ABOUT_A_PICTURE)
+        return Example("pipeline", task.tag, _CHAT_ABOUT_A_PICTURE if with_picture else _CHAT_IN_PARTS)
     if task.tag == "text-generation" and is_seq2seq:
         return Example("tokenizer", code=_TEXT_TO_TEXT)
     if task.tag == "text-generation" and is_chat:

@@ -132,7 +132,8 @@ def release_name(facts: CardFacts, recipe: Recipe) -> str:
 def card_metadata(facts: CardFacts, recipe: Recipe) -> dict[str, Any]:
     in_body = body_of(recipe).metadata
     ours = {key: facts.metadata[key] for key in OUR_KEYS if facts.metadata.get(key)}
-    metadata = facts.metadata | (dict.fromkeys(LICENSE_KEYS) if "license" in in_body else {}) | in_body | ours
+    inherited = facts.metadata if facts.metadata.get("license") else facts.metadata | recipe.base_license
+    metadata = inherited | (dict.fromkeys(LICENSE_KEYS) if "license" in in_body else {}) | in_body | ours
     if recipe.license:
         metadata |= {key: getattr(recipe, key) for key in LICENSE_KEYS}
     if len(licenses := words(metadata.get("license"))) > 1:

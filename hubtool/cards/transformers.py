@@ -18,6 +18,12 @@ _SENTENCE_TASKS = {
     "SparseEncoder": "feature-extraction",
     "CrossEncoder": "text-ranking",
 }
+_SENTENCE_TITLES = {
+    "SentenceTransformer": "Sentence embedding model",
+    "SparseEncoder": "Sparse embedding model",
+    "CrossEncoder": "Reranker",
+}
+LOADS_IN = "Loads in"
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _WHISPER_FRAMES_PER_SECOND = 50
 _LABELS_SHOWN = 12
@@ -33,6 +39,8 @@ class ReleasedModel:
     has_class_of_base: bool
     oldest_reader: str
     """The oldest version of transformers that is known to load it."""
+    has_seen_pictures: bool
+    """Whether training may have shown it pictures, if it takes them."""
 
 
 def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **values: object) -> CardFacts:
@@ -40,18 +48,22 @@ def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **va
     config, files, row = model.config, model.files, task_of(model.class_name, model.config)
     task = row.tag if row else None
     rows = {"Architecture": model.class_name} | _table(task, model)
+    title = f"Fine-tuned {config.get('model_type', 'transformers')} model"
     if model.loader.library == "sentence-transformers":
+        title = _SENTENCE_TITLES[model.loader.name] + (f" based on {carried.base}" if carried.base else "")
         prompts = _json(files, "config_sentence_transformers.json").get("prompts")
         is_for_search = isinstance(prompts, dict) and bool(prompts.get("query"))
         task = _SENTENCE_TASKS[model.loader.name]
         example = sentence_example(model.loader.name, carried.metadata.get("widget"), is_for_search=is_for_search)
     else:
-        rows["Loads in"] = f"transformers {model.oldest_reader} or later"
+        rows[LOADS_IN] = f"transformers {model.oldest_reader} or later"
         is_chat = "chat_template.jinja" in files or "chat_template.json" in files
         is_chat = is_chat or bool(_json(files, "tokenizer_config.json").get("chat_template"))
         is_seq2seq = bool(config.get("is_encoder_decoder")) or "decoder_start_token_id" in config
         is_seq2seq = is_seq2seq and not model.class_name.endswith(("ForCausalLM", "LMHeadModel"))
-        example = transformers_example(row, files, is_chat=is_chat, is_seq2seq=is_seq2seq)
+        example = transformers_example(
+            row, files, is_chat=is_chat, is_seq2seq=is_seq2seq, with_picture=model.has_seen_pictures
+        )
         if example.task == "automatic-speech-recognition" and (spoken := speech_settings(files)):
             example = replace(
                 example, code=example.code.replace('.wav")', f'.wav", generate_kwargs={json.dumps(spoken)})')
@@ -67,7 +79,6 @@ def card_facts(model: ReleasedModel, carried: InheritedCard, template: str, **va
         "remote_code": model.loader.trust_remote_code,
         "example": example,
     }
-    title = f"Fine-tuned {config.get('model_type', 'transformers')} model"
     return CardFacts(template, title, metadata, values, carried.prose, rows, front_matter=carried.front_matter)
 
 
@@ -91,10 +102,12 @@ def _table(task: str | None, model: ReleasedModel) -> dict[str, str]:
         rows["Context length"] = f"{min(known):,} tokens"
     if config.get("model_type") == "whisper" and isinstance(frames := config.get("max_source_positions"), int):
         rows["Context length"] = f"{frames / _WHISPER_FRAMES_PER_SECOND:g} seconds of audio"
-    if str(task).endswith(("classification", "detection", "segmentation")) and isinstance(
-        labels := config.get("id2label"), dict
-    ):
-        rows["Labels"] = first_few(map(str, labels.values()), _LABELS_SHOWN)
+    labels = config.get("id2label")
+    if str(task).endswith(("classification", "detection", "segmentation")) and isinstance(labels, dict):
+        if list(labels.values()) == ["LABEL_0"]:  # what transformers calls the score of a reranker or a reward model
+            rows["Output"] = "One score"
+        else:
+            rows["Labels"] = first_few(map(str, labels.values()), _LABELS_SHOWN)
     return rows
 
 

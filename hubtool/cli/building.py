@@ -1,7 +1,9 @@
 """Commands that build: publish, convert, merge-lora and export."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 from urllib.parse import unquote
@@ -9,11 +11,12 @@ from urllib.parse import unquote
 import typer
 
 import hubtool
-from hubtool.cli.flags import BASE, BUILDING, SCORING, Endpoint, Force, Json, What, examples, with_options
+from hubtool.cli.flags import BASE, BUILDING, SCORING, Endpoint, Force, Json, What, Whats, examples, with_options
 from hubtool.cli.output import columns, run, usage_rows
 from hubtool.cli.scores import describe_scores
+from hubtool.cli.several import describe_outcomes, publish_each, recipes_to_publish
 from hubtool.common.text import format_size
-from hubtool.pipeline.options import Options
+from hubtool.pipeline.options import DEFAULTS, Options
 from hubtool.release.report import report_rows
 
 if TYPE_CHECKING:
@@ -31,14 +34,17 @@ app = typer.Typer()
         "publish output/checkpoint-500 --to me/my-model --tag v1",
         "publish output/checkpoint-500 --format safetensors,gguf --quantize q8_0",
         "publish t5-pegasus-small",
+        "publish --all",
+        "publish me/my-model@v1 --to me/my-model",
         "publish my.pth --set arch=resnet18 --to ./release",
     )
 )
 @with_options(*BUILDING, "format", "quantize", *SCORING, "max_disk")
 def publish(
-    what: What,
+    what: Whats = None,
     *,
     options: Options,
+    every_recipe: Annotated[bool, typer.Option("--all", help="Publish every recipe in ./recipes.")] = False,
     to: Annotated[
         str | None,
         typer.Option(
@@ -68,28 +74,35 @@ def publish(
     endpoint: Endpoint = None,
     as_json: Json = False,
 ) -> None:
-    """Build a release, verify it, and send it to the Hub or a folder. WHAT may also be a finished release."""
-    run(
-        _starting_torch(
-            options,
-            lambda: hubtool.publish(
-                what,
-                to,
-                options=options,
-                private=private,
-                public=public,
-                tag=tag,
-                revision=revision,
-                create_pr=create_pr,
-                dry_run=dry_run,
-                force=force,
-                endpoint=endpoint,
-            ),
-        ),
-        _describe_published,
+    """Build a release, verify it, and send it to the Hub or a folder. A finished release is copied as it is."""
+    names = what or []
+    if bool(names) == every_recipe:
+        raise typer.BadParameter("Name what to publish or pass --all, but not both.", param_hint="WHAT")
+    publish_one = partial(
+        hubtool.publish,
+        to=to,
+        options=options,
+        private=private,
+        public=public,
+        tag=tag,
+        revision=revision,
+        create_pr=create_pr,
+        dry_run=dry_run,
+        force=force,
+        endpoint=endpoint,
+    )
+    if len(names) == 1:
+        run(_starting_torch(options, lambda: publish_one(names[0])), _describe_published, as_json, may_ask=not yes)
+        return
+    is_as_in_recipes = replace(options, base=None, locked=False, max_disk=None) == DEFAULTS
+    may_skip = is_as_in_recipes and not (private or public or tag or revision or force)
+    outcomes = run(
+        lambda: publish_each(recipes_to_publish(names, to, options), publish_one, may_skip=may_skip, endpoint=endpoint),
+        partial(describe_outcomes, describe=_describe_published),
         as_json,
         may_ask=not yes,
     )
+    raise typer.Exit(outcomes.exit_code)
 
 
 def _describe_published(result: "Published") -> list[str]:
@@ -193,8 +206,6 @@ def merge_lora(
     as_json: Json = False,
 ) -> None:
     """Merge an adapter, with the flags of the usual Whisper merge script."""
-    from dataclasses import replace
-
     from hubtool.pipeline.convert import convert_under
 
     true_words, false_words = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")

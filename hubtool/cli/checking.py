@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 _SOURCE_FLAGS = ("source", *BASE, "set", "offline", "locked", "trust_remote_code")
-_ANY_CHECKPOINT = "A TensorFlow checkpoint, torch pickle, safetensors file, model folder, adapter or Hub id."
+_ANY_CHECKPOINT = "A checkpoint, an adapter or a release in any format: a folder, a file or a Hub id."
 
 
 @app.command(epilog=examples("pull me/my-whisper@v1 --out ./whisper"))
@@ -107,7 +107,7 @@ def inspect(
     offline: Offline = False,
     as_json: Json = False,
 ) -> None:
-    """List a checkpoint's tensors, shapes and types."""
+    """List a checkpoint's or a release's tensors, shapes and types."""
     run(lambda: hubtool.inspect(path, offline=offline), _describe_inspected, as_json)
 
 
@@ -141,7 +141,19 @@ def _describe_differences(result: "Differences") -> list[str]:
         old, new = (json.dumps(value, ensure_ascii=False)[:60] for value in (config.before, config.after))
         how = f"{old} -> {new}" if config.key else "added" if config.after else "removed"
         rows.append(("config", f"{config.file} {config.key or ''}", how))
-    return columns(rows) or ["No differences"]
+    return [_summary_of(result), *columns(rows, "  ")]
+
+
+def _summary_of(result: "Differences") -> str:
+    if result.identical:
+        return f"No differences in {result.unchanged:,} tensors"
+    counts = {"changed": len(result.changed), "added": len(result.added), "removed": len(result.removed)}
+    tensors = [f"{count:,} {how}" for how, count in counts.items() if count]
+    summary = f"Tensors: {', '.join([*tensors, f'{result.unchanged:,} the same'])}."
+    if result.configs:
+        summary += f" Config keys: {len(result.configs):,} changed."
+    largest = max((change.relative or 0 for change in result.changed), default=0)
+    return summary + (f" The largest change is {largest:.2g} of its tensor's norm." if largest else "")
 
 
 @app.command(epilog=examples("doctor"))

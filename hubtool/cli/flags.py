@@ -32,6 +32,15 @@ What = Annotated[
         autocompletion=_recipe_names,
     ),
 ]
+Whats = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="WHAT...",
+        help="A checkpoint (a folder, file, archive or Hub id), a finished release, or one or more recipes. "
+        "With --source, a GGUF file.",
+        autocompletion=_recipe_names,
+    ),
+]
 ReleaseName = Annotated[
     str, typer.Argument(metavar="RELEASE", help="A folder, or on the Hub USER/NAME or USER/NAME@REVISION.")
 ]

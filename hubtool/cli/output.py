@@ -29,22 +29,27 @@ def run(action: Callable[[], T], describe: Callable[[T], Iterable[str]], as_json
         try:
             with memory_for("hubtool was working"):
                 result = action()
-        except HubtoolError as error:
-            raise fail(str(error), error.exit_code, as_json) from None
-        except OSError as error:
-            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)
-            fix = _FIXES.get(error.errno or 0, "Check the path and the disk, then run the command again.")
-            raise fail(f"{cause}. {fix}", InputError.exit_code, as_json) from None
         except KeyboardInterrupt:
             raise fail("Interrupted. Run the same command again to finish the job.", INTERRUPTED, as_json) from None
-        except Exception as error:  # Python's own exit code, 1, would read as a failed check
-            raise fail(_unexpected(error), UNEXPECTED, as_json) from None
+        except Exception as error:
+            raise fail(*explained(error), as_json) from None
     if as_json:
         document = dataclasses.asdict(result) if dataclasses.is_dataclass(result) else result  # type: ignore[arg-type]
         print_json({**document, **dataclasses.asdict(record)})  # type: ignore[dict-item]
     else:
         typer.echo("\n".join(map(printable, describe(result))))
     return result
+
+
+def explained(error: Exception) -> tuple[str, int]:
+    """Returns an error's message for the user, and its exit code."""
+    if isinstance(error, HubtoolError):
+        return str(error), error.exit_code
+    if isinstance(error, OSError):
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)
+        fix = _FIXES.get(error.errno or 0, "Check the path and the disk, then run the command again.")
+        return f"{cause}. {fix}", InputError.exit_code
+    return _unexpected(error), UNEXPECTED  # Python's own exit code, 1, would read as a failed check
 
 
 def _unexpected(error: Exception) -> str:

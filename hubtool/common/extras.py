@@ -17,6 +17,7 @@ EXTRAS = {
     "sentence-transformers": ("sentence_transformers",),
     "vision": ("torchvision", "timm"),
     "tf": ("tensorflow", "bert4torch"),
+    "bert4torch": ("bert4torch",),
     "samples": ("torch", "transformers", "datasets", "jiwer", "av", "PIL"),
 }
 _TRAINERS = ("trl", "unsloth", "axolotl", "llamafactory", "lightning", "deepspeed", "hubtool_record")

@@ -48,6 +48,16 @@ def displayed_by(display: Display) -> Iterator[None]:
         _displays.pop()
 
 
+@contextmanager
+def without_notes() -> Iterator[None]:
+    """Drops notes and warnings, for a command that takes a build's first steps and builds nothing."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
 def step(description: str, total_bytes: int | None = None) -> AbstractContextManager[Advance]:
     """Announces one long step, and yields a function that counts its bytes."""
     return _timed(description, _displays[-1].bytes_step(description, total_bytes))

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import gc
 import os
 import re
 import shutil
@@ -35,6 +36,12 @@ def release_freed_memory() -> None:
     """Has glibc give back the freed blocks that it keeps, before something large is read."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def release_earlier_models() -> None:
+    """A torch model refers to itself, so it stays in memory until the collector runs."""
+    gc.collect()
+    release_freed_memory()
 
 
 def available_memory() -> int:

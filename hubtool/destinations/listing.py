@@ -265,17 +265,17 @@ def is_release_folder(path: Path) -> bool:
     return (path / MANIFEST_NAME).is_file()
 
 
-def open_checked(folder: Path) -> Release:
-    listing = list_folder(folder)
+def checked_manifest(listing: FileListing, remedy: str) -> Manifest:
+    """Returns the manifest of a release that is about to be copied. Raises unless its files match it."""
     manifest = listing.require_manifest()
-    raise_faults(str(folder), listing.faults_in_copy(manifest), "Build or pull the release again.")
+    raise_faults(listing.label, listing.faults_in_copy(manifest), remedy)
     card = listing.edited_card()
     if card and not card.has_lost_section(manifest) and (fault := card.fault(manifest)):  # a lost one is put back
-        raise_faults(str(folder), {CARD_NAME: fault}, "Undo that edit, or convert again with --force.")
+        raise_faults(listing.label, {CARD_NAME: fault}, "Undo that edit, or convert again with --force.")
     own = (*manifest.files, MANIFEST_NAME, *GENERATED_FILES)
     if added := [name for name in listing.sizes if name not in own and not name.startswith(".")]:
         log.warning(
-            f"{first_few(added)} in {folder} is not part of the release, and is not published. To publish a file, "
-            "name it in the recipe's `include` and convert again."
+            f"{first_few(added)} in {listing.label} is not part of the release, and is not published. To publish a "
+            "file, name it in the recipe's `include` and convert again."
         )
-    return Release(folder, manifest)
+    return manifest

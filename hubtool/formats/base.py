@@ -1,4 +1,4 @@
-"""The interface of an exporter, which turns a converted model into the files of one format. See docs/design.md."""
+"""The interface of an exporter, which turns a converted model into the files of one format."""
 
 import pkgutil
 from abc import ABC, abstractmethod
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from hubtool.cards.facts import CardFacts, weight_rows
+from hubtool.cards.transformers import LOADS_IN
 from hubtool.common.files import write_files
 from hubtool.formats.files import PlannedFile, StoredFiles, small_file
 from hubtool.recipes.schema import Recipe
@@ -115,7 +116,8 @@ class Exporter:
             "relation": metadata.get("base_model_relation"),
             "spec": self.spec,
         }
-        facts = replace(self.model.card, template=self.spec.template, metadata=metadata, values=values)
+        table = {name: value for name, value in self.model.card.table.items() if name != LOADS_IN}
+        facts = replace(self.model.card, template=self.spec.template, metadata=metadata, values=values, table=table)
         return self.with_weight_rows(facts, sizes)
 
     @property

@@ -4,11 +4,12 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hubtool.common.progress import Advance
 from hubtool.release.manifest import FileRecord
 from hubtool.streaming.disk_plan import SizedFile
-from hubtool.tensors.lazy import Tensors
+from hubtool.tensors.lazy import LazyTensor, Tensors
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,23 @@ class StoredFiles:
     """The one file to verify, for a format in which a file is a whole model."""
     notes: Mapping[str, object] = field(default_factory=dict)
     """The note that was kept of each deleted file."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dequantized(LazyTensor):
+    """The float32 values of a tensor that its file holds in quantized blocks."""
+
+    quant_type: str
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class FileContents:
+    """What `inspect` and `diff` show of one weights file."""
+
+    tensors: Tensors
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What its header says, in a format that has no config file."""
 
 
 def small_file(name: str, content: bytes) -> PlannedFile:

@@ -33,6 +33,10 @@ class Refs:
         """Returns the tag's commit, or None. The Hub resolves it, since the listing has an annotated tag's own id."""
         return self.commit_of(tag) if any(ref.name == tag for ref in self._listing().tags) else None
 
+    def tags(self) -> dict[str, str]:
+        """Returns the commit of each tag."""
+        return {ref.name: self.commit_of(ref.name) for ref in self._listing().tags}
+
     def make_tag(self, tag: str, commit: str) -> None:
         """Creates the tag. An existing tag is not moved."""
         api = self.hub.api

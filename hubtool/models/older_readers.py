@@ -62,12 +62,15 @@ def _old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def tokenizer_settings_for_both_versions(
-    settings: dict[str, Any], tokenizer: Callable[[], Mapping[str, Any]]
+    settings: dict[str, Any], tokenizer: Callable[[], Mapping[str, Any]], *, generates: bool
 ) -> dict[str, Any]:
     """Returns tokenizer_config.json's values. `tokenizer` gives the parsed tokenizer.json, which is seldom needed."""
     settings = dict(settings)
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if settings.get("tokenizer_class") == "PreTrainedTokenizerFast" and (generates or "backend" in settings):
+        # Version 4 would add token_type_ids, which generate() refuses.
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     if named := settings.get("model_specific_special_tokens"):

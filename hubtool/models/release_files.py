@@ -11,6 +11,7 @@ from hubtool.common.errors import InputError, first_few
 from hubtool.common.files import json_bytes, read_json, read_text
 from hubtool.common.privacy import without_private_values
 from hubtool.common.progress import log
+from hubtool.models import older_sentences
 from hubtool.models.behaviour import reads_padding, token_list
 from hubtool.models.chat_template import tokens_after_an_answer
 from hubtool.models.older_readers import config_for_both_versions, tokenizer_settings_for_both_versions
@@ -73,9 +74,12 @@ def release_files(
         files[_GENERATION] = json_bytes(generation, sort_keys=False)
     if _TOKENIZER_CONFIG in files:
         settings = json.loads(files[_TOKENIZER_CONFIG])
-        for_both = tokenizer_settings_for_both_versions(settings, lambda: json.loads(files.get("tokenizer.json", "{}")))
+        for_both = tokenizer_settings_for_both_versions(
+            settings, lambda: json.loads(files.get("tokenizer.json", "{}")), generates=generates
+        )
         files |= {_TOKENIZER_CONFIG: json_bytes(for_both, sort_keys=False)} if for_both != settings else {}
-    config = config_for_both_versions(config, tensor_names)
+    files |= older_sentences.files_for_both_versions(files)
+    config = config_for_both_versions(config, tensor_names) | older_sentences.config_for_both_versions(config, files)
     originals = [taken["config.json"] for taken in (base_files, own_files) if "config.json" in taken]
     same = next((path for path in originals if read_json(path) == config), None)
     files["config.json"] = read_text(same).encode() if same else json_bytes(config, sort_keys=False)

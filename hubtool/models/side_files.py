@@ -35,6 +35,7 @@ _NAMED_RULES = {
 # Read for the config and the card, and not carried as they are.
 _DESCRIBING = ("config.json", "README.md")
 _TRAINING_HISTORY = "trainer_state.json"
+BERT4TORCH_CONFIG = "bert4torch_config.json"
 _VOCABULARY_FILES = ("tokenizer.json", *VOCABULARIES, "*.spm", "*.tiktoken", "tekken.json", "*.codes")
 
 
@@ -52,8 +53,8 @@ def of_base(tree: Tree, *, with_modules: bool = False) -> list[str]:
 def of_trainer(tree: Tree, base: Tree | None) -> list[str]:
     """Returns the small files to take from a folder that training saved."""
     of_both = [name for name in code_files(base) if name in tree.names] if base else []
-    history = [_TRAINING_HISTORY] if _TRAINING_HISTORY in tree.names else []
-    return list(dict.fromkeys([*of_base(tree, with_modules=True), *of_both, *history]))
+    only_its_own = [name for name in (_TRAINING_HISTORY, BERT4TORCH_CONFIG) if name in tree.names]
+    return list(dict.fromkeys([*of_base(tree, with_modules=True), *of_both, *only_its_own]))
 
 
 def loaded_files(tree: Tree) -> list[str]:

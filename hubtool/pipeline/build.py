@@ -13,6 +13,7 @@ from hubtool.common.resources import require_disk
 from hubtool.destinations.base import Destination, ScratchDestination
 from hubtool.destinations.listing import Release
 from hubtool.pipeline import replacing
+from hubtool.pipeline.base_license import with_base_license
 from hubtool.pipeline.committing import BuildResult, Built, Finished, InPlace, Ready, Skipped, commit_all
 from hubtool.pipeline.describe import describe
 from hubtool.pipeline.inherit import model_of
@@ -55,6 +56,7 @@ def build(
     ready: dict[str, Ready] = {}
     planned = []
     for own_job, destination in releases:
+        own_job = with_base_license(own_job, route, destination.listing.manifest)
         own_job = with_published_types(_with_earlier_links(own_job, route, destination), route, destination, model)
         if reuse and is_in_place(own_job, route, destination):
             log.info(f"{destination.name} is up to date")

@@ -68,10 +68,13 @@ class Finished(Ready):
     """An earlier command built it."""
 
     release: Release
+    is_rollback: bool = False
+    """Whether it is an earlier version of the destination's own, whose history keeps whatever it replaces."""
 
     def __post_init__(self) -> None:
-        self.destination.refuse_other_format(self.release.manifest.release_format)
-        refuse_to_drop_types(self.release.manifest, self.destination)
+        if not self.is_rollback:
+            self.destination.refuse_other_format(self.release.manifest.release_format)
+            refuse_to_drop_types(self.release.manifest, self.destination)
 
     @property
     def new_scores(self) -> Evaluation | None:

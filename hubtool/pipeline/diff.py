@@ -8,7 +8,7 @@ from typing import Any
 
 from hubtool.common.progress import step
 from hubtool.common.text import natural_order
-from hubtool.pipeline.inspect import open_checkpoint
+from hubtool.pipeline.inspect import open_checkpoint, type_name
 from hubtool.pipeline.job import workspace
 from hubtool.pipeline.options import Options
 from hubtool.tensors.lazy import LazyTensor, Tensors
@@ -43,21 +43,27 @@ class Differences:
     changed: list[TensorChange]
     """The changed tensors, with the largest absolute change first."""
     configs: list[ConfigChange]
+    unchanged: int
+    """The number of tensors that are the same on both sides."""
 
 
 def diff(first: str | Path, second: str | Path, *, offline: bool = False) -> Differences:
     """Compares two checkpoints of any kind that `inspect` reads. Differences are returned, not raised."""
     with workspace(Options(offline=offline)) as fetcher:
         before, after = open_checkpoint(first, fetcher, "first"), open_checkpoint(second, fetcher, "second")
-        added, removed, changed = tensor_differences(before.tensors, after.tensors)
+        with_labels = max(len(before.models), len(after.models)) > 1
+        old_tensors, new_tensors = (side.tensors(with_labels=with_labels) for side in (before, after))
+        added, removed, changed = tensor_differences(old_tensors, new_tensors)
+    old, new = (side.configs(with_labels=with_labels) for side in (before, after))
     configs: list[ConfigChange] = []
-    if before.configs and after.configs:  # a lone file of weights has none to compare
-        for file in sorted(before.configs.keys() | after.configs.keys()):
-            if file in before.configs and file in after.configs:
-                configs += _config_changes(file, "", before.configs[file], after.configs[file])
+    if old and new:  # a lone file of weights has none to compare
+        for file in sorted(old.keys() | new.keys()):
+            if file in old and file in new:
+                configs += _config_changes(file, "", old[file], new[file])
             else:
-                configs.append(ConfigChange(file, None, file in before.configs, file in after.configs))
-    return Differences(not (added or removed or changed or configs), added, removed, changed, configs)
+                configs.append(ConfigChange(file, None, file in old, file in new))
+    unchanged = len(old_tensors) - len(removed) - len(changed)
+    return Differences(not (added or removed or changed or configs), added, removed, changed, configs, unchanged)
 
 
 def tensor_differences(before: Tensors, after: Tensors) -> tuple[list[str], list[str], list[TensorChange]]:
@@ -69,7 +75,7 @@ def tensor_differences(before: Tensors, after: Tensors) -> tuple[list[str], list
             gap = distance(old, new) if old.shape == new.shape else None
             if gap is None or not math.isfinite(gap.largest):
                 changed.append(TensorChange(name, _signature(old), _signature(new), None, None))
-            elif gap.largest or old.dtype != new.dtype:
+            elif gap.largest or type_name(old) != type_name(new):
                 changed.append(TensorChange(name, _signature(old), _signature(new), gap.largest, gap.relative))
             advance(old.nbytes)
     changed.sort(key=lambda change: -math.inf if change.max_abs is None else -change.max_abs)
@@ -78,7 +84,7 @@ def tensor_differences(before: Tensors, after: Tensors) -> tuple[list[str], list
 
 
 def _signature(tensor: LazyTensor) -> str:
-    return f"{tensor.dtype.name}{list(tensor.shape)}"
+    return f"{type_name(tensor)}{list(tensor.shape)}"
 
 
 def _config_changes(file: str, prefix: str, before: dict[str, Any], after: dict[str, Any]) -> Iterator[ConfigChange]:

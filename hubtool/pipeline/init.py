@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ import tomlkit
 from tomlkit.exceptions import ConvertError
 
 from hubtool.common.errors import InputError
-from hubtool.common.progress import log
+from hubtool.common.progress import log, without_notes
 from hubtool.common.staging import replace_file
 from hubtool.hub.names import as_hub_id
-from hubtool.pipeline.job import Job, recipe_file, recipe_for, resolve, workspace
+from hubtool.pipeline.job import Job, fetch, recipe_file, recipe_for, resolve, workspace
 from hubtool.pipeline.options import Options
 from hubtool.recipes.catalog import PROJECT_FOLDER
 from hubtool.recipes.schema import Source
@@ -42,6 +43,7 @@ _ROUTE_HINTS = {
     "ema": "true  # take the averaged weights, where the checkpoint has both",
     "config": "{ max_position_embeddings = 4096 }  # settings that training used and never saved",
     "generation": "{ max_new_tokens = 256 }  # the same, for generation_config.json",
+    "bert4torch": "true  # also write and verify bert4torch_config.json",
     "include_adapter": "true  # also publish the adapter itself, under adapter/",
 }
 _CARD_HINTS = {
@@ -67,6 +69,7 @@ def init(checkpoint: str, out: Path | None, options: Options, *, force: bool) ->
         )
     with workspace(options) as fetcher:
         job = resolve(recipe_for(checkpoint, options), options, fetcher)
+        job = job.with_recipe(family=job.recipe.family or _family_of(job))
     name = job.name if len(job.formats) > 1 else job.by_format()[0].name
     route, name = job.route, re.sub(r"[^A-Za-z0-9_]+(?<!\.)|\.\.+", "-", name).strip("-.") or "model"
     path = out or PROJECT_FOLDER / f"{name}.toml"
@@ -79,12 +82,19 @@ def init(checkpoint: str, out: Path | None, options: Options, *, force: bool) ->
     return Initialised(path.stem, path)
 
 
+def _family_of(job: Job) -> str:
+    """A route with several families tells them apart by the tensors. Without its extra, the first stands for all."""
+    if len(job.route.families) > 1:
+        with suppress(InputError), without_notes():
+            job.route.require_extras("none")
+            return fetch(replace(job, options=replace(job.options, verify="none"))).plan().family
+    return job.route.families[0]
+
+
 def _recipe_text(job: Job, folder: Path) -> str:
     route, values = job.route, _stated_keys(folder, job)
     hints = _HINTS | {key: hint for key, hint in _ROUTE_HINTS.items() if key in route.recipe_keys}
     hints = {key: hint for key, hint in hints.items() if key not in values}
-    if len(route.families) == 1:
-        values = {"family": route.families[0]} | values
     card = values.pop("card", {})
     # In TOML, every key below a heading belongs to its table, so the plain keys and their hints come first.
     tables = {key: values.pop(key) for key in list(values) if key == "results" or isinstance(values[key], dict)}

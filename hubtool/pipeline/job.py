@@ -28,7 +28,6 @@ from hubtool.recipes.settings import with_typed_settings
 from hubtool.recipes.sources import FetchedSource, Fetcher, OpenedSource
 from hubtool.release.checks import Level
 from hubtool.release.formats import FORMATS, format_of_file, formats_in, with_suffix
-from hubtool.release.manifest import Manifest
 from hubtool.routes.base import ConvertedModel, Request, Route
 from hubtool.routes.table import ADAPTER_ROUTES, recognised_route, refuse_keys_of_other_routes, stated_route
 from hubtool.scoring.reading import choose_rows
@@ -94,11 +93,6 @@ class Job:
     def with_recipe(self, **changes: object) -> "Job":
         return replace(self, recipe=self.recipe.model_copy(update=changes))
 
-    def has_samples_of(self, manifest: Manifest) -> bool:
-        """Whether the release was scored on this job's samples, or neither has any."""
-        ours, theirs = (side and (side.sha256, side.dataset) for side in (self.samples, manifest.samples))
-        return ours == theirs
-
     def as_asked(self, what: str | Path, place: str | Path | None) -> "Job":
         """Records whether the user gave a recipe file, and whether they named a destination."""
         is_default = self.has_default_name and place is None and not recipe_file(what)
@@ -154,11 +148,9 @@ def _job_for(what: str | Path, place: str | Path | None, options: Options, fetch
 
 def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_release: bool = True) -> Job:
     """Returns the job with its route and its name. It lists the source's files if the recipe lacks either."""
-    if not fetcher.from_manifest:
-        recipe = _with_ignore_inside(with_typed_settings(recipe), options)
+    recipe = as_recorded(recipe, options, fetcher)
     ratio = sum(map(disk_ratio, recipes_by_format(recipe).values()))
     fetcher = replace(fetcher, release_ratio=ratio if writes_release else 0)
-    recipe = with_included_pinned(recipe, fetcher)
     route, name, source = stated_route(recipe), recipe.name, None
     has_default_name = name is None and recipe.repo is None
     if route is None or name is None:
@@ -190,6 +182,13 @@ def resolve(recipe: Recipe, options: Options, fetcher: Fetcher, *, writes_releas
         has_default_name=has_default_name,
         has_derived_name=has_derived_name,
     )
+
+
+def as_recorded(recipe: Recipe, options: Options, fetcher: Fetcher) -> Recipe:
+    """Returns the recipe in the form that a manifest holds."""
+    if not fetcher.from_manifest:
+        recipe = _with_ignore_inside(with_typed_settings(recipe), options)
+    return with_included_pinned(recipe, fetcher)
 
 
 def _with_ignore_inside(recipe: Recipe, options: Options) -> Recipe:

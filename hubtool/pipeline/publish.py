@@ -11,9 +11,10 @@ from hubtool.cards.metadata import words
 from hubtool.common.errors import InputError
 from hubtool.common.progress import log
 from hubtool.destinations.base import Destination
-from hubtool.destinations.listing import Change, is_release_folder, open_checked
+from hubtool.destinations.listing import Change, Release, checked_manifest, is_release_folder
 from hubtool.destinations.target import Target
 from hubtool.formats.base import commands_for
+from hubtool.hub.names import as_hub_id
 from hubtool.pipeline import replacing
 from hubtool.pipeline.build import build
 from hubtool.pipeline.committing import BuildResult, Finished
@@ -21,9 +22,11 @@ from hubtool.pipeline.job import ReleaseJob, job_for, linked, recipe_file, works
 from hubtool.pipeline.needs import Needs
 from hubtool.pipeline.options import DEFAULTS, Options, overrides_in
 from hubtool.pipeline.relatives import Relatives
+from hubtool.pipeline.releases import OpenedRelease, find_release, on_the_hub
 from hubtool.pipeline.scoring import confirm_if_no_gain, warn_if_no_gain
 from hubtool.release.checks import Verification
-from hubtool.release.manifest import MANIFEST_NAME, Manifest, read_manifest
+from hubtool.release.file_kinds import holds_weights
+from hubtool.release.manifest import MANIFEST_NAME, Manifest
 from hubtool.release.scores import Evaluation, joined
 from hubtool.routes.base import Route
 
@@ -83,9 +86,9 @@ def publish(
         endpoint=endpoint,
         offline=options.offline,
     )
-    folder = Path(what).expanduser()
-    if is_release_folder(folder) and not recipe_file(what) and "format" not in overrides_in(options):
-        return _publish_finished(folder, options, target)
+    finished = _finished_release(what, options, target)
+    if finished:
+        return _publish_finished(finished, target)
     with workspace(options, endpoint, limits_disk=target.limits_disk_by_default) as fetcher, ExitStack() as opened:
         job = job_for(what, to, options, fetcher)
         releases, targets = [], []
@@ -124,14 +127,41 @@ def _confirm(target: Target, evaluation: Evaluation | None) -> None:
         confirm_if_no_gain(evaluation)
 
 
-def _publish_finished(folder: Path, options: Options, target: Target) -> Published:
-    if overrides_in(options) or options.source or options.base:
-        raise InputError(f"{folder} is a finished release, so build options cannot change it. Convert it again.")
-    log.info(f"{folder} is a finished release, so its hashes are checked and it is not verified again")
-    manifest = read_manifest(folder / MANIFEST_NAME)
+def _finished_release(what: str | Path, options: Options, target: Target) -> OpenedRelease | None:
+    """Returns the release that `what` names, unless the options ask for a new build from its weights."""
+    if recipe_file(what) or "format" in overrides_in(options):
+        return None
+    has_build_options = overrides_in(options) or options.source or options.base
+    if is_release_folder(Path(what).expanduser()):
+        if has_build_options:
+            raise InputError(f"{what} is a finished release, so build options cannot change it. Convert it again.")
+        return find_release(what, None, offline=options.offline)
+    hub_id = as_hub_id(what)
+    if not hub_id or has_build_options:
+        return None
+    from hubtool.hub.client import connect, connect_for_sources
+    from hubtool.hub.snapshot import open_snapshot
+
+    is_own = str(target.to).lower() == hub_id[0].lower()
+    hub = (connect if is_own else connect_for_sources)(target.endpoint, offline=options.offline)
+    snapshot = open_snapshot(hub, *hub_id)
+    return on_the_hub(snapshot) if MANIFEST_NAME in snapshot.files else None
+
+
+def _publish_finished(found: OpenedRelease, target: Target) -> Published:
+    listing, copied_repo = found.listing, found.snapshot.repo if found.snapshot else None
+    log.info(f"{listing.label} is a finished release, so its hashes are checked and it is not verified again")
+    remedy = "Build or pull the release again."
+    if copied_repo:
+        remedy = "Name an earlier commit or, to build from the files that are there now, add --format safetensors."
+    manifest = checked_manifest(listing, remedy)
     recipe = manifest.to_recipe()
-    with target.open(recipe.name or folder.resolve().name, recipe.repo, is_finished=True) as destination:
-        if origin := replacing.recalled(manifest):
+    # The recipe of a release on the Hub names that very repo, which may be someone else's.
+    name, repo = (found.name, None) if copied_repo else (recipe.name or found.name, recipe.repo)
+    with target.open(name, repo, is_finished=True) as destination:
+        is_rollback = bool(copied_repo) and str(destination.repo).lower() == str(copied_repo).lower()
+        origin = replacing.recalled(manifest)
+        if origin and not is_rollback:
             is_default = origin.has_default_name and target.to is None
             replacing.refuse_another_run(replace(origin, has_default_name=is_default), manifest.sources, destination)
             replacing.refuse_finished_without_flags(manifest, origin, destination)
@@ -139,14 +169,26 @@ def _publish_finished(folder: Path, options: Options, target: Target) -> Publish
         def private_relative(hub: "Hub") -> str | None:
             from hubtool.hub.client import connect_for_sources
 
-            relatives = Relatives(siblings_of=words(destination.repo))
+            relatives = Relatives(sources=words(copied_repo), siblings_of=words(destination.repo))
             relatives.add_release(manifest)
             return relatives.first_private(connect_for_sources(target.endpoint, offline=False), hub)
 
         destination.choose_visibility(recipe.private, private_relative)
         warn_if_no_gain(manifest.evaluation)
         _confirm(target, manifest.evaluation)
-        return _published(Finished(destination, open_checked(folder)).commit(), destination, target)
+        release = Release(found.local_folder([MANIFEST_NAME, *_files_to_read(manifest, destination)]), manifest)
+        return _published(Finished(destination, release, is_rollback).commit(), destination, target)
+
+
+def _files_to_read(manifest: Manifest, destination: Destination) -> list[str]:
+    """Weights are read only to be sent. Every other file is also searched for tokens."""
+    return [
+        name
+        for name, record in manifest.files.items()
+        if not holds_weights(name)
+        or name in manifest.included
+        or not (destination.dry_run or destination.listing.has(name, record))
+    ]
 
 
 def _published(result: BuildResult, destination: Destination, target: Target) -> Published:

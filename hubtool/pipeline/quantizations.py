@@ -9,6 +9,7 @@ from hubtool.common.errors import InputError
 from hubtool.common.progress import log
 from hubtool.common.version import __version__
 from hubtool.destinations.base import Destination
+from hubtool.destinations.listing import FileListing
 from hubtool.formats.base import MultiTypeExporter, exporter_for
 from hubtool.formats.files import WrittenFile
 from hubtool.pipeline.job import Job, open_exporter, pins_of, require_tools
@@ -19,11 +20,22 @@ from hubtool.release.formats import FORMATS
 from hubtool.release.manifest import Manifest
 from hubtool.release.scores import BASE, RELEASE, TRAINED, Score
 from hubtool.routes.base import ConvertedModel, Route
+from hubtool.scoring.rows import are_same_samples
 
 # With the sources, these decide what model a file holds.
 _OF_THE_MODEL = ("config", "generation", "base_quantization", "merge_into", "ema", "lora_alpha")
 # These change no byte of a weights file.
-_NOT_OF_THE_WEIGHTS = ("quantize", "related", "private", "results", "tags", "datasets", "include", "included")
+_NOT_OF_THE_WEIGHTS = (
+    "quantize",
+    "related",
+    "bert4torch",
+    "private",
+    "results",
+    "tags",
+    "datasets",
+    "include",
+    "included",
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ def is_same_model(old: Manifest, job: Job, route: Route) -> bool:
 
 def with_published_types(job: Job, route: Route, destination: Destination, model: Callable[[], ConvertedModel]) -> Job:
     """Adds to the job the quantization types that are already published for this model."""
-    old, published = destination.listing.manifest, _published_files(job.recipe.format, destination)
+    old, published = destination.listing.manifest, published_files(job.recipe.format, destination.listing)
     if not old or not published or old.recipe == job.recipe.stated():
         return job
     exporter = open_exporter(model(), job, "none")
@@ -75,10 +87,10 @@ def with_published_types(job: Job, route: Route, destination: Destination, model
 
 def kept_files(job: Job, route: Route, destination: Destination, types: list[str]) -> KeptFiles:
     """Returns the destination's files that need not be quantized again, when a build adds a type to them."""
-    old, published = destination.listing.manifest, _published_files(job.recipe.format, destination)
+    old, published = destination.listing.manifest, published_files(job.recipe.format, destination.listing)
     if not old or not published.keys() < set(types) or not is_trusted(destination):
         return KeptFiles()
-    if job.samples and not job.has_samples_of(old):  # the files must be here to be scored
+    if job.samples and not are_same_samples(job.samples, old.samples):  # the files must be here to be scored
         return KeptFiles()
     names = [name for of_type in published.values() for name in of_type]
     inputs = [name for name in FORMATS[job.recipe.format].machine_dependent if name in old.files]
@@ -110,14 +122,17 @@ def _has_same_weights(old: Manifest, job: Job, route: Route) -> bool:
 def refuse_to_drop_types(new: Manifest, destination: Destination) -> None:
     """Raises if a finished release lacks a type that the destination has."""
     own = _files_by_type(new.release_format, new.files)
-    others = [quant_type for quant_type in _published_files(new.release_format, destination) if quant_type not in own]
+    others = [
+        quant_type for quant_type in published_files(new.release_format, destination.listing) if quant_type not in own
+    ]
     if others and not destination.may_overwrite:
         raise _would_be_deleted(destination, others, "is not in this finished release, so it would be deleted")
 
 
-def _published_files(format: str, destination: Destination) -> dict[str, list[str]]:
-    old = destination.listing.manifest
-    return _files_by_type(format, [name for name in old.files if name in destination.listing.sizes] if old else [])
+def published_files(format: str, listing: FileListing) -> dict[str, list[str]]:
+    """Returns the weights files by quantization type, for a format that keeps several types in one repo."""
+    old = listing.manifest
+    return _files_by_type(format, [name for name in old.files if name in listing.sizes] if old else [])
 
 
 def _files_by_type(format: str, names: Iterable[str]) -> dict[str, list[str]]:

@@ -7,17 +7,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hubtool.common import extras
-from hubtool.common.errors import CheckFailed, HubError, InputError, did_you_mean
+from hubtool.common.errors import CheckFailed, HubError, HubtoolError, InputError, did_you_mean
 from hubtool.common.line_ends import GIT_ATTRIBUTES, with_rules
 from hubtool.common.progress import log
 from hubtool.common.staging import replace_file
 from hubtool.common.workers import worker_scope
 from hubtool.hub.names import public_url
+from hubtool.models.side_files import BERT4TORCH_CONFIG
 from hubtool.pipeline.inherit import model_of
 from hubtool.pipeline.job import Job, fetch, open_exporter, paths_of, pins_of, recipe_file, resolve, workspace
-from hubtool.pipeline.options import Options
+from hubtool.pipeline.options import DEFAULTS, Options
+from hubtool.pipeline.source_changes import has_local_source, source_changes
 from hubtool.recipes import catalog, lockfile
 from hubtool.recipes.include import included_paths
+from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Recipe
 from hubtool.release.formats import FORMATS, formats_in
 from hubtool.routes.base import Route
@@ -34,6 +37,8 @@ class Listed:
     repo: str | None
     source: str | None
     pinned: bool
+    changed: bool | None
+    """Whether a local source differs from its pins. None if it is here and could not be compared."""
     title: str | None
     format: str
 
@@ -70,6 +75,7 @@ def _listed(name: str, path: Path, pins: lockfile.Entry) -> Listed:
         is_pinned = locked.source.is_pinned and (locked.base.is_pinned or recipe.family != "adapter")
     except CheckFailed:
         locked, is_pinned = recipe, False
+    changed = _has_changed(locked) if locked.source.files and has_local_source(locked) else False
     return Listed(
         name=name,
         builtin=catalog.is_builtin(path),
@@ -77,10 +83,22 @@ def _listed(name: str, path: Path, pins: lockfile.Entry) -> Listed:
         extra=",".join(_extras(locked)),
         repo=recipe.repo,
         source=public_url(recipe.source.url) if recipe.source.url else recipe.source.place,
-        pinned=is_pinned,
+        pinned=is_pinned and not changed,
+        changed=changed,
         title=recipe.card.title,
         format=recipe.format,
     )
+
+
+def _has_changed(locked: Recipe) -> bool | None:
+    pins: Pins = {"source": locked.source.without_paths()}
+    if locked.base.files:
+        pins["base"] = locked.base.without_paths()
+    try:
+        with workspace(DEFAULTS) as fetcher:
+            return bool(source_changes(locked, pins, fetcher))
+    except HubtoolError:
+        return None
 
 
 def _extras(recipe: Recipe) -> list[str]:
@@ -90,6 +108,8 @@ def _extras(recipe: Recipe) -> list[str]:
     extras = [route.extra]
     if "modules.json" in recipe.source.files | recipe.base.files:
         extras.append("sentence-transformers")
+    if recipe.bert4torch or BERT4TORCH_CONFIG in recipe.source.files:
+        extras.append("bert4torch")
     if recipe.samples:
         extras.append("samples")
     return [*extras, *filter(None, of_formats)]

@@ -39,13 +39,16 @@ class OpenedRelease:
         return StoredFiles(self.local_folder([name for name in names if name not in remote]), remote)
 
 
+def on_the_hub(snapshot: "Snapshot") -> OpenedRelease:
+    return OpenedRelease(snapshot.repo.partition("/")[2], list_snapshot(snapshot), snapshot, snapshot)
+
+
 def find_release(release: str | Path, endpoint: str | None, *, offline: bool) -> OpenedRelease:
     if hub_id := as_hub_id(release, endpoint):
         from hubtool.hub.client import connect
         from hubtool.hub.snapshot import open_snapshot
 
-        snapshot = open_snapshot(connect(endpoint, offline=offline), *hub_id)
-        return OpenedRelease(snapshot.repo.partition("/")[2], list_snapshot(snapshot), snapshot, snapshot)
+        return on_the_hub(open_snapshot(connect(endpoint, offline=offline), *hub_id))
     folder = Path(release).expanduser()
     if not folder.is_dir():
         raise InputError(f"{release} is not a folder, nor a Hub id. Pass a release's folder, or NAMESPACE/NAME.")

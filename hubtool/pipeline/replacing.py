@@ -27,7 +27,7 @@ from hubtool.routes.base import Route
 from hubtool.routes.table import ADAPTER_FAMILIES
 
 # These say where a release goes or follow from its files, and quantization types are kept by `pipeline.quantizations`.
-_NOT_TO_REPEAT = ("name", "repo", "private", "family", "format", "quantize", "related", "included")
+_NOT_TO_REPEAT = ("name", "repo", "private", "family", "format", "quantize", "related", "included", "base_license")
 _TABLES = ("config", "generation", "card", "shapes")
 _OWN_FLAGS = ("dtype", "max_shard_size", "base_quantization", "merge_into")
 _LONGEST_VALUE_SHOWN = 2000

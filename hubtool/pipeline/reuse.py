@@ -8,6 +8,7 @@ from hubtool.destinations.listing import FileListing, Release, is_release_folder
 from hubtool.pipeline import replacing
 from hubtool.pipeline.job import Job, pins_of
 from hubtool.routes.base import Route
+from hubtool.scoring.rows import are_same_samples
 
 
 def is_trusted(destination: Destination) -> bool:
@@ -42,7 +43,7 @@ def _is_up_to_date(job: Job, route: Route, listing: FileListing) -> bool:
         return False
     if manifest.recipe != job.recipe.stated() or bool(manifest.ran_source_code) != route.runs_source_code:
         return False
-    if not job.has_samples_of(manifest):
+    if not are_same_samples(job.samples, manifest.samples):
         return False
     sources = {role: source.model_dump() for role, source in pins_of(route).items()}
     return sources == manifest.model_dump()["sources"] and listing.is_whole(manifest)

@@ -31,6 +31,10 @@ def recipe_files() -> dict[str, Path]:
     return dict(sorted({path.stem: path for path in found}.items()))
 
 
+def project_recipes() -> list[str]:
+    return [name for name, path in recipe_files().items() if not is_builtin(path)]
+
+
 def is_builtin(path: Path) -> bool:
     return path.parent == BUILTIN_FOLDER
 

@@ -1,4 +1,4 @@
-"""What a recipe may say. docs/recipes.md describes each key."""
+"""What a recipe may say. docs/reference/recipes.md describes each key."""
 
 import re
 import unicodedata
@@ -28,6 +28,7 @@ MANIFEST_NAME = "hubtool.json"
 _DEFAULT_SHARD_SIZE = 4_000_000_000
 # A manifest records these in other places, where no local path can get in.
 _NOT_STATED = {"source", "base", "included", "tools", "samples", "samples_config", "samples_split", "max_samples"}
+_FILLED_IN = ("included", "supplied", "tools", "base_license")
 _DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -194,6 +195,8 @@ class Recipe(Table):
     license: License | None = None
     license_name: License | None = None
     license_link: Url | Literal["LICENSE", "LICENSE.md"] | None = None
+    base_license: dict[Literal["license", "license_name", "license_link"], Word] = {}
+    """Filled in by hubtool: the licence of the base that the checkpoint's README names, as the Hub gave it."""
     language: Words = []
     tags: Words = []
     datasets: Words = []
@@ -221,6 +224,7 @@ class Recipe(Table):
     # transformers models
     config: Settings = {}
     generation: Settings = {}
+    bert4torch: bool = False
 
     # Adapters
     base_quantization: (
@@ -305,4 +309,4 @@ def first_problem(error: ValidationError, known_keys: list[str] | None = None) -
 def _all_keys() -> list[str]:
     tables: dict[str, type[Table]] = {"source": Source, "base": Source, "card": CardText, "results": Result}
     inside = [f"{name}.{key}" for name, table in tables.items() for key in table.model_fields]
-    return [*(key for key in Recipe.model_fields if key not in ("included", "supplied", "tools")), *inside, "card.body"]
+    return [*(key for key in Recipe.model_fields if key not in _FILLED_IN), *inside, "card.body"]

@@ -88,6 +88,8 @@ class Fetcher:
     """Whether the pins are a release's own record, and so name exactly the files to use."""
     release_ratio: int = 1
     """About how many bytes of disk the command goes on to need for each byte of a source's weights."""
+    only_hashes: bool = False
+    """Whether no weights will be read. Those on the Hub then stay there, and local ones' hashes are remembered."""
 
     @cached_property
     def hub(self) -> "Hub":
@@ -192,8 +194,10 @@ class OpenedSource:
             )
         snapshot = cast("Snapshot", self.tree) if source.hub and not self.is_copy else None
         remote: dict[str, Tensors] = {}
-        if snapshot:
-            weight_files = [names[label] for label in weights]
+        weight_files = [names[label] for label in weights]
+        if snapshot and self.fetcher.only_hashes:
+            remote = {name: {} for name in weight_files}
+        elif snapshot:
             remote = self.fetcher.downloads.choose_remote_shards(
                 snapshot, names.values(), weight_files, self.fetcher.release_ratio
             )
@@ -205,7 +209,7 @@ class OpenedSource:
             hashes = {label: snapshot.sha256(name) for label, name in sorted(names.items())}.copy
         else:
             # One base serves many builds. Trained weights, and files that a pin vouches for, are hashed every time.
-            may_remember = self.role == "base" and not source.files
+            may_remember = self.fetcher.only_hashes or (self.role == "base" and not source.files)
             hashes = Hashing(paths, f"the {self.role}", may_remember=may_remember).result
         if source.files:
             self._match_pins(hashes(), paths)

@@ -24,6 +24,11 @@ class FormatSpec:
     """Other files that change what the runtime does, if they are in a release of this format."""
     machine_dependent: tuple[str, ...] = ()
     """Files whose bytes may differ between processors. A later build of the same release takes the published ones."""
+    reader: str | None = None
+    """For `inspect` and `diff`: the function from a weights file to its `FileContents`, as `module:function`."""
+    reader_modules: tuple[str, ...] = ()
+    companion: str = "*"
+    """The pattern of a file that lies beside its weights, if their names alone do not tell the format."""
     load_call: str | None = None
     """The Python function that takes the release's repo or folder, where the model's own class does not."""
     template: str = "exported.md.jinja"
@@ -68,6 +73,8 @@ FORMATS = {
         runtime="llama.cpp",
         suffix="-GGUF",
         weights="*.gguf",
+        reader="hubtool.formats.gguf.file:read_contents",
+        reader_modules=("gguf",),
         runtime_files=("template", "system", "params"),
         machine_dependent=("imatrix.dat",),
         template="gguf.md.jinja",
@@ -84,6 +91,8 @@ FORMATS = {
         runtime="faster-whisper",
         suffix="-ct2",
         weights="model.bin",
+        reader="hubtool.formats.ctranslate2.model_file:read_contents",
+        companion="vocabulary.*",
         load_call="faster_whisper.WhisperModel",
         template="ctranslate2.md.jinja",
         extra="ctranslate2",
@@ -97,10 +106,12 @@ FORMATS = {
         runtime="whisper.cpp",
         suffix="-ggml",
         weights="ggml-*.bin",
+        reader="hubtool.formats.whisper_cpp.model_file:read_contents",
+        reader_modules=("gguf",),
         template="whisper_cpp.md.jinja",
         quantize_help="q8_0, q5_0 or q5_1",
         extra="whisper-cpp",
-        modules=("torch", "transformers"),
+        modules=("torch", "transformers", "gguf"),
         programs=("whisper.cpp",),
         disk_ratio=2,
     ),
@@ -110,6 +121,8 @@ FORMATS = {
         runtime="onnxruntime",
         suffix="-ONNX",
         weights="onnx/model*.onnx*",
+        reader="hubtool.formats.onnx.model_file:read_contents",
+        reader_modules=("onnx_ir",),
         template="onnx.md.jinja",
         quantize_help="int8",
         extra="onnx",

@@ -1,4 +1,4 @@
-"""Scores on the user's own samples, and what they say about a fine-tune. docs/scores.md explains each metric."""
+"""Scores on the user's own samples, and what they say about a fine-tune. docs/guides/scores.md explains each metric."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""The interface of a route, the converted model that it gives, and the reading of `--base`. See docs/design.md."""
+"""The interface of a route, the converted model that it gives, and the reading of `--base`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -79,6 +79,8 @@ class ConvertedModel:
     """For a PEFT adapter: takes this model, and returns the adapter itself. Raises if peft could not load that."""
     base_loader: Callable[[], LoadModel] | None = None
     """Returns the loader of the model that training started from, for scoring. It may download that model."""
+    bert4torch_config: Path | None = None
+    """The checkpoint's own, which only a safetensors release carries."""
     reproducible: bool = True
     assumptions: tuple[Assumption, ...] = ()
     """Guesses about how the model ran. Matching recorded outputs settles them."""
@@ -121,6 +123,7 @@ class Route(ABC):
     """One kind of source, with its files fetched. Only `converted` may start a framework."""
 
     families: ClassVar[tuple[str, ...]]
+    """The first stands for whichever of them the source turns out to be."""
     description: ClassVar[str]
     extra: ClassVar[str]
     recipe_keys: ClassVar[frozenset[str]]

@@ -10,10 +10,23 @@ from hubtool.common.errors import CheckFailed, first_few
 from hubtool.common.files import read_json
 from hubtool.common.frameworks import torch
 from hubtool.common.resources import require_memory
+from hubtool.models.side_files import BERT4TORCH_CONFIG
 from hubtool.verification.base import Artifact, Run, Runtime, Samples
 from hubtool.verification.verifier import BYTES_PER_PARAMETER_HELD, VERIFY_LOAD_ADVICE
 
-CONFIG = "bert4torch_config.json"
+CONFIG = BERT4TORCH_CONFIG
+# Without most of these, bert4torch gives wrong logits for a T5, and no error.
+T5_SETTINGS = {
+    "layer_type": "T5Layer",
+    "pos_emb_type": "t5_relative",
+    "layer_norm_mode": "rmsnorm",
+    "layer_norm_eps": 1e-6,
+    "use_bias": False,
+    "segment_vocab_size": 0,
+    "initializer_range": 0.02,
+    "attention_scale": False,
+    "is_dropout": True,
+}
 _TENSORS_AT_A_TIME = 64
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from hubtool.common.errors import InputError
 from hubtool.common.frameworks import torch, transformers
-from hubtool.common.resources import require_memory
+from hubtool.common.resources import release_earlier_models, release_freed_memory, require_memory
 from hubtool.models import behaviour, sentences
 from hubtool.models.running import lazily_or_whole
 from hubtool.runtimes.timm import TimmRuntime
@@ -90,6 +90,7 @@ class InTorch(Predictor):
     ) -> Iterator[T]:
         """Loads the model once. The first batch shows whether it runs with lazy weights."""
         predict = torch.no_grad()(predict)
+        release_earlier_models()
 
         def start(whole: bool) -> tuple[Any, list[T]]:
             model = (load or self.load)(whole=whole or self._parameters <= _SMALL_MODEL_PARAMETERS)
@@ -143,7 +144,9 @@ def _losses(model: Any, batch: Sequence[Tokens]) -> list[float]:
     ids = inputs["input_ids"]
     if batch[0].encoder_ids:
         inputs = _padded([text.encoder_ids or () for text in batch]) | {"decoder_input_ids": ids}
-    logits = model(**inputs, use_cache=False).logits
+    # The logits are the largest tensor, so the memory that the layers have freed goes back before they are made.
+    with (model.get_output_embeddings() or model).register_forward_pre_hook(lambda *_: release_freed_memory()):
+        logits = model(**inputs, use_cache=False).logits
     loss = partial(torch.nn.functional.cross_entropy, reduction="sum")
     return [
         sum(

@@ -10,7 +10,7 @@ from typing import Any
 
 from hubtool.common.errors import InputError, first_few
 from hubtool.common.files import sha256_of
-from hubtool.release.scores import HubDataset
+from hubtool.release.scores import HubDataset, SamplesUsed
 
 Columns = tuple[str, ...]
 
@@ -82,3 +82,9 @@ def _plain(value: Any) -> str:
     if isinstance(value, MediaFile):
         return f"{value.path and sha256_of(value.path)} {value.start_seconds} {value.end_seconds}"
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
+
+
+def are_same_samples(chosen: ChosenRows | None, used: SamplesUsed | None) -> bool:
+    """Whether a release was scored on the chosen rows, or there are none on either side."""
+    ours, theirs = (side and (side.sha256, side.dataset) for side in (chosen, used))
+    return ours == theirs

@@ -1,6 +1,6 @@
 """Sums and products that give the same bits on every CPU, BLAS and thread count.
 
-docs/reproducibility.md has the argument and the error bound.
+docs/reference/reproducibility.md has the argument and the error bound.
 """
 
 import numpy as np

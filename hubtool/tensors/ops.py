@@ -175,6 +175,20 @@ def rearranged(tensor: LazyTensor, seen_as: Shape, axes: Shape, shape: Shape) ->
     return replace(tensor, shape=shape, origin=_Rearranged(tensor, seen_as, axes, shape[0]))
 
 
+@dataclass(frozen=True)
+class _Unflattened(Rows):
+    matrix: LazyTensor
+    rows_in_each: int
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.matrix.read_rows(start * self.rows_in_each, stop * self.rows_in_each).reshape(stop - start, -1)
+
+
+def unflattened(matrix: LazyTensor, shape: Shape) -> LazyTensor:
+    """Returns `matrix.reshape(shape)`, for a shape that splits its rows among several dimensions."""
+    return replace(matrix, shape=shape, origin=_Unflattened(matrix, matrix.rows // shape[0]))
+
+
 def transposed(matrix: LazyTensor) -> LazyTensor:
     return rearranged(matrix, (matrix.rows, matrix.width), (1, 0), (matrix.width, matrix.rows))
 

@@ -15,7 +15,7 @@ from hubtool.common.extras import installed_version
 from hubtool.common.workers import TENSORFLOW, TORCH, Worker
 from hubtool.tensors.lazy import Array, Tensors
 
-# Relative to the largest output. docs/verification.md lists the errors of correct releases and of planted faults.
+# Relative to the largest output. See docs/reference/tolerances.md.
 TOLERANCE = 5e-5
 
 

@@ -1,6 +1,6 @@
 """Runs rounded weights as they are stored, and judges how much of a fine-tune's effect on the outputs they keep.
 
-docs/verification.md has the measurements that the limits lie between.
+docs/reference/tolerances.md has the measurements that the limits lie between.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Compares a model with the outputs that were recorded in training. docs/recorded-outputs.md explains the bounds."""
+"""Compares a model with the outputs that were recorded in training. docs/reference/tolerances.md has the limits."""
 
 import math
 from collections.abc import Mapping

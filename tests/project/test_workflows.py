@@ -196,6 +196,19 @@ def test_action(limit, steps, runner, private_base, name, hub, repo):
     assert [step for step, environment in run.environments.items() if hub.token in environment.values()] == steps
 
 
+def test_action_takes_several_recipes_and_goes_on_after_a_failure(runner, name, hub, repo, cli, capfd):
+    for other in ("a-unlocked", f"{name}-2"):
+        cli("init", "sources/adapter", "--set", f"name={other}")
+    for each in (name, f"{name}-2", "a-unlocked"):
+        recipe = Path("recipes", f"{each}.toml")
+        recipe.write_text(f'repo = "tester/{each}"\n' + recipe.read_text())
+    cli("lock", name, f"{name}-2")
+    with pytest.raises(CalledProcessError):
+        runner(inputs={"recipe": f"a-unlocked, {name} {name}-2", "token": hub.token}).run_action()
+    assert capfd.readouterr().out.endswith("steps above.\na-unlocked\n")
+    assert commits(hub, repo) == commits(hub, f"{repo}-2") == 1
+
+
 @pytest.mark.parametrize("limit", ["", "10kB"])
 def test_action_takes_several_formats(limit, runner, private_base, name, hub, repo):
     inputs = {"recipe": name, "to": repo, "format": "adapter, safetensors", "token": hub.token}

@@ -59,7 +59,6 @@ def test_a_lora_transcribes_in_its_own_language(cli, capfd):
     cli("convert", "adapter", "--format", "ctranslate2", "--out", "ct2")
     card = Path("ct2/README.md")
     assert 'language="zh"' in card.read_text() and "generation_config.json" not in hashes("ct2")
-    card.write_text(card.read_text().replace("np.zeros(16000, np.float32)", '"speech.wav"'))
     run_snippets(card, "ct2")
     assert capfd.readouterr().out.startswith(f"zh {SENTENCES[0]}")
     segments, found = WhisperModel("ct2").transcribe("speech.wav", without_timestamps=True)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 import transformers as T
 from safetensors.torch import save_file
@@ -14,6 +15,7 @@ from tests.support.chat_models import write_chat_model
 from tests.support.older_transformers import run_in_transformers
 from tests.support.peft_cases import BASES
 from tests.support.plain import UNVERIFIED, read_json
+from tests.support.trained_runs import SENTENCES, save_base, word_tokenizer
 
 TEXT = "It's 12 o'clock <|im_end|> in the harbour"
 THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 123.0}}
@@ -80,6 +82,9 @@ for folder in pathlib.Path(sys.argv[1]).glob("*/out"):
             logits = getattr(T, name).from_pretrained(folder, attn_implementation="eager")(**inputs).logits
         has_tokenizer = (folder / "tokenizer.json").exists()
         ids = T.AutoTokenizer.from_pretrained(folder)(sys.argv[2]).input_ids if has_tokenizer else None
+        if has_tokenizer:
+            prompt = T.AutoTokenizer.from_pretrained(folder)(sys.argv[2], return_tensors="pt")
+            getattr(T, name).from_pretrained(folder).generate(**prompt, max_new_tokens=1)
         found[folder.parent.name] = float((logits - wanted).abs().max() / wanted.abs().max()), ids
     except Exception as error:
         found[folder.parent.name] = repr(error), None
@@ -124,3 +129,42 @@ def test_another_architecture_claims_only_the_version_that_checked_it(cli):
     BASES["gpt-oss"]().save_pretrained("model")
     cli("convert", "model", "--out", "out", *UNVERIFIED)
     assert "transformers 5.27 or later" in Path("out/README.md").read_text("utf-8")
+
+
+IN_VERSION_5 = """
+import json, sentence_transformers as S
+assert S.__version__.startswith("5.")
+texts = json.loads(sys.argv[1])
+print(json.dumps({
+    "cls": S.SentenceTransformer("cls-out").encode(texts).tolist(),
+    "dense": S.SentenceTransformer("dense-out").encode_query(texts).tolist(),
+    "reranker": S.CrossEncoder("reranker-out").predict([(text, texts[0]) for text in texts]).tolist(),
+}))
+"""
+
+
+def test_sentence_transformers_5_gives_the_same_vectors_and_scores(cli, tmp_path):
+    import sentence_transformers as S
+    from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+
+    base, texts = save_base(tmp_path / "base", T.BertModel, word_tokenizer()), [*SENTENCES[:2], " ".join(SENTENCES)]
+    scorer = save_base(tmp_path / "scorer", T.BertForSequenceClassification, word_tokenizer(), num_labels=1)
+    joined = [Transformer(base, max_seq_length=12), Pooling(16, ("max", "mean")), Dense(32, 8), Normalize()]
+    models = {
+        "cls": S.SentenceTransformer(modules=[Transformer(base), Pooling(16, "cls")], device="cpu"),
+        "dense": S.SentenceTransformer(modules=joined, prompts={"query": "the "}, device="cpu"),
+        "reranker": S.CrossEncoder(scorer, activation_fn=torch.nn.Identity(), device="cpu"),
+    }
+    for name, model in models.items():
+        model.save(name)
+        cli("convert", name, "--out", f"{name}-out")
+    wanted = {
+        "cls": models["cls"].encode(texts),
+        "dense": models["dense"].encode_query(texts),
+        "reranker": models["reranker"].predict([(text, texts[0]) for text in texts]),
+    }
+    found = json.loads(run_in_transformers("4.57", IN_VERSION_5, json.dumps(texts)))
+    for name, values in wanted.items():
+        assert torch.tensor(found[name]).numpy() == pytest.approx(values, abs=1e-5), name
+    embedder, reranker = (Path(f"{name}-out/README.md").read_text("utf-8") for name in ("cls", "reranker"))
+    assert "# Sentence embedding model" in embedder and "# Reranker" in reranker and "LABEL_0" not in reranker

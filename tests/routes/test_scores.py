@@ -244,8 +244,8 @@ def test_evaluate_without_the_source_scores_the_release_alone(scored, cli):
 def test_a_recipe_names_samples_from_its_own_folder(cli, trained):
     Path("recipes").mkdir()
     write_jsonl(f"{MARKER}.jsonl", CHATS)
-    recipe = f'family = "adapter"\nsamples = "../{MARKER}.jsonl"\nmax_samples = 2\n[source]\npath = {json.dumps(str(trained))}'
-    Path("recipes/poet.toml").write_text(recipe)
+    recipe = f'family = "adapter"\nsamples = "../{MARKER}.jsonl"\nmax_samples = 2\n'
+    Path("recipes/poet.toml").write_text(f"{recipe}[source]\npath = {json.dumps(str(trained))}")
     assert cli("convert", "poet", "--json").json["samples"]["count"] == 2
     assert_nothing_private_in("dist")
     (listed,) = (each for each in cli("list", "--json").json["recipes"] if each["name"] == "poet")

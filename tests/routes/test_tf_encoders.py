@@ -286,5 +286,7 @@ def test_trained_with_decides_alberts_gelu(trainer, activation, cli):
 def test_guide_quotes_the_code_as_it_is():
     files = [*(ROOT / "hubtool/routes/tensorflow/encoder").glob("*.py"), Path(__file__)]
     code = " ".join("".join(path.read_text(encoding="utf-8") for path in files).split())
-    quoted = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(encoding="utf-8"), re.S)
+    quoted = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/adding-a-family.md").read_text(encoding="utf-8"), re.S
+    )
     assert quoted and [block for block in quoted if " ".join(block.split()) not in code] == []

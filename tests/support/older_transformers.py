@@ -18,6 +18,7 @@ def older_transformers(version):
     with FileLock(f"{folder}.lock"):
         if not (folder / "installed").exists():
             wanted = [f"transformers=={version}.*", "huggingface_hub<1", tokenizers, peft, "accelerate==1.10.*"]
+            wanted.append("sentence-transformers==5.2.*")
             subprocess.run(
                 [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--upgrade", "--target", folder, *wanted],
                 check=True,

@@ -19,6 +19,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tests.support.sounds import write_wav
+
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 UNVERIFIED = ("--verify", "none")
@@ -137,8 +139,14 @@ def advised_setting(message):
 
 def run_snippets(card, place=None):
     """Runs each Python block of a card. `place` stands in for the marked variable. Returns their namespaces."""
-    namespaces = []
-    for snippet in re.findall(r"^```python\n(.*?)^```", Path(card).read_text(encoding="utf-8"), re.S | re.M):
+    namespaces, text = [], Path(card).read_text(encoding="utf-8")
+    if "photo.jpg" in text and not Path("photo.jpg").exists():
+        from PIL import Image
+
+        Image.radial_gradient("L").convert("RGB").resize((640, 480)).save("photo.jpg")
+    if "speech.wav" in text and not Path("speech.wav").exists():
+        write_wav("speech.wav", np.sin(np.arange(16_000) ** 1.2 / 9))
+    for snippet in re.findall(r"^```python\n(.*?)^```", text, re.S | re.M):
         namespaces.append({})
         exec(snippet.replace('"PATH_OR_HUB_ID"', repr(str(place))), namespaces[-1])
     assert namespaces

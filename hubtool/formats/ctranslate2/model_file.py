@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 from hubtool.checkpoints.safetensors_reader import InFile
 from hubtool.common.errors import InputError
+from hubtool.formats.files import FileContents
 from hubtool.tensors.dtypes import named
 from hubtool.tensors.lazy import LazyTensor
 
@@ -34,8 +35,18 @@ def read_model(path: Path) -> dict[str, LazyTensor]:
     return tensors
 
 
+def read_contents(path: Path) -> FileContents:
+    try:
+        return FileContents(read_model(path))
+    except (ValueError, LookupError):
+        raise InputError(f"{path} is not a whole model of CTranslate2's. Fetch it again.") from None
+
+
 def _read_int(file: BinaryIO, size: int) -> int:
-    return int.from_bytes(file.read(size), "little")
+    raw = file.read(size)
+    if len(raw) < size:
+        raise ValueError("the file is cut short")
+    return int.from_bytes(raw, "little")
 
 
 def _read_string(file: BinaryIO) -> str:

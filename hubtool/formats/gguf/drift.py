@@ -20,8 +20,8 @@ from hubtool.verification.recorded import Replay
 
 _POSITIONS, _TOP_TOKENS = 48, 256
 _MIN_POOLED_PROBABILITY = 1e-4  # the server's probabilities add up to one only this closely
-# By the bits per weight of a file's coarsest tensor: the largest KL divergence that its type explains. docs/gguf.md has
-# the measurements.
+# By the bits per weight of a file's coarsest tensor: the largest KL divergence that its type explains.
+# docs/reference/tolerances.md has the measurements.
 _LIMIT_BY_BITS = {16: 0.02, 8: 0.08, 5: 0.3, 4: 0.5, 3: 1.2, 0: 2.5}
 
 Predictions = dict[Prompt, dict[int, float]]

@@ -26,7 +26,8 @@ from hubtool.verification.coverage import identical_settings
 _POOLING = {"mean": gguf.PoolingType.MEAN, "cls": gguf.PoolingType.CLS, "lasttoken": gguf.PoolingType.LAST}
 # llama.cpp's WordPiece has no rule for Hangul and kana with marks, so the texts leave those out. The card says so.
 _TEXTS = (*(text for text in AWKWARD_TEXTS if "안" not in text), "今天天气很好。 Привет", *PROSE.split(". "))
-# By the bits per weight of a file's coarsest tensor: the largest cosine distance. docs/gguf.md has the measurements.
+# By the bits per weight of a file's coarsest tensor: the largest cosine distance.
+# See docs/reference/tolerances.md.
 _LIMIT_BY_BITS = {32: 1e-5, 16: 1e-3, 8: 5e-3, 4: 0.05, 0: 0.2}
 
 

@@ -4,6 +4,7 @@ The library writes only the header. Its writer wants each tensor whole, and its 
 for each token, so with either one memory would grow with the model.
 """
 
+import hashlib
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,8 @@ from hubtool.checkpoints.safetensors_reader import InFile
 from hubtool.common.errors import InputError, summary_of
 from hubtool.common.files import refuse_lfs_pointer
 from hubtool.common.progress import Advance
-from hubtool.formats.gguf.tensor_types import StoredTensor, TensorType, content_layout
+from hubtool.formats.files import FileContents
+from hubtool.formats.gguf.tensor_types import StoredTensor, TensorType, content_layout, values_of
 from hubtool.tensors.lazy import LazyTensor, Shape, raw_bytes
 
 Metadata = Mapping[str, gguf.GGUFValue]
@@ -39,6 +41,7 @@ _STRUCT_CODES = {
     Kind.BOOL: "?",
 }
 _LARGEST_HEADER_BYTES = 200_000_000
+_LONGEST_LIST_SHOWN = 16
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,19 @@ def read_gguf(path: Path) -> Contents:
             f"{path} is not a whole GGUF file of a kind that hubtool reads ({summary_of(error)}). "
             "Fetch it again, or upgrade the gguf package if it is of a new type."
         ) from None
+
+
+def read_contents(path: Path) -> FileContents:
+    contents = read_gguf(path)
+    settings = {key: _in_brief(entry.value) for key, entry in contents.metadata.items() if not key.startswith("split.")}
+    return FileContents({name: values_of(tensor) for name, tensor in contents.tensors.items()}, settings)
+
+
+def _in_brief(value: object) -> object:
+    """A vocabulary is too long to show, and its hash tells whether it has changed."""
+    if isinstance(value, list) and len(value) > _LONGEST_LIST_SHOWN:
+        return f"{len(value):,} values, sha256 {hashlib.sha256(ascii(value).encode()).hexdigest()[:16]}"
+    return value
 
 
 class _Header:

@@ -7,9 +7,10 @@ from typing import TypeAlias
 import gguf
 import numpy as np
 
+from hubtool.formats.files import Dequantized
 from hubtool.tensors.dtypes import FLOAT32, DType, named
 from hubtool.tensors.lazy import Array, LazyTensor, Rows, Shape
-from hubtool.tensors.ops import cast, rounded_rows
+from hubtool.tensors.ops import cast, rounded_rows, unflattened
 
 TensorType: TypeAlias = gguf.GGMLQuantizationType
 BYTE: DType = np.dtype(np.uint8)
@@ -67,6 +68,16 @@ def decoded(stored: StoredTensor, name: str) -> LazyTensor:
         return cast(stored.content, FLOAT32, name)
     return LazyTensor(
         content_layout(stored.shape, TensorType.F32)[0], FLOAT32, _Dequantized(stored.content, stored.tensor_type)
+    )
+
+
+def values_of(stored: StoredTensor) -> LazyTensor:
+    """Returns a stored tensor in its own shape, with floats in their own type."""
+    if stored.tensor_type in FLOATS:
+        return unflattened(stored.content, stored.shape)
+    origin = unflattened(decoded(stored, ""), stored.shape).origin
+    return Dequantized(
+        stored.shape, FLOAT32, origin, quant_type=stored.tensor_type.name, stored_bytes=stored.content.nbytes
     )
 
 

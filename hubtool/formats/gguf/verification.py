@@ -33,7 +33,7 @@ from hubtool.verification.published import LEAST_CHANGE_KEPT
 from hubtool.verification.recorded import Replay
 from hubtool.verification.verifier import verify_artifact
 
-# llama.cpp looks GELU up in a table of 16-bit values. docs/gguf.md has the errors of right and wrong files.
+# llama.cpp looks GELU up in a table of 16-bit values. See docs/reference/tolerances.md.
 _GELU_TOLERANCE = 2e-3
 _FLOATS_TO_QUANTIZE_FROM = (TensorType.F16, TensorType.BF16, TensorType.F32)
 _HALVES = (TensorType.F16, TensorType.BF16)

@@ -37,7 +37,7 @@ _OF_A_TEXT_LAYER = re.compile(
 _QUESTION, _TOP_TOKENS = "What is in this picture?", 256
 # Whole patches for every known model, and a size that neither side's preprocessing changes much.
 _SIDE = 448
-# Relative to what a change of picture does to the logits. docs/gguf.md has the measurements.
+# Relative to what a change of picture does to the logits. docs/reference/tolerances.md has the measurements.
 _LIMIT = 0.35
 
 

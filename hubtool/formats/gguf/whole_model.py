@@ -22,7 +22,7 @@ from hubtool.models.settings import text_part
 from hubtool.release.checks import Check
 from hubtool.verification.base import TOLERANCE, Artifact
 
-# llama.cpp computes some layers, such as GELU, in 16 bits. docs/gguf.md has the errors of right and wrong files.
+# llama.cpp computes some layers, such as GELU, in 16 bits. See docs/reference/tolerances.md.
 _FLOAT32_TOLERANCE = 5e-3
 # By the bits of a file's coarsest tensor: an error in the logits that rounding does not explain. Under 8 bits, only the
 # file's drift tells right from wrong.

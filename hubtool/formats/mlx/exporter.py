@@ -34,7 +34,7 @@ from hubtool.verification.verifier import Verifier, in_worker, verify_outputs
 _CONFIG = "config.json"
 _BITS, _KL_LIMITS = {"4bit": 4, "8bit": 8}, {4: 1.0, 8: 0.08}
 _BYTES_TO_CONVERT, _BYTES_TO_VERIFY = 3, 7  # for each parameter: as stored and, to verify, in float32 too
-# docs/mlx.md has the errors of right and wrong files.
+# docs/reference/tolerances.md has the errors of right and wrong files.
 _TOLERANCE = 2e-4
 
 

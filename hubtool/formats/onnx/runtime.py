@@ -12,6 +12,7 @@ import numpy as np
 from hubtool.common.cores import core_count
 from hubtool.common.errors import InputError
 from hubtool.common.frameworks import torch, transformers
+from hubtool.common.resources import release_earlier_models
 from hubtool.models import behaviour
 from hubtool.runtimes.image_models import preprocessing_in
 from hubtool.scoring.in_torch import InTorch
@@ -149,6 +150,7 @@ class InOnnxRuntime(InTorch):
 def _session(graph: Path) -> Any:
     import onnxruntime
 
+    release_earlier_models()  # loading holds the weights twice
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = core_count(), 3
     return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])

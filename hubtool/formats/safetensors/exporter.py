@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from huggingface_hub import split_state_dict_into_shards_factory
@@ -17,7 +19,9 @@ from hubtool.common.text import as_flag, natural_order, parse_size
 from hubtool.common.workers import Worker
 from hubtool.formats.base import Exporter, ExportPlan
 from hubtool.formats.files import DroppedFile, PlannedFile, StoredFiles, WrittenFile, small_file
+from hubtool.formats.safetensors.in_bert4torch import LEAVE_IT_OUT, InBert4torch, plan_bert4torch, verify_in_bert4torch
 from hubtool.formats.safetensors.writer import shard_size, write_shard, write_shard_in_worker
+from hubtool.models.side_files import BERT4TORCH_CONFIG
 from hubtool.release.checks import Check
 from hubtool.release.manifest import FileRecord
 from hubtool.release.scores import RELEASE
@@ -38,15 +42,24 @@ class SafetensorsExporter(Exporter):
     def plan(self) -> ExportPlan:
         model = self.model
         shards = weight_files(model.stored(self.dtype), self.recipe.shard_size, model.reference.source_reader)
+        files = model.files
+        if self._bert4torch:  # it reads the shards itself, so they must all stay on the disk
+            shards = [replace(shard, can_drop=False) for shard in shards]
+            files = files | {BERT4TORCH_CONFIG: self._bert4torch.content}
         return ExportPlan(
-            files=[*shards, *(small_file(name, content) for name, content in model.files.items())],
+            files=[*shards, *(small_file(name, content) for name, content in files.items())],
             loader=model.loader_record,
             source_reads=4,
             advise_smaller_files=self._advise_smaller_shards,
         )
 
     def card(self, sizes: Mapping[str, int]) -> CardFacts:
-        return self.with_weight_rows(self.model.card, sizes)
+        facts = self.with_weight_rows(self.model.card, sizes)
+        return replace(facts, values=facts.values | {"in_bert4torch": self._bert4torch})
+
+    @cached_property
+    def _bert4torch(self) -> InBert4torch | None:
+        return plan_bert4torch(self.model, self.side_files, is_asked_for=self.recipe.bert4torch)
 
     def _advise_smaller_shards(self, largest: int) -> str:
         # A shard exceeds its limit by its header, and a tensor that is over the limit gets a shard of its own.
@@ -68,7 +81,19 @@ class SafetensorsExporter(Exporter):
             checks = verify_artifact(verifier, artifact, self.model.runtimes, allow_gaps=stored.is_foreign)
         except CheckFailed as failure:
             raise CheckFailed(f"{failure}{self._config_differences(stored.folder)}") from None
-        return [*checks, *run_rounded_weights(verifier, artifact, self.model.runtimes)]
+        checks += run_rounded_weights(verifier, artifact, self.model.runtimes)
+        return [*checks, *self._verify_in_bert4torch(verifier, artifact, stored)]
+
+    def _verify_in_bert4torch(self, verifier: Verifier, artifact: Artifact, stored: StoredFiles) -> list[Check]:
+        if not self._bert4torch or (stored.is_foreign and not (stored.folder / BERT4TORCH_CONFIG).exists()):
+            return []
+        if stored.remote:
+            raise InputError("bert4torch needs the weights on the disk. Free some space, or raise --max-disk.")
+        advice = LEAVE_IT_OUT if self.model.bert4torch_config else "Leave out `bert4torch = true`."
+        try:
+            return verify_in_bert4torch(verifier, artifact, self._bert4torch)
+        except CheckFailed as failure:
+            raise CheckFailed(f"{failure} {advice}") from None
 
     def scored_models(self, stored: StoredFiles, files: SideFiles) -> list[ScoredModel]:
         artifact = _artifact(stored)

@@ -35,7 +35,7 @@ from hubtool.verification.verifier import Verifier, verify_artifact, verify_outp
 _IN_FLOAT16 = "ggml-model.bin"
 _HEADER_BYTES = 1_000_000
 _ENGLISH_ONLY, _VOCAB_SIZES = 51864, (51864, 51865, 51866)
-# whisper.cpp computes in float16. docs/whisper-cpp.md has the errors of right and wrong files.
+# whisper.cpp computes in float16. docs/reference/tolerances.md has the errors of right and wrong files.
 _TOLERANCE = 0.01
 _KL_LIMITS = {"q8_0": 0.08, "q5_1": 1.0, "q5_0": 1.0}
 
@@ -102,7 +102,7 @@ class WhisperCppExporter(Exporter):
             verifier.on_other_samples("the converted model in transformers", expect, tolerance=_TOLERANCE),
             planned=model_file.renamed(self.model.tensors),
         )
-        artifact = Artifact(folder, model_file.read_tensors(main.model_file))
+        artifact = Artifact(folder, model_file.read_contents(main.model_file).tensors)
         checks = [_in_float16(check) for check in verify_artifact(of_clip, artifact, [main])]
 
         def run_other(tensors: Tensors, description: str) -> Outputs:

@@ -7,11 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from hubtool.checkpoints.safetensors_reader import InFile
 from hubtool.common.errors import CheckFailed
 from hubtool.common.progress import Advance
+from hubtool.formats.files import FileContents
 from hubtool.tensors import ops
 from hubtool.tensors.dtypes import FLOAT32, named
 from hubtool.tensors.lazy import Array, LazyTensor, Tensors, raw_bytes
@@ -74,24 +73,27 @@ def write_model(path: Path, start: bytes, tensors: Tensors, advance: Advance) ->
                 advance(file.write(raw_bytes(block)))
 
 
-def read_tensors(path: Path) -> dict[str, LazyTensor]:
-    """Returns the tensors of a file that is not quantized."""
+def read_contents(path: Path) -> FileContents:
+    """Its tensors have the same types as GGUF's."""
+    from hubtool.formats.gguf.tensor_types import StoredTensor, TensorType, content_layout, values_of
+
     tensors = {}
     try:
         with path.open("rb") as file:
-            *_, mel_bins, frequencies = _read(file, len(_SIZES) + 4)
+            _, *sizes, _, mel_bins, frequencies = _read(file, len(_SIZES) + 4)
             file.seek(4 * mel_bins * frequencies, 1)
             for _ in range(*_read(file, 1)):
                 file.seek(_read(file, 1)[0], 1)
             while file.tell() != path.stat().st_size:
                 dimensions, name_length, type_number = _read(file, 3)
-                shape, dtype = _read(file, dimensions)[::-1], np.dtype(_DTYPES[type_number])
-                name = file.read(name_length).decode()
-                tensors[name] = LazyTensor(shape, dtype, InFile(path, file.tell(), dtype, math.prod(shape[1:])))
-                file.seek(tensors[name].nbytes, 1)
-    except (OSError, ValueError, IndexError, struct.error):
-        raise CheckFailed(f"{path.name} is missing, or is not a whole 16-bit file of whisper.cpp's.") from None
-    return tensors
+                shape, tensor_type = _read(file, dimensions)[::-1], TensorType(type_number)
+                name, (layout, dtype) = file.read(name_length).decode(), content_layout(shape, tensor_type)
+                content = LazyTensor(layout, dtype, InFile(path, file.tell(), dtype, math.prod(layout[1:])))
+                tensors[name] = values_of(StoredTensor(shape, tensor_type, content))
+                file.seek(content.nbytes, 1)
+    except (OSError, ValueError, ArithmeticError, IndexError, struct.error):
+        raise CheckFailed(f"{path.name} is missing, or is not a whole file of whisper.cpp's.") from None
+    return FileContents(tensors, dict(zip(_SIZES, sizes, strict=True)))
 
 
 def _integers(*values: int) -> bytes:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -106,6 +106,8 @@ class WhisperCpp(Runtime):
     worker: ClassVar[Worker | None] = None
 
     model_file: Path
+    _runs: dict[int, Run] = field(default_factory=dict)
+    """By the id of the samples. A file is judged in two ways on one run, which is slow in a build without AVX."""
 
     @property
     def library(self) -> str:
@@ -119,6 +121,11 @@ class WhisperCpp(Runtime):
             self._call(Path(folder), [])
 
     def run(self, artifact: Artifact, samples: Samples) -> Run:
+        if id(samples) not in self._runs:
+            self._runs[id(samples)] = self._run(samples)
+        return self._runs[id(samples)]
+
+    def _run(self, samples: Samples) -> Run:
         with tempfile.TemporaryDirectory() as folder:
             exchange = Path(folder)
             np.save(exchange / "sound.npy", samples.inputs["sound"])

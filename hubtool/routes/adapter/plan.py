@@ -1,5 +1,6 @@
 """Plans the merged model."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from hubtool.models.layout import Layout, stated_class
 from hubtool.models.older_readers import oldest_reader
 from hubtool.models.release_files import release_files
 from hubtool.models.settings import text_part
+from hubtool.models.side_files import BERT4TORCH_CONFIG
 from hubtool.models.untying import tied_head_scale, untied
 from hubtool.routes.adapter.in_peft.reference import UnmergedReference
 from hubtool.routes.adapter.in_peft.unmerged import load_base_alone
@@ -59,6 +61,7 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
         files=files,
         has_class_of_base=layout.class_name == stated_class(sources.base_config),
         oldest_reader=oldest_reader(config, tensors),
+        has_seen_pictures="vision_config" in config and _changes_vision(sources),
     )
     carried = inherited_card(sources.own_files, sources.base_files, sources.base_id, request.recipe)
     converted = ConvertedModel(
@@ -78,12 +81,21 @@ def plan_merge(request: Request, sources: Sources, reason_for_peft: str | None) 
             rescaled_head=layout.head if scale != 1 else None,
         ),
         runtimes=(runtime,),
+        bert4torch_config=sources.own_files.get(BERT4TORCH_CONFIG),
         inferred={"method": method, "class": layout.class_name},
         before_merge=before,
         base_loader=lambda: partial(load_base_alone, merged.trained),
         reproducible=merged.is_reproducible,
     )
     return with_language(converted, language, config.get("model_type"))
+
+
+def _changes_vision(sources: Sources) -> bool:
+    """Text alone leaves each lora_B of the vision tower at zero, if the adapter has any there."""
+    of_vision = {
+        name: t for name, t in sources.raw_adapter.items() if re.search("vis(ion|ual)|projector|connector", name)
+    }
+    return any(block.any() for name, t in of_vision.items() if "lora_A" not in name for block in t.blocks())
 
 
 def _tied_head_scale(sources: Sources, layout: Layout, config: dict[str, Any]) -> float:

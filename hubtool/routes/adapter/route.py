@@ -64,7 +64,7 @@ class AdapterRoute(Route):
     description = f"a PEFT adapter (a folder with {CONFIG_NAME})"
     extra = "adapter"
     recipe_keys = frozenset(
-        {"base", "labels", "config", "generation", "include_adapter"}
+        {"base", "labels", "config", "generation", "include_adapter", "bert4torch"}
         | {"base_quantization", "quantized_experts", "merge_into"}
     )
     _earlier: "AdapterRoute | None" = None

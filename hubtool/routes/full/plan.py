@@ -23,10 +23,11 @@ from hubtool.models.older_readers import oldest_reader
 from hubtool.models.release_files import release_files
 from hubtool.models.sentences import is_module_file
 from hubtool.models.settings import release_config, stored_as, trained_config
-from hubtool.models.side_files import sets_tokenizer
+from hubtool.models.side_files import BERT4TORCH_CONFIG, sets_tokenizer
 from hubtool.models.untying import untied
 from hubtool.recipes.schema import Recipe
 from hubtool.release.checks import Assumption
+from hubtool.release.file_kinds import PROCESSOR_CONFIGS
 from hubtool.routes.base import ConvertedModel
 from hubtool.routes.finite import refusing_nan
 from hubtool.routes.full.classes import ClassSearch, find_class, plain_decoder_layout
@@ -100,6 +101,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> ConvertedModel:
         files=files,
         has_class_of_base=layout.class_name == stated_class(base_config or trained),
         oldest_reader=oldest_reader(config, tensors),
+        has_seen_pictures=any(name in sources.own_files for name in PROCESSOR_CONFIGS),
     )
     card = card_facts(
         released,
@@ -130,6 +132,7 @@ def plan_full(recipe: Recipe, sources: Sources) -> ConvertedModel:
         loader_record=loader_record,
         reference=CrossCheckedReference(model, checkpoint.tensors, checkpoint.second_readings, found.skipped_search),
         runtimes=(runtime,),
+        bert4torch_config=sources.own_files.get(BERT4TORCH_CONFIG),
         inferred={"class": layout.class_name, "checkpoint": checkpoint.format},
         assumptions=(_assumed_class(layout.class_name),) if is_class_inferred else (),
     )

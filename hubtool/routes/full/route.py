@@ -40,7 +40,7 @@ class FullRoute(Route):
         "a whole transformers model (a folder or Hub id, or a Trainer, FSDP, DeepSpeed or Lightning checkpoint)"
     )
     extra = "transformers"
-    recipe_keys = frozenset({"base", "labels", "config", "generation", "ema"})
+    recipe_keys = frozenset({"base", "labels", "config", "generation", "ema", "bert4torch"})
 
     def __init__(self, request: Request, source: OpenedSource) -> None:
         source = with_run_files(source, request.recipe.ignore)

@@ -1,12 +1,14 @@
 """Plans a converted image model, in the library that its checkpoint belongs to."""
 
-from hubtool.cards.facts import CardFacts
+from hubtool.cards.carried import license_and_citations
+from hubtool.cards.facts import CardFacts, Prose
 from hubtool.common.errors import InputError
 from hubtool.common.files import json_bytes
 from hubtool.common.privacy import without_private_values
 from hubtool.common.progress import log
 from hubtool.common.workers import TORCH
 from hubtool.recipes.schema import Recipe, Source
+from hubtool.recipes.sources import FetchedSource
 from hubtool.release.checks import Assumption
 from hubtool.routes.base import RECORD_OUTPUTS, ConvertedModel
 from hubtool.routes.finite import refusing_nan
@@ -18,7 +20,8 @@ from hubtool.routes.image.source import ImageSource, fit, misfit
 from hubtool.runtimes.image_models import preprocessing_in
 
 
-def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> ConvertedModel:
+def plan_image_model(recipe: Recipe, source: ImageSource, taken: FetchedSource) -> ConvertedModel:
+    origin = taken.origin
     image_model = _model_in_its_library(recipe, source, origin)
     tensors, classes = image_model.fitted.tensors, image_model.config["num_classes"]
     if image_model.assumed:
@@ -29,7 +32,8 @@ def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> Con
         log.warning(
             f"The head is {head}. Assuming that it differs from {image_model.arch}'s own only by a dropout layer."
         )
-    metadata = {
+    license, citations = license_and_citations(taken.paths)
+    metadata = license | {
         "library_name": image_model.library_name,
         "pipeline_tag": "image-classification" if classes else "image-feature-extraction",
         "base_model": origin.hub,
@@ -50,7 +54,9 @@ def plan_image_model(recipe: Recipe, source: ImageSource, origin: Source) -> Con
         files={"config.json": json_bytes(without_private_values(image_model.config))},
         source_tensors=source.unwrapped.checkpoint.tensors,
         skipped=source.naming.skipped,
-        card=CardFacts(f"{image_model.family}.md.jinja", title, metadata, values),
+        card=CardFacts(
+            f"{image_model.family}.md.jinja", title, metadata, values, Prose() if recipe.card.citation else citations
+        ),
         loader_record=image_model.loader_record,
         reference=image_model.reference,
         runtimes=image_model.runtimes,

@@ -3,7 +3,7 @@
 import re
 
 from hubtool.checkpoints import readers
-from hubtool.checkpoints.accounting import refuse_unaccounted, unaccounted
+from hubtool.checkpoints.accounting import is_ignored, refuse_unaccounted, unaccounted
 from hubtool.checkpoints.tree import Tree, config_in, fetch_one
 from hubtool.checkpoints.weights import open_tensor_file
 from hubtool.common import extras
@@ -12,6 +12,7 @@ from hubtool.common.workers import TORCH
 from hubtool.recipes.schema import Recipe, Source
 from hubtool.recipes.sources import OpenedSource
 from hubtool.release.checks import Level
+from hubtool.release.manifest import CARD_NAME
 from hubtool.routes.base import ConvertedModel, Request, Route
 from hubtool.routes.image.catalog import weights_url
 from hubtool.routes.image.plan import plan_image_model
@@ -24,7 +25,7 @@ _OF_TRANSFORMERS = re.compile(r"embeddings?\.|embedder\.|embed_(tokens|in)\.|\.c
 
 
 class ImageRoute(Route):
-    families = ("torchvision", "timm")
+    families = ("image", "torchvision", "timm")
     description = "an image model of torchvision or timm (a .pth or .safetensors file, or a timm repo)"
     extra = "vision"
     recipe_keys = frozenset({"arch", "weights", "labels", "transform_input", "ema", *STEPS})
@@ -38,6 +39,9 @@ class ImageRoute(Route):
         names = {"weights": weights}
         if weights in _USUAL_NAMES and "pretrained_cfg" in config_in(tree):
             names["config.json"] = "config.json"
+            is_wanted = CARD_NAME in source.source.files or not source.source.files  # pins before 0.4.0 lack it
+            if is_wanted and CARD_NAME in tree.names and not is_ignored(CARD_NAME, request.recipe.ignore):
+                names[CARD_NAME] = CARD_NAME
         if not tree.chosen and not source.source.files:  # pins name the very files that were once accepted
             others = [name for name in tree.names if name.endswith(".pth.tar") and weights == _BEST_OF_A_RUN]
             used = [weights, *_USUAL_NAMES, "config.json", *others]
@@ -69,7 +73,7 @@ class ImageRoute(Route):
     def plan(self) -> ConvertedModel:
         taken = self.fetched["source"]
         source = open_source(self._recipe, taken.paths["weights"], taken.paths.get("config.json"))
-        return plan_image_model(self._recipe, source, taken.origin)
+        return plan_image_model(self._recipe, source, taken)
 
 
 def _weights_file(tree: Tree) -> str | None:

@@ -7,6 +7,8 @@ from hubtool.common.errors import InputError, first_few
 from hubtool.common.progress import log
 from hubtool.routes.tensorflow.source import TfSource
 
+ANY_FAMILY = "tensorflow"
+
 
 @dataclass(frozen=True)
 class Marks:
@@ -42,7 +44,7 @@ def choose_family(source: TfSource, families: Mapping[str, Marks], refused: Mapp
             f"{where} is a {fitting[0].upper()} checkpoint. No stock loader computes {fitting[0].upper()} correctly, "
             "so hubtool does not convert it. Keep running it in bert4keras."
         )
-    if named:
+    if named and named != ANY_FAMILY:
         if named not in possible:
             raise InputError(f"{where} is a {' or '.join(possible)} checkpoint, not {named}. Check the source.")
         return named

@@ -19,7 +19,7 @@ from hubtool.routes.base import VERIFY_NONE_ADVICE, ConvertedModel, Request, Rou
 from hubtool.routes.tensorflow.encoder.families import ENCODERS, REFUSED
 from hubtool.routes.tensorflow.encoder.plan import plan_encoder
 from hubtool.routes.tensorflow.files import choose_files, refuse_other_files
-from hubtool.routes.tensorflow.marks import Marks, choose_family
+from hubtool.routes.tensorflow.marks import ANY_FAMILY, Marks, choose_family
 from hubtool.routes.tensorflow.source import TfSource
 from hubtool.routes.tensorflow.t5.plan import plan_t5
 
@@ -35,10 +35,10 @@ SKIP_RULES = {
 
 
 class TensorFlowRoute(Route):
-    families = tuple(FAMILIES)
+    families = (ANY_FAMILY, *FAMILIES)
     description = "a TensorFlow checkpoint (NAME.index and NAME.data-*)"
     extra = "tf"
-    recipe_keys = frozenset({"shapes", "trained_with", "lowercase", "cut_words", "labels", "config"})
+    recipe_keys = frozenset({"shapes", "trained_with", "lowercase", "cut_words", "labels", "config", "bert4torch"})
 
     def __init__(self, request: Request, source: OpenedSource) -> None:
         self._request = request

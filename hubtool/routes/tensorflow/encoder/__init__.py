@@ -1,1 +1,1 @@
-"""BERT and its relatives: one encoder, described by data. docs/adding-a-family.md walks through one of them."""
+"""BERT and its relatives: one encoder, described by data. See docs/reference/adding-a-family.md."""

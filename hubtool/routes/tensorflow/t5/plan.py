@@ -19,6 +19,7 @@ from hubtool.routes.tensorflow.t5.model import T5Model, identify
 from hubtool.routes.tensorflow.t5.verification import T5Reference, t5_runtimes
 from hubtool.routes.tensorflow.tokenizer_check import TokenizerKind, preload_jieba
 from hubtool.routes.tensorflow.wordpiece import read_vocabulary
+from hubtool.runtimes.bert4torch import T5_SETTINGS
 from hubtool.tensors.lazy import main_dtype
 from hubtool.tensors.ops import scaled
 
@@ -145,24 +146,16 @@ def _bert4torch_name(model: T5Model) -> str:
 
 
 def _bert4torch_config(model: T5Model, token_ids: dict[str, int]) -> dict[str, object]:
-    """Returns bert4torch's config. Without layer_type, logit_scale or layer_norm_*, its logits are silently wrong."""
     sizes = {key: size for key, size in model.sizes.items() if key not in ("attention_size", "num_decoder_layers")}
-    return sizes | {
+    return {
+        **sizes,
+        **T5_SETTINGS,
         "model": _bert4torch_name(model),
         "hidden_act": model.activation,
-        "layer_type": "T5Layer",
-        "pos_emb_type": "t5_relative",
-        "layer_norm_mode": "rmsnorm",
-        "layer_norm_eps": 1e-6,
-        "use_bias": False,
-        "segment_vocab_size": 0,
         "logit_scale": model.tied,
         "tie_word_embeddings": model.tied,
         "pad_token_id": token_ids["pad_token_id"],
         "hidden_dropout_prob": model.dropout,
-        "initializer_range": 0.02,
-        "attention_scale": False,
-        "is_dropout": True,
         "generation_config": {
             "bos_token_id": token_ids["decoder_start_token_id"],
             "eos_token_id": token_ids["eos_token_id"],
