@@ -27,7 +27,13 @@ T5_SETTINGS = {
     "attention_scale": False,
     "is_dropout": True,
 }
+NO_PADDING = -1
 _TENSORS_AT_A_TIME = 64
+
+
+def t5_padding(pad_token_id: int, decoder_start_token_id: int) -> int:
+    """bert4torch hides every token that has the padding id, and Google's T5 starts decoding with that very token."""
+    return NO_PADDING if pad_token_id == decoder_start_token_id else pad_token_id
 
 
 @dataclass(frozen=True)

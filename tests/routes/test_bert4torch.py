@@ -11,6 +11,7 @@ from tests.routes.test_gguf import LLAMA3_ROPE
 from tests.support.chat_models import make_tokenizer, merged, write_chat_model
 from tests.support.peft_cases import BASES
 from tests.support.plain import advised_setting, edit_json, read_json, run_snippets
+from tests.support.tf_files import save_checkpoint, t5_variables
 
 ASKED = ("--set", "bert4torch=true", "--out", "out")
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -61,7 +62,7 @@ def assert_snippet_matches(model):
         assert torch.allclose(found["last_hidden_state"], model.base_model(ids).last_hidden_state, atol=1e-4)
         return
     wanted = model.generate(ids, do_sample=False, max_new_tokens=20)[
-        0, 1 if model.config.is_encoder_decoder else ids.shape[1] :
+        0, 0 if model.config.is_encoder_decoder else ids.shape[1] :
     ]
     assert len(wanted) > 1 and found["output"][0].tolist()[: len(wanted) - 1] == wanted.tolist()[:-1]
 
@@ -119,3 +120,13 @@ def test_a_checkpoints_own_config_is_carried_and_verified(cli):
     error = cli("convert", "model", "--out", "wrong", code=1).err
     cli("convert", "model", "--out", "wrong", *advised_setting(error))
     assert not Path("wrong/bert4torch_config.json").exists()
+
+
+@torch.no_grad()
+def test_googles_t5_from_tensorflow_sees_its_start_token(cli, tmp_path):
+    model = MODELS["t5"]().eval()
+    save_checkpoint(tmp_path / "google/model.ckpt", t5_variables(model.state_dict()))
+    cli("convert", "google", "--out", "out", "--set", "trained_with=mesh-tensorflow")
+    ids, decoder_ids = torch.tensor([[5, 9, 33, 1]]), torch.tensor([[0, 7, 8]])
+    logits = run_snippets("out/README.md", "out")[-1]["model"].eval()([[ids], [decoder_ids]])[-1]
+    assert torch.allclose(logits, model(ids, decoder_input_ids=decoder_ids).logits, atol=1e-4)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from hubtool.common.errors import InputError
-from hubtool.runtimes.bert4torch import T5_SETTINGS
+from hubtool.runtimes.bert4torch import NO_PADDING, T5_SETTINGS, t5_padding
 
 Config = dict[str, Any]
 Names = Collection[str]
 
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 # bert4torch hides each token with the padding id. A decoder's is often its end token, which a chat holds many times.
-_DECODER = {"layer_type": "LLMLayer", "final_layernorm": True, "segment_vocab_size": 0, "pad_token_id": -1}
+_DECODER = {"layer_type": "LLMLayer", "final_layernorm": True, "segment_vocab_size": 0, "pad_token_id": NO_PADDING}
 _MASKED_LM_EPSILON = 1e-12  # bert4torch's head ignores the config
 # In this order, they turn the names of an encoder's tensors into bert4torch's.
 _ENCODER_NAMES = {
@@ -46,10 +46,10 @@ def config_for(config: Config, generation: Mapping[str, Any], class_name: str, n
         raise _refusal(f"it has no counterpart of {class_name}")
     written = write(config, names)
     if class_name.endswith(("CausalLM", "LMHeadModel", "Generation")):
-        start = "decoder_start_token_id" if config.get("is_encoder_decoder") else "bos_token_id"
-        ids = {"bos_token_id": start, "eos_token_id": "eos_token_id"}
-        stated = {key: generation.get(source, config.get(source)) for key, source in ids.items()}
-        written["generation_config"] = {key: value for key, value in stated.items() if value is not None}
+        ids = {"eos_token_id": generation.get("eos_token_id", config.get("eos_token_id"))}
+        if config.get("is_encoder_decoder"):  # bert4torch would put a decoder's start token after the prompt
+            ids["bos_token_id"] = _start_token(config)
+        written["generation_config"] = ids | {"pad_token_id": written["pad_token_id"]}
     return written
 
 
@@ -105,8 +105,12 @@ def _t5(config: Config, names: Names) -> Config:
         "logit_scale": bool(config.get("scale_decoder_outputs")),
         "tie_word_embeddings": "lm_head.weight" not in names,
         "hidden_dropout_prob": config["dropout_rate"],
-        "pad_token_id": config["pad_token_id"],
+        "pad_token_id": t5_padding(config["pad_token_id"], _start_token(config)),
     }
+
+
+def _start_token(config: Config) -> int:
+    return int(config.get("decoder_start_token_id") or config["pad_token_id"])
 
 
 def _gpt2(config: Config, names: Names) -> Config:

@@ -22,7 +22,7 @@ from hubtool.models.running import as_state, lazily_or_whole, load
 from hubtool.models.stock import StockClass, read_config
 from hubtool.release.checks import Check
 from hubtool.routes.base import ConvertedModel
-from hubtool.runtimes.bert4torch import CONFIG
+from hubtool.runtimes.bert4torch import CONFIG, NO_PADDING
 from hubtool.tensors.lazy import Array
 from hubtool.verification.base import Artifact, Expected, Run, Runtime, Samples
 from hubtool.verification.verifier import BYTES_PER_PARAMETER_HELD, VERIFY_LOAD_ADVICE, Verifier, verify_outputs
@@ -46,6 +46,14 @@ class InBert4torch(Runtime):
     @property
     def library(self) -> str:
         return "bert4torch"
+
+    @property
+    def padding(self) -> int:
+        return int(json.loads(self.content).get("pad_token_id") or 0)
+
+    @property
+    def takes_padding(self) -> bool:
+        return self.padding != NO_PADDING
 
     def check_names(self, artifact: Artifact) -> None:
         """bert4torch renames and splits tensors as it loads them, so only its outputs show that one is missing."""
@@ -132,11 +140,11 @@ def _in_transformers(artifact: Artifact, runtime: InBert4torch) -> Expected:
 def _samples(config: Any, runtime: InBert4torch) -> Samples:
     """Seeded tokens. An encoder's second row is padded, since bert4torch finds the padding by its id."""
     generator, padding = np.random.default_rng(0), getattr(config, "pad_token_id", None)
-    hidden = {padding, json.loads(runtime.content).get("pad_token_id")}
+    hidden = {padding, runtime.padding}
     ordinary = [token for token in range(_FIRST_ORDINARY_TOKEN, config.vocab_size) if token not in hidden]
     length = min(_TOKENS, getattr(config, "max_position_embeddings", _TOKENS + 2) - 2)
     ids, mask = generator.choice(ordinary, (2, length)), np.ones((2, length), np.int64)
-    if runtime.inputs != ("input_ids",) and padding is not None:
+    if runtime.inputs != ("input_ids",) and padding is not None and runtime.takes_padding:
         ids[1, -_PADDED:], mask[1, -_PADDED:] = padding, 0
     inputs = {"input_ids": ids, "attention_mask": mask}
     if "token_type_ids" in runtime.inputs:

@@ -19,7 +19,7 @@ from hubtool.routes.tensorflow.t5.model import T5Model, identify
 from hubtool.routes.tensorflow.t5.verification import T5Reference, t5_runtimes
 from hubtool.routes.tensorflow.tokenizer_check import TokenizerKind, preload_jieba
 from hubtool.routes.tensorflow.wordpiece import read_vocabulary
-from hubtool.runtimes.bert4torch import T5_SETTINGS
+from hubtool.runtimes.bert4torch import T5_SETTINGS, t5_padding
 from hubtool.tensors.lazy import main_dtype
 from hubtool.tensors.ops import scaled
 
@@ -154,7 +154,7 @@ def _bert4torch_config(model: T5Model, token_ids: dict[str, int]) -> dict[str, o
         "hidden_act": model.activation,
         "logit_scale": model.tied,
         "tie_word_embeddings": model.tied,
-        "pad_token_id": token_ids["pad_token_id"],
+        "pad_token_id": t5_padding(token_ids["pad_token_id"], token_ids["decoder_start_token_id"]),
         "hidden_dropout_prob": model.dropout,
         "generation_config": {
             "bos_token_id": token_ids["decoder_start_token_id"],
