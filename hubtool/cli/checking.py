@@ -165,8 +165,12 @@ def doctor(offline: Offline = False, endpoint: Endpoint = None, as_json: Json = 
 
 
 def _describe_diagnosis(result: "Diagnosis") -> list[str]:
-    rows = []
+    installed = [finding for finding in result.findings if finding.works and finding.subject.endswith(" extra")]
+    names = ", ".join(finding.subject.removesuffix(" extra") for finding in installed)
+    rows = [("ok", "extras", names)] if installed else []  # one line for them all, so that the list fits on a screen
     for finding in result.findings:
+        if finding in installed:
+            continue
         rows.append(("ok" if finding.works else "no", finding.subject, finding.found))
         rows += [("", "", line) for line in finding.remedy.splitlines()]
     return [f"hubtool {result.version}", *columns(rows, "  ")]

@@ -146,5 +146,5 @@ def commit_all(releases: Sequence[Ready]) -> list[BuildResult]:
                 "fixed, run the command again to publish the rest."
             ) from None
         if results[-1].commit.is_new:
-            log.info(f"Committed {release.destination.name}")
+            log.info(f"Finished {release.destination.name}")
     return results

@@ -108,7 +108,7 @@ def _write_text(release: Release, folder: Path, compact: bool) -> None:
     tensors = {name: part if isinstance(part, LazyTensor) else from_array(part) for name, part in parts.items()}
     require_disk(folder, _BYTES_PER_LINE * sum(tensor.size for tensor in tensors.values()), "The text export")
     as_text = layer_text.compact_text if compact else layer_text.full_text
-    with step("Writing text", sum(tensor.nbytes for tensor in tensors.values())) as advance:
+    with step("Converting the weights to text", sum(tensor.nbytes for tensor in tensors.values())) as advance:
 
         def write(name: str) -> None:
             with (folder / name).open("wb") as file:

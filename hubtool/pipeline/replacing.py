@@ -146,8 +146,9 @@ def refuse_finished_without_flags(new: Manifest, origin: Origin, destination: De
 def _refuse(flags: list[str], destination: Destination, action: str) -> None:
     if flags:
         raise InputError(
-            f"The release in {destination.name} was built with settings that the new release lacks. To drop them, use "
-            f"--force. {action}, or keep them in a recipe (`hubtool init`):\n{' '.join(flags)}"
+            f"The release in {destination.name} was built with settings that the new release lacks. {action}, "
+            f"or keep them in a recipe (`hubtool init`). If you mean to drop them, use --force. The settings are:\n"
+            + " ".join(flags)
         )
 
 

@@ -114,10 +114,11 @@ def has_no_gain(scores: Sequence[Score]) -> bool:
 
 
 def smallest_that_keeps_the_gain(scores: Sequence[Score]) -> Score | None:
+    """Judges by the share as the table shows it, in whole percent."""
     keeping = [
         score
         for score in scores
-        if score.metric == scores[0].metric and score.size and (score.share_of_gain or 0) >= NEARLY_ALL
+        if score.metric == scores[0].metric and score.size and round(score.share_of_gain or 0, 2) >= NEARLY_ALL
     ]
     return min(keeping, key=lambda score: score.size or 0, default=None)
 

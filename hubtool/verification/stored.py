@@ -99,6 +99,16 @@ class Compared(Rows):
         for_each(lambda span: self.read(*span), unread)
         return self.findings
 
+    def is_the_bases(self) -> bool:
+        """Whether the stored tensor is the one from before the adapter changed it."""
+        before, stored = self.before, self.stored
+        if before is None or before.shape != stored.shape:
+            return False
+        return all(
+            np.array_equal(stored.read_rows(*span), before.read_rows(*span).astype(stored.dtype))
+            for span in stored.spans()
+        )
+
     def starts_as_hubtool_rounds(self) -> bool:
         span = self.stored.spans()[0]
         return self._is_as_hubtool_rounds(self.stored.read_rows(*span), self.planned.read_rows(*span), 0)
@@ -165,7 +175,12 @@ def refuse_not_finite(compared: Mapping[str, Compared]) -> None:
 
 
 def faults_in_tensors(compared: Mapping[str, Compared]) -> Iterator[str]:
-    if names := with_fault(compared, "differs"):
-        yield f"These tensors differ from the checkpoint's: {first_few(names)}."
-    if names := with_fault(compared, "not rounded"):
-        yield f"These 16-bit weights differ from the float32 weights by more than rounding: {first_few(names)}."
+    different, not_rounded = with_fault(compared, "differs"), with_fault(compared, "not rounded")
+    wrong = [*different, *not_rounded]
+    if wrong and all(compared[name].is_the_bases() for name in wrong):
+        yield f"The adapter was not merged into these weights, which are the same as the base's: {first_few(wrong)}."
+        return
+    if different:
+        yield f"These tensors differ from the checkpoint's: {first_few(different)}."
+    if not_rounded:
+        yield f"These 16-bit weights differ from the float32 weights by more than rounding: {first_few(not_rounded)}."

@@ -123,7 +123,7 @@ def test_inspect_reads_only_headers_from_the_hub(release, adapter, repo, hub, cl
     assert remote == local
     assert {entry["status"] for entry in hub.log if entry["path"].endswith(".safetensors")} == {206}
     assert cli("inspect", adapter, "--json").json["format"] == "adapter"
-    assert cli("diff", repo, release).out == "No differences\n"
+    assert cli("diff", repo, release).out == "No differences in 12 tensors\n"
 
 
 def test_diff_lists_the_largest_change_first(release, adapter, cli):
@@ -160,7 +160,7 @@ def test_a_terminal_shows_the_time_left_of_each_running_step():
     terminal = display._TerminalDisplay(display.Record([]), False, bars)
     with (
         terminal.bytes_step("Writing", 9000) as advance,
-        terminal.layers_step("Running") as show,
+        terminal.layers_step("Running", "layer") as show,
         terminal.bytes_step("Asking", None),
     ):
         for layer in (1, 2, 3):

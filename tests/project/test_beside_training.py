@@ -67,7 +67,7 @@ def test_train_publish_and_load_back(hub, repo, monkeypatch, tmp_path):
 
     clone_of_the_source("clone")
     run(UV, "build", "--wheel", "--out-dir", ".", "clone")
-    readme = shlex.split(re.search(r"^\$ (.*)", (ROOT / "README.md").read_text("utf-8"), re.M)[1], comments=True)
+    readme = shlex.split(re.search(r"^uv .*", (ROOT / "README.md").read_text("utf-8"), re.M)[0], comments=True)
     assert readme[:5] == ["uv", "tool", "install", "--torch-backend", "cpu"] and len(readme) == 6
     activated = os.environ | {
         "VIRTUAL_ENV": str(python.parents[1]),

@@ -125,7 +125,8 @@ def test_a_checkpoints_own_config_is_carried_and_verified(cli):
 @torch.no_grad()
 def test_googles_t5_from_tensorflow_sees_its_start_token(cli, tmp_path):
     model = MODELS["t5"]().eval()
-    save_checkpoint(tmp_path / "google/model.ckpt", t5_variables(model.state_dict()))
+    tied = {name: weight for name, weight in model.state_dict().items() if name != "lm_head.weight"}
+    save_checkpoint(tmp_path / "google/model.ckpt", t5_variables(tied))
     cli("convert", "google", "--out", "out", "--set", "trained_with=mesh-tensorflow")
     ids, decoder_ids = torch.tensor([[5, 9, 33, 1]]), torch.tensor([[0, 7, 8]])
     logits = run_snippets("out/README.md", "out")[-1]["model"].eval()([[ids], [decoder_ids]])[-1]

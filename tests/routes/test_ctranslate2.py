@@ -5,10 +5,12 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hubtool.formats.ctranslate2.exporter import CTranslate2Exporter
 from tests.support.hubs import commits, remote_hashes
+from tests.support.sounds import write_wav
 
 CT2 = ("--format", "ctranslate2")
 LORA = ("source/adapter", "--base", "source/base")
@@ -81,6 +83,7 @@ def test_publish_pull_verify_reproduce_and_run_the_card(cli, hub, repo):
     cli("verify", "pulled", "--source", *LORA)
     cli("reproduce", repo, "--source", *LORA)
     [snippet] = re.findall(r"```python\n(.*?)```", Path("pulled/README.md").read_text("utf-8"), re.S)
+    write_wav("speech.wav", np.zeros(16_000))
     exec(snippet.replace("transcribe(audio)", "transcribe(audio, temperature=0, max_new_tokens=4)"), names := {})
     assert names["model"].feature_extractor.mel_filters.shape[0] == 128
 

@@ -256,3 +256,9 @@ def test_doubts_travel_with_a_release_that_is_a_source(faint, cli):
 
     T.AutoModelForCausalLM.from_pretrained(faint[0]).save_pretrained("original")  # as further training would
     assert rebuilt("original", "trained-again")[0]["verdict"] == "checkpoint"
+
+
+def test_the_base_itself_is_said_to_lack_the_adapter(cli):
+    chat = DATA / "chat"
+    error = cli("verify", chat / "base", "--source", chat / "adapter", "--base", chat / "base", code=1).err
+    assert "The adapter was not merged into these weights" in error

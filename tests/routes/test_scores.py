@@ -13,6 +13,7 @@ import transformers as T
 from huggingface_hub import ModelCard
 
 from hubtool.common.progress import Display
+from hubtool.release.scores import Score, score_table, smallest_that_keeps_the_gain
 from tests.support.chat_models import write_chat_model
 from tests.support.hubs import commits, put
 from tests.support.samples import (
@@ -274,3 +275,8 @@ def test_lazy_weights_give_the_same_scores_and_answers(trained, monkeypatch):
     assert list(predictor.losses(texts)) == pytest.approx(losses, rel=1e-5)
     assert list(predictor.answers(texts, [2])) == answers
     assert loads == [True, True, False, False]
+
+
+def test_a_file_that_the_table_shows_at_95_percent_is_recommended():
+    scores = [Score("large", "wer", 0.1, "x", 900, share_of_gain=1), Score("small", "wer", 0.2, "x", 300, 0.947)]
+    assert score_table(scores)[-1][-1] == "95%" and smallest_that_keeps_the_gain(scores).model == "small"

@@ -89,8 +89,9 @@ def describe_converter() -> str:
     converter = installed_converter()
     if converter is None:
         build = installed_build()
-        remedy = f"hubtool fetches build {build}'s with git when a model needs it" if build else f"Set {VARIABLE}"
-        raise InputError(f"not on this machine. {remedy}.")
+        if build:
+            raise InputError(f"not on this machine. hubtool fetches build {build}'s with git when a model needs it.")
+        raise InputError(f"not on this machine. Install llama.cpp first, or set {VARIABLE} to a clone of its source.")
     return f"{converter.checkout} ({converter.version[:19]})"
 
 
