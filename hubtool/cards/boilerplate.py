@@ -11,7 +11,7 @@ from hubtool.hub.names import is_name, is_repo_id, spelled_as_path
 # peft replaces the tags of a README that it finds, so `generated_from_trainer` is not always there.
 _SIGNS_OF_A_TEMPLATE = re.compile(
     r"More Information Needed\]|^More information needed$|^The following hyperparameters were used during training:"
-    r"|^It has been trained using \[TRL\]|^This is a \[sentence-transformers\]\(https://www\.SBERT",
+    r"|^It has been trained using \[TRL\]|^This is a \[[\w -]+\]\(https://www\.(SBERT|sbert)\.net",
     re.M,
 )
 _STOCK_LINES = (

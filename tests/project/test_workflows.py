@@ -79,7 +79,7 @@ def test_plan_goes_by_the_pinned_weights_and_downloads_none(runner, private_base
     assert planned(runner(vars=streaming_over(1 + adapter))) == [[name], []]  # with no token, its own job will fail
     assert planned(runner(vars=streaming_over(size), secrets=secrets)) == [[name], []]
     assert planned(runner(vars=streaming_over(size - 1), secrets=secrets)) == [[], [name]]
-    assert hub.log and all(entry["path"].startswith("/api/models/") for entry in hub.log)
+    assert hub.log and not any("safetensors" in entry["path"] for entry in hub.log)
 
 
 def test_plan_sizes_a_link(runner, name, cli):

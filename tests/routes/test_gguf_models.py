@@ -136,8 +136,9 @@ def in_one_layer(patch):
 
 
 def experts_reversed(patch):
-    honest = mapping.ops.joined_rows
-    patch.setattr(mapping, "ops", SimpleNamespace(joined_rows=lambda parts: honest(parts[::-1])))
+    honest = vars(mapping.ops)
+    reversing = {"joined_rows": lambda parts: honest["joined_rows"](parts[::-1])}
+    patch.setattr(mapping, "ops", SimpleNamespace(**honest | reversing))
 
 
 FAULTS = {

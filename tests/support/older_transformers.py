@@ -18,7 +18,7 @@ def older_transformers(version):
     with FileLock(f"{folder}.lock"):
         if not (folder / "installed").exists():
             wanted = [f"transformers=={version}.*", "huggingface_hub<1", tokenizers, peft, "accelerate==1.10.*"]
-            wanted.append("sentence-transformers==5.2.*")
+            wanted += ["sentence-transformers==5.2.*", "datasets==4.0.*"]
             subprocess.run(
                 [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--upgrade", "--target", folder, *wanted],
                 check=True,
@@ -29,7 +29,7 @@ def older_transformers(version):
 
 def run_in_transformers(version, code, *arguments):
     path = os.pathsep.join(map(str, [older_transformers(version), ROOT / "recorder"]))
-    hidden = "import sys; sys.modules.update(datasets=None, kernels=None)\n"  # these need today's Hub client
+    hidden = "import sys; sys.modules.update(kernels=None)\n"  # it needs today's Hub client
     check = f"{hidden}import transformers; assert transformers.__version__.startswith({version!r})\n"
     environment = os.environ | {"PYTHONPATH": path, "USE_TF": "0"}
     done = subprocess.run(
