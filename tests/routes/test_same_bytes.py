@@ -15,7 +15,7 @@ GOLDEN = {
     },
     "torchvision": {
         "model.safetensors": "87385d24f10162929d4d17e3f5f6ccc36513920c8b4e04d49b016d2ed7b7fe35",
-        "hubtool.json": "a1e9831017a2e842d8eed274c884a0fa9b3313319e3d8c768b5a6b1ddbcde653",
+        "hubtool.json": "dfbf1d71dc3dcc30513c8f9446ab3725ef23fb929720ca318c22ad10febdaaeb",
     },
 }
 

@@ -93,7 +93,7 @@ def test_a_damaged_or_unverified_file_is_not_kept(source, cli):
     [
         (("--format", "safetensors,ctranslate2"), "supports only Whisper"),
         (("--format", "safetensors,guff"), "Did you mean 'gguf'"),
-        (("--format", "safetensors,adapter", "--quantize", "q8_0"), "Add gguf to --format"),
+        (("--format", "safetensors,adapter", "--quantize", "q8_0"), "Add gguf or whisper.cpp to"),
         (("--format", "safetensors,gguf", "--quantize", "int8"), "does not quantize to 'int8'"),
         (("--format", "safetensors,adapter", "--base", "base"), "only on this disk"),
     ],
