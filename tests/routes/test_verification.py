@@ -311,7 +311,7 @@ def test_a_fault_in_a_merge_rule_fails_in_16_bits_too(adapter, cli, monkeypatch)
 def test_verify_checks_hashes_then_the_source(right, cli):
     source, release = right["lora"]
     assert cli("verify", release, "--source", source, "--json").json["hashes_checked"] == 4
-    assert "--source" in cli("verify", release, code=2).err
+    assert "--source" in cli("verify", release, "--json").json["not_checked"]
     assert "that the release was built from" in cli("verify", release, "--source", right["faint lora"][0], code=1).err
     flip_last_byte(shutil.copytree(release, "copy") + "/model.safetensors")
     assert "model.safetensors does not match" in cli("verify", "copy", "--source", source, code=1).err
@@ -342,7 +342,7 @@ def test_inspect_and_diff_read_every_format(right, cli):
     assert {"name": "decoder/logits/kernel", "shape": [32, 300], "dtype": "float32"} in listed["tensors"]
     assert cli("inspect", right["t5 sharded"][1], "--json").json["parameters"] == listed["parameters"]
     source, release = right["resnet"]
-    assert cli("diff", source, release).out == "No differences\n"
+    assert cli("diff", source, release).out == "No differences in 122 tensors\n"
     found = cli("diff", DATA / "tf" / "mt5", DATA / "tf" / "t5_1_1", "--json", code=1).json
     assert "encoder/rms_norm/scale" in found["removed"] and "shared/embedding" in [c["name"] for c in found["changed"]]
 
