@@ -73,13 +73,12 @@ def test_train_publish_and_load_back(hub, repo, monkeypatch, tmp_path):
         "VIRTUAL_ENV": str(python.parents[1]),
         "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
     }
+    Path("excluded.txt").write_text("torchvision\n")  # the default build does not run on a CPU build of torch
+    local_torch = ["--with", *wheels, "--excludes", "excluded.txt"] if wheels else []
     for number, place in enumerate(
         (next(tmp_path.glob("hubtool-*.whl")).as_uri(), f"git+{(tmp_path / 'clone').as_uri()}")
     ):
-        extra = [flag for wheel in wheels for flag in ("--with", wheel)]
-        run(
-            UV, "tool", "install", *backend, *extra, readme[5].replace(".", "hubtool", 1) + f" @ {place}", env=activated
-        )
+        run(UV, "tool", "install", *backend, *local_torch, f"hubtool[llm] @ {place}", env=activated)
         published = json.loads(
             run("bin/hubtool", "publish", "output", "--to", f"{repo}-{number}", "--json", env=activated)
         )
