@@ -1,13 +1,14 @@
 """Runs the commands of the guide from a QLoRA to Ollama, as the page has them."""
 
+import os
 import re
-import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 
 from tests.support.gguf_files import needs_llama_cpp
-from tests.support.hubs import use_real_sources
+from tests.support.hubs import public_model, use_real_sources
 from tests.support.ollama import ollama_with
 from tests.support.plain import ROOT
 
@@ -22,8 +23,11 @@ def test_from_a_qlora_to_ollama(cli, hub, repo, with_ollama, monkeypatch, tmp_pa
     assert [command[0] for command in commands] == ["python", "hubtool", "ollama", "ollama", "hubtool"]
     train, convert, create, run, publish = commands
 
-    monkeypatch.setattr(sys, "argv", train[1:])
-    runpy.run_path(train[1], run_name="__main__")
+    public_model("HuggingFaceTB/SmolLM2-135M-Instruct")  # skips the test if the Hub is out of reach
+    # In its own process, because transformers keeps a client of the first Hub that it used.
+    real_hub = {"HF_ENDPOINT": os.environ["TESTS_REAL_ENDPOINT"], "HF_HUB_CACHE": os.environ["TESTS_REAL_CACHE"]}
+    environment = os.environ | real_hub | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    subprocess.run([sys.executable, *train[1:]], env=environment, check=True)
     output = cli(*convert[1:]).out
     record_property("output", output)
     assert "matches the outputs recorded in training" in output
