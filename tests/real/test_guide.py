@@ -26,7 +26,7 @@ def test_from_a_qlora_to_ollama(cli, hub, repo, with_ollama, monkeypatch, tmp_pa
     public_model("HuggingFaceTB/SmolLM2-135M-Instruct")  # skips the test if the Hub is out of reach
     # In its own process, because transformers keeps a client of the first Hub that it used.
     real_hub = {"HF_ENDPOINT": os.environ["TESTS_REAL_ENDPOINT"], "HF_HUB_CACHE": os.environ["TESTS_REAL_CACHE"]}
-    environment = os.environ | real_hub | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    environment = os.environ | real_hub | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "PYTHONPATH": str(ROOT / "recorder")}
     subprocess.run([sys.executable, *train[1:]], env=environment, check=True)
     output = cli(*convert[1:]).out
     record_property("output", output)
