@@ -106,8 +106,9 @@ class WhisperCpp(Runtime):
     worker: ClassVar[Worker | None] = None
 
     model_file: Path
-    _runs: dict[int, Run] = field(default_factory=dict)
-    """By the id of the samples. A file is judged in two ways on one run, which is slow in a build without AVX."""
+    _runs: dict[int, tuple[Samples, Run]] = field(default_factory=dict)
+    """A file is judged in two ways on one run, which is slow in a build without AVX. Each run is kept by the id of its
+    samples, and with them, so that no other samples can get that id."""
 
     @property
     def library(self) -> str:
@@ -122,8 +123,9 @@ class WhisperCpp(Runtime):
 
     def run(self, artifact: Artifact, samples: Samples) -> Run:
         if id(samples) not in self._runs:
-            self._runs[id(samples)] = self._run(samples)
-        return self._runs[id(samples)]
+            self._runs[id(samples)] = samples, self._run(samples)
+        _, run = self._runs[id(samples)]
+        return run
 
     def _run(self, samples: Samples) -> Run:
         with tempfile.TemporaryDirectory() as folder:
