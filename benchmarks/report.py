@@ -28,14 +28,14 @@ def table(results: Results) -> str:
         return f"{costs[name].seconds:.1f} s{ratio}, {costs[name].mebibytes:,.0f} MiB"
 
     header = ["Job", *(title for title, _ in CONTENDERS.values())]
-    rows = [[f"`{job}`: {JOBS[job][0]}", *(cell(costs, name) for name in CONTENDERS)] for job, costs in results.items()]
+    rows = [[_row_title(job), *(cell(costs, name) for name in CONTENDERS)] for job, costs in results.items()]
     lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
     return "\n".join([f"Measured on {_processor()}. The ratio is hubtool's time over its peer's.", "", *lines])
 
 
 def read_table(page: str) -> Results:
     """Returns the figures that `table` wrote into a page, so that some of its rows can be replaced."""
-    jobs = {f"`{job}`: {title}": job for job, (title, _) in JOBS.items()}
+    jobs = {_row_title(job): job for job in JOBS}
     results: Results = {}
     for line in page.splitlines():
         title, *cells = line.removeprefix("| ").split(" | ")
@@ -47,6 +47,10 @@ def read_table(page: str) -> Results:
                 if found
             }
     return results
+
+
+def _row_title(job: str) -> str:
+    return f"`{job}`: {JOBS[job][0]}"
 
 
 def _processor() -> str:

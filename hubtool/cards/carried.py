@@ -20,9 +20,9 @@ from hubtool.common.privacy import without_home_paths, without_local_paths
 from hubtool.common.progress import log, without_notes
 from hubtool.hub.names import is_repo_id
 from hubtool.recipes.schema import Recipe
+from hubtool.release.file_kinds import STATE_NAME
 from hubtool.release.manifest import CARD_NAME
 
-STATE_NAME = "trainer_state.json"
 # A base that lists more is multilingual, and its fine-tune is most likely for only one of them.
 _MOST_LANGUAGES_INHERITED = 3
 _TRL_LEFTOVERS = ("model_name", "licence")

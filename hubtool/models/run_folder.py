@@ -17,12 +17,12 @@ from hubtool.common.progress import log
 from hubtool.common.text import natural_order
 from hubtool.models.side_files import VOCABULARIES
 from hubtool.recipes.sources import OpenedSource
+from hubtool.release.file_kinds import STATE_NAME
 
 _CHECKPOINT = re.compile(r"(checkpoint|epoch|step|global_step)[_-]?\d+|(last|best|final)[_-]checkpoint")
 _STEP = re.compile(rf"{_CHECKPOINT.pattern}|(checkpoint[_-])?(best|final|last)([_-](model|adapter))?|actor")
 _OF_VERL, _ACTOR = "huggingface/", "actor/"
-_LOG = "trainer_state.json"
-_OF_TRAINER = ("training_args.bin", _LOG)
+_OF_TRAINER = ("training_args.bin", STATE_NAME)
 _MAIN_FILES = (*ADAPTER_FILES, *MODEL_FILES, "adapter_config.json")
 _TOKENIZER = ("tokenizer.json", *VOCABULARIES, "special_tokens_map.json", "added_tokens.json", "merges.txt")
 # Each file, with those that make sense only beside it. A checkpoint that has any of a group takes none of it.
@@ -76,8 +76,8 @@ def with_run_files(source: OpenedSource, ignore: Sequence[str]) -> OpenedSource:
                 f"If they are another run's: {advice_to_ignore(found)}"
             )
             above |= {name: folder / name for name in found}
-    may_add_log = _LOG not in names and not is_ignored(_LOG, ignore) and (_LOG in stated.files or not stated.files)
-    if may_add_log and not (stated.hub or stated.url):
+    wants_log = not is_ignored(STATE_NAME, ignore) and (STATE_NAME in stated.files or not stated.files)
+    if wants_log and STATE_NAME not in names and not (stated.hub or stated.url):
         above |= _log_of_the_same_weights(tree.root, names)
     return replace(source, tree=_TreeWithRunFiles(tree, above | {name: tree.root / name for name in names}))
 
@@ -85,10 +85,10 @@ def with_run_files(source: OpenedSource, ignore: Sequence[str]) -> OpenedSource:
 def _log_of_the_same_weights(run: Path, names: Collection[str]) -> dict[str, Path]:
     """`save_model` leaves no log in the run's folder, but the checkpoint that has the same weights has one."""
     weights = [name for name in names if "/" not in name and name.endswith(".safetensors")]
-    logs = [name for name in names if re.fullmatch(rf"checkpoint-\d+/{_LOG}", name)]
+    logs = [name for name in names if re.fullmatch(rf"checkpoint-\d+/{STATE_NAME}", name)]
     for name in sorted(logs if weights else (), key=natural_order, reverse=True):
         if filecmp.cmpfiles(run, (run / name).parent, weights, shallow=False)[0] == weights:
-            return {_LOG: run / name}
+            return {STATE_NAME: run / name}
     return {}
 
 

@@ -18,7 +18,7 @@ from hubtool.models import sentences
 from hubtool.models.tokenizer_files import code_files, vocabulary_files
 from hubtool.models.vocabulary import read_vocabulary, spelling
 from hubtool.recipes.sources import FetchedSource, OpenedSource
-from hubtool.release.file_kinds import LICENSE_FILE, PROCESSOR_CONFIGS, holds_weights
+from hubtool.release.file_kinds import LICENSE_FILE, PROCESSOR_CONFIGS, STATE_NAME, holds_weights
 
 VOCABULARIES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 # What every tokenizer, processor or model reads.
@@ -34,7 +34,6 @@ _NAMED_RULES = {
 }
 # Read for the config and the card, and not carried as they are.
 _DESCRIBING = ("config.json", "README.md")
-_TRAINING_HISTORY = "trainer_state.json"
 BERT4TORCH_CONFIG = "bert4torch_config.json"
 _VOCABULARY_FILES = ("tokenizer.json", *VOCABULARIES, "*.spm", "*.tiktoken", "tekken.json", "*.codes")
 
@@ -53,7 +52,7 @@ def of_base(tree: Tree, *, with_modules: bool = False) -> list[str]:
 def of_trainer(tree: Tree, base: Tree | None) -> list[str]:
     """Returns the small files to take from a folder that training saved."""
     of_both = [name for name in code_files(base) if name in tree.names] if base else []
-    only_its_own = [name for name in (_TRAINING_HISTORY, BERT4TORCH_CONFIG) if name in tree.names]
+    only_its_own = [name for name in (STATE_NAME, BERT4TORCH_CONFIG) if name in tree.names]
     return list(dict.fromkeys([*of_base(tree, with_modules=True), *of_both, *only_its_own]))
 
 
@@ -73,7 +72,7 @@ def take(
         if name in pinned or not pinned or name == sentences.MODULES:
             return True
         # An offline build may have seen only some files, and version 0.1.0 pinned no history or code of a trainer's.
-        return not (opened.fetcher.from_manifest or name == _TRAINING_HISTORY or name.endswith(".py"))
+        return not (opened.fetcher.from_manifest or name == STATE_NAME or name.endswith(".py"))
 
     # Versions before 0.3.0 took more files. Their pins are still checked, but those files are not carried.
     also_pinned = [name for name in pinned if name in opened.tree.names and not holds_weights(name)]
@@ -83,7 +82,7 @@ def take(
 
 def _is_dispensable_link(opened: OpenedSource, name: str) -> bool:
     """Whether a file that the model can do without is a link that is not followed. Warns if so."""
-    is_dispensable = name in ("README.md", _TRAINING_HISTORY) or LICENSE_FILE.fullmatch(name)
+    is_dispensable = name in ("README.md", STATE_NAME) or LICENSE_FILE.fullmatch(name)
     if is_dispensable and opened.links_outside(name):
         log.warning(
             f"{name} in {opened.tree.label} is a link out of the folder, so it is left out. To use it, copy it in."

@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from hubtool.cards.carried import STATE_NAME
 from hubtool.common.cache import cache_folder, cache_key
 from hubtool.common.errors import InputError
 from hubtool.common.files import json_bytes, read_json, write_atomically
@@ -21,7 +20,7 @@ from hubtool.pipeline.job import Job, pins_of
 from hubtool.pipeline.options import overrides_in
 from hubtool.recipes.lockfile import Pins
 from hubtool.recipes.schema import Source
-from hubtool.release.file_kinds import holds_weights
+from hubtool.release.file_kinds import STATE_NAME, holds_weights
 from hubtool.release.manifest import CARD_NAME, Manifest
 from hubtool.routes.base import Route
 from hubtool.routes.table import ADAPTER_FAMILIES

@@ -26,6 +26,7 @@ _OTHER_WEIGHTS = re.compile(
     r".*\.(gguf|ggml|llamafile|onnx|onnx_data|ort|safetensors|bin|pt|pth|ckpt|h5|keras|msgpack|ot|tflite|mlmodel|engine|distcp|tar|data-\d+-of-\d+)"
 )
 
+STATE_NAME = "trainer_state.json"
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 LICENSE_FILE = re.compile(r"(LICENSE([-_](MODEL|CODE|WEIGHTS|APACHE|MIT))?|NOTICE|USE_POLICY)(\.(txt|md|pdf))?")
 

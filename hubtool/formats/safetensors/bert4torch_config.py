@@ -10,6 +10,7 @@ from hubtool.runtimes.bert4torch import NO_PADDING, T5_SETTINGS, t5_padding
 Config = dict[str, Any]
 Names = Collection[str]
 
+DO_NOT_ASK_FOR_IT = "Leave out `bert4torch = true`."
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 # bert4torch hides each token with the padding id. A decoder's is often its end token, which a chat holds many times.
 _DECODER = {"layer_type": "LLMLayer", "final_layernorm": True, "segment_vocab_size": 0, "pad_token_id": NO_PADDING}
@@ -59,7 +60,7 @@ def has_masked_lm(config: Config, class_name: str) -> bool:
 
 
 def _refusal(cause: str) -> InputError:
-    return InputError(f"bert4torch would not give this model's outputs: {cause}. Leave out `bert4torch = true`.")
+    return InputError(f"bert4torch would not give this model's outputs: {cause}. {DO_NOT_ASK_FOR_IT}")
 
 
 def _refuse_any(causes: Mapping[str, object]) -> None:

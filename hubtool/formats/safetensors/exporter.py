@@ -19,6 +19,7 @@ from hubtool.common.text import as_flag, natural_order, parse_size
 from hubtool.common.workers import Worker
 from hubtool.formats.base import Exporter, ExportPlan
 from hubtool.formats.files import DroppedFile, PlannedFile, StoredFiles, WrittenFile, small_file
+from hubtool.formats.safetensors.bert4torch_config import DO_NOT_ASK_FOR_IT
 from hubtool.formats.safetensors.in_bert4torch import LEAVE_IT_OUT, InBert4torch, plan_bert4torch, verify_in_bert4torch
 from hubtool.formats.safetensors.writer import shard_size, write_shard, write_shard_in_worker
 from hubtool.models.side_files import BERT4TORCH_CONFIG
@@ -89,7 +90,7 @@ class SafetensorsExporter(Exporter):
             return []
         if stored.remote:
             raise InputError("bert4torch needs the weights on the disk. Free some space, or raise --max-disk.")
-        advice = LEAVE_IT_OUT if self.model.bert4torch_config else "Leave out `bert4torch = true`."
+        advice = LEAVE_IT_OUT if self.model.bert4torch_config else DO_NOT_ASK_FOR_IT
         try:
             return verify_in_bert4torch(verifier, artifact, self._bert4torch)
         except CheckFailed as failure:

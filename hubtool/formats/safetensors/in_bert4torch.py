@@ -117,7 +117,7 @@ def verify_in_bert4torch(verifier: Verifier, artifact: Artifact, runtime: InBert
 
 def _whole_config(folder: Path, stock: StockClass) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
-        raise InputError("No library but its own computes this model rightly. Leave out `bert4torch = true`.")
+        raise InputError(f"No library but its own computes this model rightly. {bert4torch_config.DO_NOT_ASK_FOR_IT}")
     return dict(read_config(folder, stock).to_dict())
 
 

@@ -8,6 +8,7 @@ from hubtool.common.errors import InputError
 from hubtool.common.files import json_bytes
 from hubtool.common.progress import log
 from hubtool.common.workers import TORCH
+from hubtool.models.side_files import BERT4TORCH_CONFIG
 from hubtool.models.stock import preload
 from hubtool.release.manifest import LoaderRecord
 from hubtool.routes.base import ConvertedModel
@@ -60,7 +61,7 @@ def plan_t5(source: TfSource, skipped: dict[str, str]) -> ConvertedModel:
     if model.from_bert4keras:
         files |= packaged(EXACT_MODEL)
     if fits_bert4torch := blocks["encoder"] == blocks["decoder"]:
-        files["bert4torch_config.json"] = json_bytes(_bert4torch_config(model, tokenizer.token_ids))
+        files[BERT4TORCH_CONFIG] = json_bytes(_bert4torch_config(model, tokenizer.token_ids))
     else:
         log.warning("bert4torch needs as many decoder layers as encoder layers, so the release has no config for it.")
 
